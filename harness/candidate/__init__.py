@@ -1,0 +1,1 @@
+"""The process that builds, calls and times one solution."""

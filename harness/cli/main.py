@@ -1,0 +1,75 @@
+"""The `harness` command. Subcommands load on use, so that `--help` is instant."""
+
+import importlib
+import io
+import sys
+from typing import Any
+
+import click
+
+from harness import __version__
+from harness.formats.errors import InputError, suggest
+from harness.report.text import printable
+
+# Each lives in harness/cli/NAME.py as `command`.
+COMMANDS = {
+    "evaluate": "Judge and time solutions on a dataset's workloads.",
+    "stats": "Print per-token statistics of a workload's outputs.",
+    "init": "Write a starter entry for a definition.",
+    "pack": "Write a solution as the official JSON.",
+    "submit": "Check, evaluate, commit and tag entries for the contest.",
+    "leaderboard": "Rank stored results by the contest's formula.",
+    "compare": "Compare two solutions workload by workload.",
+    "traces": "Import and export official trace files.",
+    "dataset": "Pull, list, check and compare datasets.",
+    "regress": "Say what a dataset update broke.",
+    "cache": "Show or clear the caches.",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"No such command {cmd_name!r}. {suggest(cmd_name, COMMANDS)}".strip())
+        return importlib.import_module(f"harness.cli.{cmd_name}").command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            problem = error
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            problem = InputError(error.strerror or str(error), path=error.filename)
+        except KeyboardInterrupt:
+            click.echo("interrupted", err=True)
+            ctx.exit(130)
+        click.echo(f"error: {printable(str(problem))}", err=True)
+        ctx.exit(2)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="kernel-harness")
+def cli() -> None:
+    """Is a FlashInfer-Bench kernel right, how fast is it, and will the contest accept it?
+
+    Exit status: 0 all passed; 1 a candidate failed or a check found faults; 2 wrong usage or
+    unreadable input; 3 nothing failed, but something could not be judged.
+    """
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    cli(prog_name="harness")

@@ -1,0 +1,1 @@
+"""Dataset folders and the hub: loading, checks and diffs."""

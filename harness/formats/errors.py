@@ -1,0 +1,34 @@
+"""The one error that users see in place of a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from os import PathLike
+
+
+class InputError(Exception):
+    """Something the user gave us cannot be used. Commands print it and exit with status 2."""
+
+    def __init__(
+        self,
+        cause: str,
+        *,
+        path: str | PathLike[str] | None = None,
+        line: int | None = None,
+        remedy: str | None = None,
+    ) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.path = None if path is None else str(path)
+        self.line = line
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        place = ":".join(str(part) for part in (self.path, self.line) if part is not None)
+        text = f"{place}: {self.cause}" if place else self.cause
+        return f"{text}\n  {self.remedy}" if self.remedy else text
+
+
+def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """A remedy that names the nearest choice, or `otherwise` when none is near."""
+    nearest = get_close_matches(word, list(choices), n=1, cutoff=0.6)
+    return f"Did you mean {nearest[0]}?" if nearest else otherwise

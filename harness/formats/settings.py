@@ -1,0 +1,33 @@
+"""The settings in force for one workload."""
+
+import hashlib
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    """Base of our own records. JSON stays strict: non-finite numbers are "NaN" and "Infinity"."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+
+class Settings(Record):
+    """The defaults are the official judge's; `harness.contest.rules` applies each track's own."""
+
+    atol: float = 0.01
+    rtol: float = 0.01
+    matched_ratio: float = 1.0
+    error_limit: float = 0.05  # relative L2 error allowed per token and per state
+    trials: int = 3
+    warmup: int = 10
+    iterations: int = 50
+    timeout_s: float = 300.0
+    seed: int = 0
+    judge: Literal["strict", "official"] = "strict"
+    normalize_keys: bool = False
+
+    @property
+    def digest(self) -> str:
+        """Covers whatever can change a finished verdict or a time."""
+        return hashlib.sha256(self.model_dump_json(exclude={"timeout_s"}).encode()).hexdigest()

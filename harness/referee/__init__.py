@@ -1,0 +1,1 @@
+"""The process that draws inputs, runs the reference and drives candidates."""

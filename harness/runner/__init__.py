@@ -1,0 +1,1 @@
+"""Plans jobs and runs them on worker processes."""
