@@ -1,0 +1,25 @@
+"""Gated DeltaNet kernels in Triton, callable as FlashInfer's are.
+
+Names load on first use: this package is also packed as a contest entry, which needs one module of it.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "chunk_gated_delta_rule": "prefill_api",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
