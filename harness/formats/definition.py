@@ -1,0 +1,139 @@
+"""An operator: its axes, its signature and its reference."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from harness.formats import python_source
+from harness.formats.errors import InputError, suggest
+from harness.formats.fields import Model, Name, Size
+
+DTYPE_BYTES = {
+    "float32": 4,
+    "float16": 2,
+    "bfloat16": 2,
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
+    "float4_e2m1": 1,  # an element is a packed pair
+    "int64": 8,
+    "int32": 4,
+    "int16": 2,
+    "int8": 1,
+    "bool": 1,
+}
+
+
+class Axis(Model):
+    """A size that the definition fixes (`const`) or that each workload sets (`var`)."""
+
+    type: Literal["const", "var"]
+    value: Size | None = None
+    description: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_type(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            data = {"type": "var" if data.get("value") is None else "const", **data}
+            if data["type"] == "var":
+                data["value"] = None
+        return data
+
+    @model_validator(mode="after")
+    def _const_has_value(self) -> Self:
+        if self.type == "const" and self.value is None:
+            raise ValueError('a const axis needs a "value"')
+        return self
+
+
+class TensorSpec(Model):
+    shape: list[Name] | None  # axis names; None for a plain Python number
+    dtype: str
+    optional: bool = False  # a note for readers: a value is always passed
+    description: str | None = None
+
+    @field_validator("dtype")
+    @classmethod
+    def _known_dtype(cls, dtype: str) -> str:
+        if dtype not in DTYPE_BYTES:
+            remedy = suggest(dtype, DTYPE_BYTES, f"Use one of {', '.join(DTYPE_BYTES)}.")
+            raise ValueError(f'unknown dtype "{dtype}"\n{remedy}')
+        return dtype
+
+
+class Definition(Model):
+    name: Name
+    op_type: Name
+    axes: dict[Name, Axis]
+    inputs: dict[Name, TensorSpec]  # in argument order
+    outputs: dict[Name, TensorSpec]
+    reference: Name
+    tags: list[Name] = Field(default_factory=list)
+    constraints: list[Name] = Field(default_factory=list)
+    description: str | None = None
+
+    @field_validator("reference")
+    @classmethod
+    def _reference_has_run(cls, source: str) -> str:
+        if python_source.top_level_function(source, "run") is None:
+            raise ValueError("no top-level `def run`\nName the reference's entry function `run`.")
+        return source
+
+    @field_validator("constraints")
+    @classmethod
+    def _constraints_parse(cls, constraints: list[str]) -> list[str]:
+        for constraint in constraints:
+            try:
+                python_source.parse(constraint, "eval")
+            except ValueError as error:
+                raise ValueError(f'"{constraint[:80]}" is {error}') from None
+        return constraints
+
+    @model_validator(mode="after")
+    def _signature_is_consistent(self) -> Self:
+        for name, spec in [*self.inputs.items(), *self.outputs.items()]:
+            if name in self.inputs and name in self.outputs:
+                raise ValueError(f'"{name}" is both an input and an output\nRename one of them.')
+            for axis in spec.shape or ():
+                if axis not in self.axes:
+                    remedy = suggest(axis, self.axes, 'Declare it under "axes".')
+                    raise ValueError(f'the shape of "{name}" uses the undeclared axis "{axis}"\n{remedy}')
+        return self
+
+    @property
+    def var_axes(self) -> list[str]:
+        return [name for name, axis in self.axes.items() if axis.type == "var"]
+
+    def bind(self, axes: Mapping[str, int]) -> dict[str, int]:
+        """The const axes, and the var axes that `axes` sets. A workload cannot override a const axis."""
+        return {
+            name: axes[name] if axis.value is None else axis.value
+            for name, axis in self.axes.items()
+            if axis.value is not None or name in axes
+        }
+
+    def shape_of(self, spec: TensorSpec, axes: Mapping[str, int]) -> tuple[int, ...] | None:
+        """None for a plain number. `axes` need only hold the var axes."""
+        if spec.shape is None:
+            return None
+        sizes = self.bind(axes)
+        for name in spec.shape:
+            if name not in sizes:
+                raise InputError(f'axis "{name}" is not set', remedy='Add it to the workload\'s "axes".')
+        return tuple(sizes[name] for name in spec.shape)
+
+    @property
+    def digest(self) -> str:
+        """Covers what can alter a verdict: not descriptions, tags, constraints, comments or layout."""
+        parts = [
+            self.name,
+            self.op_type,
+            sorted((name, axis.value) for name, axis in self.axes.items()),
+            [(name, spec.shape, spec.dtype) for name, spec in self.inputs.items()],
+            [(name, spec.shape, spec.dtype) for name, spec in self.outputs.items()],
+            python_source.code_digest(self.reference),
+        ]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

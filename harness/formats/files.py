@@ -1,0 +1,212 @@
+"""Read text and JSON as people save them. Every failure is an InputError that names its place."""
+
+import codecs
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails, from_json
+
+from harness.formats.errors import InputError, suggest
+from harness.formats.solution import Solution
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_JSONL_BYTES = 2**30  # trace files grow, and one log may take 5 MiB
+LFS_POINTER = "version https://git-lfs.github.com/spec/"
+LFS_REMEDY = "Run `git lfs pull` in the dataset folder, then try again."
+
+M = TypeVar("M", bound=BaseModel)
+AnyPath = str | os.PathLike[str]
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_PROBLEMS_SHOWN = 5
+
+
+def read_text(path: AnyPath, limit: int = MAX_FILE_BYTES) -> str:
+    """UTF-8, UTF-16 or UTF-32 text with no byte order mark, and with every line ending as "\\n"."""
+    text = _read_leniently(path, limit)
+    _require_decoded(text, path, 1)
+    return text
+
+
+def read_json(path: AnyPath) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def read_model(path: AnyPath, model: type[M]) -> M:
+    return parse_model(read_text(path), model, path)
+
+
+def read_solution(path: AnyPath) -> Solution:
+    return read_model(path, Solution)
+
+
+def read_jsonl(path: AnyPath, model: type[M]) -> Iterator[tuple[int, M | InputError]]:
+    """Each line's number with its record or its fault. Raises only if the whole file is unreadable."""
+    for number, line in enumerate(_read_leniently(path, MAX_JSONL_BYTES).split("\n"), 1):
+        line = line.lstrip("\ufeff")  # files that were joined carry a mark each
+        if line.strip():
+            try:
+                _require_decoded(line, path, number)
+                yield number, parse_model(line, model, path, number)
+            except InputError as error:
+                yield number, error
+
+
+def parse_json(text: str, path: AnyPath, first_line: int = 1) -> Any:
+    if not text.strip():
+        raise InputError("the file is empty", path=path, remedy="Restore its contents, or remove it.")
+    try:
+        return from_json(text.rstrip())
+    except ValueError as error:
+        place = re.fullmatch(r"(.*) at line (\d+) column (\d+)", str(error), re.DOTALL)
+        cause, line = (f"{place[1]} at column {place[3]}", int(place[2])) if place else (str(error), 1)
+        remedy = "Mend the syntax there: JSON has double quotes, no comments and no trailing commas."
+        if cause.startswith("recursion limit"):
+            cause, remedy = "nested more than 200 levels deep", "No record needs that; write it again."
+        elif cause.startswith("EOF"):
+            remedy = "The record ends early. Was it cut short, or is a JSONL record spread over lines?"
+        line += first_line - 1
+        raise InputError(f"not valid JSON: {cause}", path=path, line=line, remedy=remedy) from None
+
+
+def parse_model(text: str, model: type[M], path: AnyPath, first_line: int = 1) -> M:
+    data = parse_json(text, path, first_line)
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        line = first_line + _lines_before(text, error.errors()[0]["loc"])
+        raise invalid(error, path, line) from None
+
+
+def invalid(error: ValidationError, path: AnyPath | None = None, line: int | None = None) -> InputError:
+    """Pydantic's complaints in plain words. A validator's message may give a remedy on its last line."""
+    problems = [_explain(details) for details in error.errors()[:_PROBLEMS_SHOWN]]
+    causes = [cause for cause, _ in problems]
+    if error.error_count() > len(problems):
+        causes.append(f"and {error.error_count() - len(problems)} more")
+    remedy = " ".join(dict.fromkeys(remedy for _, remedy in problems if remedy))
+    return InputError("; ".join(causes), path=path, line=line, remedy=remedy or "Correct it and try again.")
+
+
+def missing_path(path: AnyPath, what: str = "file", otherwise: str = "Check the path.") -> InputError:
+    """Says that `path` does not exist, and names the nearest path that does."""
+    nearest = nearest_path(Path(path))
+    return InputError(
+        f"no such {what}", path=path, remedy=f"Did you mean {nearest}?" if nearest else otherwise
+    )
+
+
+def nearest_path(path: Path) -> Path | None:
+    found = Path()
+    for part in Path(str(path).replace("\\", "/")).parts:
+        if not os.path.exists(found / part):
+            try:
+                near = get_close_matches(part, os.listdir(found), n=1, cutoff=0.7)
+            except (OSError, ValueError):
+                return None
+            if not near:
+                return None
+            part = near[0]
+        found /= part
+    return None if found == path else found
+
+
+def _read_leniently(path: AnyPath, limit: int) -> str:
+    """Bytes that are not UTF-8 come back as surrogates, so that one line's fault stays in that line."""
+    raw = _read_bytes(path, limit)
+    encoding = next((name for bom, name in _BOMS if raw.startswith(bom)), None)
+    if encoding is None and raw[:2].count(0) == 1 and raw[2:4].count(0) == 1:
+        encoding = "utf-16-le" if raw[0] else "utf-16-be"
+    try:
+        text = raw.decode(encoding) if encoding else raw.decode("utf-8", "surrogateescape")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"not {encoding} text: {error.reason}", path=path, remedy="Save it as UTF-8."
+        ) from None
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if text.startswith(LFS_POINTER):
+        raise InputError("a Git LFS pointer, not the file itself", path=path, remedy=LFS_REMEDY)
+    return text
+
+
+def _read_bytes(path: AnyPath, limit: int) -> bytes:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device or a pipe"
+            raise InputError(f"{kind}, not a file", path=path, remedy="Name a regular file.")
+        if status.st_size > limit:
+            cause = f"{status.st_size:,} bytes is over the limit of {limit:,} for this kind of file"
+            raise InputError(cause, path=path, remedy="Check that it is the right file, or split it.")
+        return Path(path).read_bytes()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        raise missing_path(path) from None
+    except OSError as error:
+        remedy = "Check the path and its permissions."
+        raise InputError(f"cannot read it: {error.strerror}", path=path, remedy=remedy) from None
+
+
+def _require_decoded(text: str, path: AnyPath, first_line: int) -> None:
+    if not text.isascii() and (bad := _UNDECODED.search(text)):
+        line = first_line + text.count("\n", 0, bad.start())
+        cause = f"byte 0x{ord(bad[0]) & 0xFF:02x} is not UTF-8"
+        raise InputError(cause, path=path, line=line, remedy="Save the file as UTF-8.")
+
+
+def _explain(details: ErrorDetails) -> tuple[str, str]:
+    field = ".".join(str(part)[:80] for part in details["loc"])
+    found, context = details["input"], details.get("ctx", {})
+    if details["type"] == "missing":
+        key = str(details["loc"][-1])
+        near = get_close_matches(key, map(str, found), n=1, cutoff=0.75) if isinstance(found, dict) else []
+        return f'"{field}" is missing', f'Is "{near[0]}" meant to be "{key}"?' if near else "Add it."
+    remedy = ""
+    if details["type"] == "value_error":
+        message = str(context["error"])
+        if "\n" in message:
+            message, remedy = message.rsplit("\n", 1)
+    elif details["type"] in ("literal_error", "union_tag_invalid"):
+        choices = context.get("expected") or context["expected_tags"]
+        found = context.get("tag", found)
+        message = f"should be one of {choices}, not {_quote(found)}"
+        remedy = suggest(str(found), re.findall(r"'([^']*)'", choices))
+    elif details["type"] in ("model_type", "dict_type", "model_attributes_type"):
+        message = f"should be an object with keys, not {_quote(found)}"
+    elif details["type"] in ("string_too_short", "too_short"):
+        message = "cannot be empty"
+    else:
+        message = f"{details['msg'].removeprefix('Input ')}, not {_quote(found)}"
+    return f"{field}: {message}" if field else message, remedy
+
+
+def _quote(value: object) -> str:
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _lines_before(text: str, location: Sequence[int | str]) -> int:
+    """Follows the keys of `location` through the text: the parser keeps no positions."""
+    position, repeats = 0, 1
+    for part in location:
+        if isinstance(part, int):
+            repeats = part + 1  # the items of a list have the same keys
+            continue
+        key = re.compile(rf'"{re.escape(part)}"\s*:')
+        for _ in range(repeats):
+            if found := key.search(text, position):
+                position = found.start() + 1
+        repeats = 1
+    return text.count("\n", 0, position)

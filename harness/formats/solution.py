@@ -1,0 +1,103 @@
+"""A candidate: its source files and how to build and call them."""
+
+import hashlib
+import json
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from harness.formats.errors import suggest
+from harness.formats.fields import FilePath, Model, Name
+
+Language = Literal["python", "triton", "tilelang", "cpp", "cuda"]
+Binding = Literal["tvm-ffi", "torch"]
+
+
+class Source(Model):
+    path: FilePath
+    content: Name
+
+    @field_validator("path")
+    @classmethod
+    def _stays_in_its_folder(cls, path: str) -> str:
+        parts = PurePosixPath(path).parts
+        if PureWindowsPath(path).anchor or path.startswith("/") or ".." in parts:
+            raise ValueError(f'"{path}" leaves the solution\'s folder\nUse a relative path with no "..".')
+        if not parts or path.endswith("/"):
+            raise ValueError(f'"{path}" names a folder, not a file')
+        if len(parts) > 32 or any(len(part.encode()) > 255 for part in parts):
+            raise ValueError("the path is too long\nKeep to 32 levels, and to 255 bytes a name.")
+        return path
+
+
+class BuildSpec(Model):
+    language: Language
+    target_hardware: list[str] = Field(min_length=1)
+    entry_point: FilePath  # "file::symbol"
+    dependencies: list[Name] = Field(default_factory=list)
+    destination_passing_style: bool = True
+    binding: Binding | None = None  # C++ and CUDA only; None means tvm-ffi
+
+    @field_validator("entry_point")
+    @classmethod
+    def _file_and_symbol(cls, entry_point: str) -> str:
+        parts = entry_point.split("::")
+        if len(parts) != 2 or not all(parts):
+            raise ValueError(f'"{entry_point}" is not FILE::FUNCTION\nWrite it like "kernel.py::run".')
+        return entry_point
+
+
+class Solution(Model):
+    name: Name
+    definition: Name
+    author: Name
+    description: str | None = None
+    spec: BuildSpec
+    sources: list[Source] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _sources_make_a_folder(self) -> Self:
+        files: set[PurePosixPath] = set()
+        for source in self.sources:
+            if PurePosixPath(source.path) in files:
+                raise ValueError(f'the source "{source.path}" is listed twice\nKeep one of them.')
+            files.add(PurePosixPath(source.path))
+        if clashes := files & {parent for file in files for parent in file.parents}:
+            raise ValueError(f'the source "{min(clashes)}" is both a file and a folder\nRename one of them.')
+        paths = [source.path for source in self.sources]
+        if self.entry_file not in paths:
+            remedy = suggest(self.entry_file, paths, "Add it, or change the entry point.")
+            raise ValueError(f'the entry file "{self.entry_file}" is not among the sources\n{remedy}')
+        return self
+
+    @property
+    def entry_file(self) -> str:
+        return self.spec.entry_point.partition("::")[0]
+
+    @property
+    def entry_symbol(self) -> str:
+        return self.spec.entry_point.partition("::")[2]
+
+    @property
+    def digest(self) -> str:
+        """Covers what affects behaviour, the calling style included; not the name, author or description."""
+        spec = self.spec
+        parts = [
+            self.definition,
+            spec.language,
+            spec.entry_point,
+            spec.destination_passing_style,
+            (spec.binding or "tvm-ffi") if spec.language in ("cpp", "cuda") else None,
+            sorted(spec.dependencies),
+            sorted((source.path, source.content) for source in self.sources),
+        ]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    @property
+    def official_hash(self) -> str:
+        """As the contest's tool computes it."""
+        spec = self.spec
+        parts = [self.definition, spec.language, spec.entry_point, spec.binding or "", *spec.dependencies]
+        parts += [text for source in self.sources for text in (source.path, source.content)]
+        return hashlib.sha1("".join(parts).encode(), usedforsecurity=False).hexdigest()

@@ -1,0 +1,59 @@
+"""One call of an operator: the sizes of its var axes and where each input comes from."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic_core.core_schema import ValidatorFunctionWrapHandler
+
+from harness.formats.fields import FilePath, Model, Name, Size
+
+
+class RandomInput(Model):
+    type: Literal["random"] = "random"
+
+
+class ScalarInput(Model):
+    type: Literal["scalar"] = "scalar"
+    value: int | float | bool
+
+    @field_validator("value", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("should be a number, true or false") from None
+
+
+class SafetensorsInput(Model):
+    type: Literal["safetensors"] = "safetensors"
+    path: FilePath  # absolute, or relative to the dataset's root
+    tensor_key: Name
+
+
+def _infer_type(data: Any) -> Any:
+    # Half a safetensors input is an error here. The official tool would draw it at random.
+    if not isinstance(data, dict) or "type" in data:
+        return data
+    if "path" in data or "tensor_key" in data:
+        return {**data, "type": "safetensors"}
+    return {**data, "type": "scalar" if "value" in data else "random"}
+
+
+Input = Annotated[
+    RandomInput | ScalarInput | SafetensorsInput, Field(discriminator="type"), BeforeValidator(_infer_type)
+]
+
+
+class Workload(Model):
+    uuid: Name
+    axes: dict[str, Size]
+    inputs: dict[str, Input]  # one that is not listed is random
+
+    def input(self, name: str) -> RandomInput | ScalarInput | SafetensorsInput:
+        return self.inputs.get(name) or RandomInput()
+
+    @property
+    def blob_paths(self) -> list[str]:
+        """The tensor files that it names, each once."""
+        return list(dict.fromkeys(i.path for i in self.inputs.values() if isinstance(i, SafetensorsInput)))
