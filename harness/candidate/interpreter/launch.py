@@ -1,0 +1,132 @@
+"""Launching an interpreted kernel: its arguments, its grid, the functions it calls, and autotuning."""
+
+import inspect
+import itertools
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime import interpreter
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import KernelParam
+
+from harness.candidate.interpreter.floats import decode
+from harness.candidate.interpreter.limits import NotInterpretable
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_stock_autotuned_run = Autotuner.run
+
+
+def install() -> None:
+    InterpretedFunction.run = _run
+    InterpretedFunction.__call__ = _call
+    Autotuner.run = _run_first_config
+
+
+def _run(kernel: InterpretedFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> "_Launched":
+    if warmup:
+        return _Launched()
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **kwargs)
+    signature = inspect.signature(kernel.fn)
+    bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in signature.parameters})
+    bound.apply_defaults()
+    sides = [*map(int, grid(dict(bound.arguments)) if callable(grid) else grid), 1, 1][:3]
+    if any(side > limit for side, limit in zip(sides, _GRID_LIMITS, strict=True)):
+        raise ValueError(f"the grid {tuple(sides)} is larger than CUDA's limit of {_GRID_LIMITS}")
+    body, builder = kernel.rewrite(), interpreter.interpreter_builder
+    with _interpreted_language(), np.errstate(all="ignore"):
+        arguments = {
+            name: _argument(value, KernelParam(0, signature.parameters[name], False, False))
+            for name, value in bound.arguments.items()
+        }
+        builder.set_grid_dim(*sides)
+        for z, y, x in itertools.product(*map(range, reversed(sides))):
+            builder.set_grid_idx(x, y, z)
+            body(**arguments)
+    return _Launched()
+
+
+class _Launched:
+    """Stands where a GPU launch returns the compiled kernel."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise NotInterpretable(f"`{name}` of a compiled kernel")
+
+    def __getitem__(self, grid: Any) -> Any:
+        raise NotInterpretable("launching a compiled kernel directly")
+
+
+def _argument(value: Any, parameter: KernelParam | None = None) -> Any:
+    if parameter and parameter.is_constexpr:
+        return value
+    if isinstance(value, tuple):
+        return interpreter._tuple_create(value, map(_argument, value))
+    if not isinstance(value, int | float):
+        return interpreter._implicit_cvt(value)
+    if parameter and parameter.annotation_type:
+        dtype = tl.str_to_ty(parameter.annotation_type, None)
+    elif isinstance(value, bool):
+        dtype = tl.int1
+    elif isinstance(value, float):
+        dtype = tl.float32
+    else:
+        dtype = tl.int32 if -(2**31) <= value < 2**31 else tl.int64 if value < 2**63 else tl.uint64
+    return interpreter.interpreter_semantic.scalar_constant(value, dtype)
+
+
+def _call(function: InterpretedFunction, *args: Any, **kwargs: Any) -> Any:
+    """A call from one kernel to another. The stock one patches the language again, slowly and for good."""
+    return function.rewrite()(*args, **kwargs)
+
+
+@contextmanager
+def _interpreted_language() -> Iterator[None]:
+    scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    try:
+        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        scope.set_attr(tl.tensor, "__bool__", _truth)
+        for language in (tl, tl.core):
+            scope.set_attr(language, "static_assert", _static_assert)
+            scope.set_attr(language, "device_assert", lambda *_, **__: None)  # compiled only in debug mode
+            scope.set_attr(language, "assume", lambda *_, **__: None)
+        yield
+    finally:
+        scope.restore()
+
+
+def _truth(tensor: tl.tensor) -> bool:
+    data = tensor.handle.data
+    return data.size > 1 or bool(decode(data, tensor.dtype).item())  # Triton's own code tests `if mask:`
+
+
+def _static_assert(condition: Any, msg: str = "") -> None:
+    if not condition:
+        raise CompileTimeAssertionFailure(None, None, msg or "tl.static_assert failed")
+
+
+def _run_first_config(tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
+    """Times mean nothing here, so take the first configuration that pruning and static asserts allow."""
+    configs = tuner.configs
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    allowed = tuner.prune_configs(kwargs) if len(configs) > 1 else configs
+    try:
+        for config in allowed:
+            tuner.configs = [config]
+            if len(configs) > 1:  # as after tuning, which zeroes the arguments in `reset_to_zero`
+                named = dict(zip(tuner.arg_names, args, strict=False))
+                tuner.pre_hook({**named, **kwargs, **config.all_kwargs()}, reset_only=True)
+            try:
+                return _stock_autotuned_run(tuner, *args, **kwargs)
+            except CompileTimeAssertionFailure:
+                if config is allowed[-1]:
+                    raise
+    finally:
+        tuner.configs = configs
