@@ -1,1 +1,5 @@
-"""Results in SQLite."""
+"""Every result, with its provenance, in SQLite."""
+
+from harness.store.results import Store
+
+__all__ = ["Store"]

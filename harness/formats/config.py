@@ -1,0 +1,110 @@
+"""`config.toml`, which names an entry and says how to build it."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import AliasChoices, Field, ValidationError, field_validator
+
+from harness.formats.errors import InputError, suggest
+from harness.formats.fields import FilePath, Model, Name
+from harness.formats.files import invalid, read_text
+from harness.formats.solution import Binding, Language
+
+
+class About(Model):
+    name: Name
+    definition: Name
+    author: Name
+    description: str | None = None
+    license: str | None = Field(None, validation_alias=AliasChoices("license", "licence"))
+
+
+class Build(Model):
+    language: Language
+    entry_point: FilePath  # "file::symbol"; real entries also give the symbol alone
+    destination_passing_style: bool = True
+    binding: Binding | None = None
+    source_dir: FilePath | None = None  # under solution/; the language by default
+    target_hardware: list[Name] = Field(default=["cuda"], min_length=1)
+    dependencies: list[Name] = Field(default_factory=list)
+
+    @field_validator("target_hardware", "dependencies", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class Config(Model):
+    solution: About
+    build: Build
+
+
+class ConfigFile:
+    """A config with its text, so that later faults can name their line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._text = read_text(path, limit=2**20)
+        self._tables = _parse(self._text, path)
+        try:
+            self.config = Config.model_validate(self._tables)
+        except ValidationError as error:
+            raise invalid(error, path, self._line(error.errors()[0]["loc"])) from None
+
+    def error(self, table: str, key: str, cause: str, remedy: str) -> InputError:
+        return InputError(cause, path=self.path, line=self._line((table, key)), remedy=remedy)
+
+    def ignored_keys(self) -> Iterator[InputError]:
+        """Keys with no effect. A misspelt or misplaced one would otherwise leave its default in force."""
+        known = {"solution": [*About.model_fields, "licence"], "build": list(Build.model_fields)}
+        for table, other in (("solution", "build"), ("build", "solution")):
+            for key in self._tables[table]:
+                if key not in known[table]:
+                    remedy = f"Move it to [{other}]." if key in known[other] else suggest(key, known[table])
+                    yield self.error(table, key, f'"{key}" has no effect under [{table}]', remedy)
+
+    def _line(self, location: Sequence[int | str]) -> int | None:
+        """The key's line, or else its table's: the parser keeps no positions."""
+        found, inside = None, False
+        key = re.escape(str(location[1])) if len(location) > 1 else None
+        for number, line in enumerate(self._text.split("\n"), 1):
+            if header := re.match(r"\s*\[\s*([\w.-]+)\s*\]", line):
+                inside = header[1] == location[0]
+                found = number if inside else found
+            elif inside and key and re.match(rf"""\s*["']?{key}["']?\s*=""", line):
+                return number
+        return found
+
+
+def config_text(config: Config) -> str:
+    tables = config.model_dump(exclude_none=True)
+    if not config.build.dependencies:
+        del tables["build"]["dependencies"]
+    return "\n".join(
+        f"[{table}]\n" + "".join(f"{key} = {_value(value)}\n" for key, value in keys.items())
+        for table, keys in tables.items()
+    )
+
+
+def _value(value: str | bool | list[str]) -> str:
+    # For these types TOML's syntax is JSON's, except that DEL must be escaped too.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _parse(text: str, path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InputError("not valid TOML: nested too deeply", path=path, remedy="Write it again.") from None
+    except ValueError as error:
+        place = re.fullmatch(r"(.*) \(at line (\d+), column (\d+)\)", str(error), re.DOTALL)
+        raise InputError(
+            f"not valid TOML: {place[1]} at column {place[3]}" if place else f"not valid TOML: {error}",
+            path=path,
+            line=int(place[2]) if place else text.rstrip().count("\n") + 1,
+            remedy='Write each setting once, as key = "text" or key = true, with "/" in paths.',
+        ) from None

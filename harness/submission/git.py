@@ -1,0 +1,49 @@
+"""Running git."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from harness.formats.errors import InputError
+
+# Set inside hooks, where they would aim every command at another repository.
+_INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR")
+
+
+class GitError(InputError):
+    """Git is missing, or it refused."""
+
+
+def git(folder: Path, *arguments: str, stdin: bytes = b"", env: Mapping[str, str] | None = None) -> bytes:
+    environment = {name: value for name, value in os.environ.items() if name not in _INHERITED}
+    environment |= {"GIT_OPTIONAL_LOCKS": "0", **(env or {})}
+    command = ["git", "--literal-pathspecs", "-C", str(folder), *arguments]
+    try:
+        done = subprocess.run(command, input=stdin, capture_output=True, env=environment)
+    except FileNotFoundError:
+        raise GitError("git is not installed", remedy="Install it, then try again.") from None
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().replace("\n", "\n  ")
+        raise GitError(f"git {arguments[0]} failed", path=folder, remedy=said)
+    return done.stdout
+
+
+def ask(folder: Path, *arguments: str) -> str | None:
+    """Git's one-line answer, or None if it has none."""
+    try:
+        return os.fsdecode(git(folder, *arguments)).removesuffix("\n")
+    except GitError:
+        return None
+
+
+def commit_of(files: Sequence[Path]) -> str | None:
+    """None unless a repository tracks some of the files."""
+    if not files:
+        return None
+    folder, paths = files[0].absolute().parent, [str(file.resolve()) for file in files]
+    commit = ask(folder, "rev-parse", "--verify", "HEAD")
+    if not commit or not ask(folder, "ls-files", "--", *paths):
+        return None
+    changes = ask(folder, "status", "--porcelain", "--ignored", "--untracked-files=all", "--", *paths)
+    return commit if changes == "" else f"{commit}-dirty"

@@ -1,0 +1,120 @@
+"""What a Python source imports, defines and accepts, read without running it."""
+
+import ast
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from harness.formats import python_source
+from harness.formats.definition import Definition
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+@dataclass(frozen=True)
+class Import:
+    module: str  # dotted; empty in `from . import x`
+    names: tuple[str, ...]  # what follows `import` in a `from`
+    level: int  # the number of leading dots
+    line: int
+    guarded: bool  # inside a `try` that has a handler
+
+    @property
+    def package(self) -> str | None:
+        """The top-level name of an absolute import."""
+        return None if self.level else self.module.partition(".")[0]
+
+    def target(self, importer: str) -> PurePosixPath | None:
+        """Where a relative import leads, without suffix; None if it leaves the entry's folder."""
+        parents = PurePosixPath(importer).parents
+        if not 0 < self.level <= len(parents):
+            return None
+        return parents[self.level - 1].joinpath(*self.module.split("."))
+
+    def files(self, importer: str) -> list[str]:
+        """Every file that a relative import could load."""
+        if (target := self.target(importer)) is None:
+            return []
+        modules = [*target.parents, target, *(target / name for name in self.names)]
+        return [
+            file for module in modules if module.name for file in (f"{module}.py", f"{module}/__init__.py")
+        ]
+
+
+def imports(source: str) -> Iterator[Import]:
+    """Statements, and calls of `import_module` or `__import__` with a literal name."""
+    pending = [(_tree(source), False)]
+    while pending:
+        node, guarded = pending.pop()
+        if isinstance(node, ast.Import):
+            yield from (Import(alias.name, (), 0, node.lineno, guarded) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = tuple(alias.name for alias in node.names)
+            yield Import(node.module or "", names, node.level, node.lineno, guarded)
+        elif isinstance(node, ast.Call) and (name := _imported_by(node)):
+            yield Import(name.lstrip("."), (), len(name) - len(name.lstrip(".")), node.lineno, guarded)
+        guarded = guarded or (isinstance(node, ast.Try) and bool(node.handlers))
+        pending += [(child, guarded) for child in reversed(list(ast.iter_child_nodes(node)))]
+
+
+def defined_names(source: str, *, imported: bool = True) -> set[str]:
+    """Names bound at module level. Holds "*" if a star import may bind others."""
+    names = set()
+    for node in _own_nodes(_tree(source)):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.alias) and imported:
+            names.add(node.asname or node.name.partition(".")[0])
+    return names
+
+
+def function(source: str, name: str) -> ast.FunctionDef | None:
+    try:
+        return python_source.top_level_function(source, name)
+    except ValueError:
+        return None
+
+
+def arity(node: ast.FunctionDef) -> tuple[int, float]:
+    """The fewest and the most positional arguments that it accepts."""
+    count = len(node.args.posonlyargs) + len(node.args.args)
+    return count - len(node.args.defaults), math.inf if node.args.vararg else count
+
+
+def takes_destinations(source: str, name: str, definition: Definition) -> bool:
+    """By the number of arguments; where both styles or neither would fit, by whether it returns a value."""
+    if (node := function(source, name)) is None:
+        return False  # the builder will say what is wrong, if anything is
+    fewest, most = arity(node)
+    inputs = len(definition.inputs)
+    fits = [fewest <= count <= most for count in (inputs, inputs + len(definition.outputs))]
+    if fits[0] != fits[1]:
+        return fits[1]
+    values = [child.value for child in _own_nodes(node) if isinstance(child, ast.Return) and child.value]
+    return all(isinstance(value, ast.Constant) and value.value is None for value in values)
+
+
+def _tree(source: str) -> ast.AST:
+    try:
+        return python_source.parse(source)
+    except ValueError:
+        return ast.Module([], [])
+
+
+def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+    pending = list(ast.iter_child_nodes(scope))
+    while pending:
+        yield (node := pending.pop())
+        if not isinstance(node, _SCOPES):
+            pending += ast.iter_child_nodes(node)
+
+
+def _imported_by(call: ast.Call) -> str | None:
+    called = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+    first = call.args[0] if call.args else None
+    if called in ("import_module", "__import__") and isinstance(first, ast.Constant):
+        return first.value if isinstance(first.value, str) else None
+    return None
