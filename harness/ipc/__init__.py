@@ -1,0 +1,1 @@
+"""How the coordinator, the referee and the candidate start, talk and stop."""

@@ -1,0 +1,88 @@
+"""Finding GPUs without importing torch, and showing each child process just its own."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import re
+import subprocess
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.formats.errors import InputError
+
+
+@functools.cache
+def driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def gpu_count() -> int:
+    """The GPUs that the installed torch can use."""
+    count = ctypes.c_int()
+    try:
+        if _torch_has_cuda() and driver().cuInit(0) == 0:
+            driver().cuDeviceGetCount(ctypes.byref(count))
+    except OSError:
+        return 0
+    return count.value
+
+
+def choose_devices(names: Sequence[str] = ()) -> list[str]:
+    """`cpu`, `cuda`, `cuda:N` or `all`, as `cpu` and `cuda:N`. None given: the first GPU, else the CPU."""
+    chosen = []
+    for name in [part.strip() for name in names for part in name.split(",")]:
+        match = re.fullmatch(r"cpu|all|cuda(?::(\d{1,4}))?", name)
+        if not match:
+            raise InputError(f"unknown device {name!r}", remedy="Use cpu, cuda, cuda:N or all.")
+        if name == "cpu":
+            chosen.append(name)
+            continue
+        index, count = int(match[1] or 0), gpu_count()
+        if index >= count:
+            cause = f"there is no {name}: torch sees {count} GPU(s)" if count else "torch sees no GPU"
+            raise InputError(cause, remedy="Check nvidia-smi and your torch build, or use --device cpu.")
+        chosen += [f"cuda:{i}" for i in (range(count) if name == "all" else [index])]
+    if "cpu" in chosen and set(chosen) != {"cpu"}:
+        raise InputError("one run cannot mix the CPU with GPUs", remedy="Their times do not compare.")
+    return list(dict.fromkeys(chosen)) or ["cuda:0" if gpu_count() else "cpu"]
+
+
+def environment_for(device: str) -> dict[str, str]:
+    """Triton reads TRITON_INTERPRET when it is imported, so the choice is made as a process starts."""
+    variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if device == "cpu":
+        return variables | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    index = int(device.partition(":")[2] or 0)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return variables | {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
+
+
+def other_programs(device: str) -> list[str]:
+    """The programs that hold this GPU now, as far as nvidia-smi can see them."""
+    if device == "cpu":
+        return []
+    raw = ctypes.create_string_buffer(16)
+    driver().cuDeviceGetUuid(raw, int(device.partition(":")[2]))
+    query = ["--query-compute-apps=pid,process_name", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(
+            ["nvidia-smi", f"--id=GPU-{uuid.UUID(bytes=raw.raw)}", *query],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=10,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = (line.partition(", ") for line in listing.stdout.splitlines())
+    return [f"{name} (pid {pid})" for pid, _, name in rows if pid.isdigit() and int(pid) != os.getpid()]
+
+
+def _torch_has_cuda() -> bool:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return False
+    return not re.search(r"^cuda\b.*= None$", Path(spec.origin).with_name("version.py").read_text(), re.M)
