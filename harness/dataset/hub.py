@@ -1,0 +1,228 @@
+"""A dataset on the Hugging Face Hub, read through the client's own cache."""
+
+import contextlib
+import functools
+import glob
+import hashlib
+import os
+import posixpath
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from huggingface_hub import HfApi, constants, errors, snapshot_download
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import tqdm
+
+from harness.formats.errors import InputError, suggest
+
+RECORDS = ["definitions/*", "workloads/*", "solutions/*.json"]
+MAX_BLOB_BYTES = 128 * 2**30
+
+_SPEC = re.compile(r"hf:(?://datasets/)?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>\S+))?", re.ASCII)
+_LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN."
+
+
+class Hub:
+    """One commit of one repository. Opening it fetches the records and no tensor file."""
+
+    def __init__(self, spec: str) -> None:
+        found = _SPEC.fullmatch(spec)
+        if not found:
+            remedy = "Write hf:OWNER/NAME or hf:OWNER/NAME@REVISION, like hf:flashinfer-ai/mlsys26-contest."
+            raise InputError("not the name of a hub dataset", path=spec, remedy=remedy)
+        self.repo: str = found["repo"]
+        self._asked = spec
+        self._revision: str = found["revision"] or "main"
+        self.root = self._open()
+        self.commit = self.root.name
+
+    def locate(self, path: str) -> Path:
+        """Where `path` is, or will be. Checked as text: the cache's files are links that leave the folder."""
+        return self.root / _inside(path)
+
+    def fetch_blobs(self, paths: Iterable[str]) -> None:
+        """Download those that the cache lacks. One that the commit lacks is the caller's to report."""
+        absent = set()
+        for path in paths:
+            with contextlib.suppress(InputError):
+                if not os.path.exists(self.locate(path)):
+                    absent.add(_inside(path))
+        if not absent:
+            return
+        with self._explained():
+            files = [self._files[path] for path in sorted(absent) if path in self._files]
+            for file in files:
+                if file.size > MAX_BLOB_BYTES:
+                    cause = f"{file.path} is over the limit of {MAX_BLOB_BYTES >> 30} GiB a tensor file"
+                    raise InputError(cause, path=self._asked, remedy="Select other workloads.")
+            if files:
+                megabytes = sum(file.size for file in files) / 1e6
+                _say(f"Downloading {len(files)} of {self.repo}'s tensor files ({megabytes:,.1f} MB)")
+                try:
+                    self._download([glob.escape(file.path) for file in files], self.commit)
+                finally:  # whatever did arrive is taken on trust from now on
+                    self._verify(files)
+
+    def fetch_traces(self) -> None:
+        try:
+            with self._explained():
+                self._download(["traces/*"], self.commit)
+        except InputError:
+            if not (self.root / "traces").is_dir():
+                raise
+            _say(f"warning: {self._asked} cannot be reached; using the traces in the cache")
+
+    def file_digest(self, path: str) -> str | None:
+        """The SHA-256 of a file as the hub lists it, or None if that cannot be had."""
+        return self._digests.get(posixpath.normpath(path))
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, str]:
+        with contextlib.suppress(InputError), self._explained():
+            return {path: file.lfs.sha256 for path, file in self._files.items() if file.lfs}
+        return {}
+
+    @functools.cached_property
+    def _files(self) -> dict[str, RepoFile]:
+        tree = HfApi().list_repo_tree(self.repo, repo_type="dataset", revision=self.commit, recursive=True)
+        return {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+
+    def _open(self) -> Path:
+        with self._explained():
+            # Left to itself, the client answers a refusal with an old snapshot and says nothing.
+            try:
+                HfApi().dataset_info(
+                    self.repo, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
+                )
+            except Exception as error:
+                if _is_passing(error) and (root := self._cached()):
+                    if not constants.HF_HUB_OFFLINE and root.name != self._revision:
+                        _say(
+                            f"warning: the hub is out of reach; {self._asked} is the cached {root.name[:12]}"
+                        )
+                    return root
+                raise
+            return self._download(RECORDS, self._revision)
+
+    def _cached(self) -> Path | None:
+        with contextlib.suppress(errors.LocalEntryNotFoundError):
+            return self._download(RECORDS, self._revision, local_files_only=True)
+        return None
+
+    def _download(self, patterns: list[str], revision: str, local_files_only: bool = False) -> Path:
+        folder = snapshot_download(
+            self.repo,
+            repo_type="dataset",
+            revision=revision,
+            allow_patterns=patterns,
+            local_files_only=local_files_only,
+            tqdm_class=_Progress,
+        )
+        return Path(folder)
+
+    def _verify(self, files: list[RepoFile]) -> None:
+        """The client compares only sizes."""
+        damaged = []
+        for file in files:
+            local = self.root / file.path
+            if file.lfs and local.exists():
+                with local.open("rb") as stream:
+                    if hashlib.file_digest(stream, "sha256").hexdigest() != file.lfs.sha256:
+                        damaged.append(local)
+        for local in damaged:
+            local.resolve().unlink(missing_ok=True)
+            local.unlink(missing_ok=True)
+        if damaged:
+            cause = f"the download of {damaged[0].relative_to(self.root)} is damaged: its SHA-256 is wrong"
+            raise InputError(cause, path=self._asked, remedy="It has been removed. Run the command again.")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        # The client lets through its HTTP and Xet libraries' errors, whose types vary by version.
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            cause, remedy = self._explain(error)
+            raise InputError(cause, path=self._asked, remedy=remedy) from error
+
+    def _explain(self, error: BaseException) -> tuple[str, str]:
+        while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+            error = error.__cause__
+        status, endpoint = _status(error), re.sub(r"//[^/]*@", "//", constants.ENDPOINT)
+        detail = getattr(error, "server_message", None) or str(error).strip().partition("\n")[0]
+        if isinstance(error, errors.HFValidationError):
+            return f"not the name of a hub dataset: {detail}", "Write hf:OWNER/NAME[@REVISION]."
+        if isinstance(error, errors.GatedRepoError):
+            return "this dataset is gated", f"Accept its terms at {endpoint}/datasets/{self.repo}. {_LOG_IN}"
+        if isinstance(error, errors.RepositoryNotFoundError):
+            remedy = suggest(self.repo, ["flashinfer-ai/mlsys26-contest", "flashinfer-ai/flashinfer-trace"])
+            remedy = remedy if remedy and f" {self.repo}?" not in remedy else "Check the name."
+            return (
+                f"{endpoint} has no such dataset, or it is private",
+                f"{remedy} If it is private: {_LOG_IN}",
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f'there is no revision "{self._revision}"', self._revision_remedy()
+        if status == 429:
+            wait = re.search(r"Retry after (\d+) seconds", str(error))
+            when = f"in {wait[1]} seconds" if wait else "in a few minutes"
+            return (
+                "the hub's rate limit was reached",
+                f"Try again {when}. An account has a higher limit: {_LOG_IN}",
+            )
+        if status in (401, 403):
+            return f"the hub refused access (HTTP {status}: {detail})", f"Check your token. {_LOG_IN}"
+        if status is not None:
+            return f"{endpoint} answered HTTP {status}: {detail}", "Check HF_ENDPOINT, or try again later."
+        if constants.HF_HUB_OFFLINE:
+            remedy = f"Run `harness dataset pull {self._asked}` once without it."
+            return "the files are not in the cache, and HF_HUB_OFFLINE is set", remedy
+        if isinstance(error, OSError) and error.filename:
+            return f"cannot write {error.filename}: {error.strerror}", "Free some space, or set HF_HUB_CACHE."
+        if "Connect" in type(error).__name__:
+            cause = f"cannot reach {endpoint} ({detail}), and the files are not in the cache"
+            return cause, "Check the network and HF_ENDPOINT. `harness dataset pull` fetches ahead of time."
+        return f"the download broke: {detail}", "Run the command again; finished files are kept."
+
+    def _revision_remedy(self) -> str:
+        names = []
+        with contextlib.suppress(Exception):  # only a hint
+            refs = HfApi().list_repo_refs(self.repo, repo_type="dataset")
+            names = [ref.name for ref in (*refs.branches, *refs.tags)]
+        such_as = f", such as {', '.join(names[:8])}" if names else ""
+        return suggest(self._revision, names, f"Name a commit, a branch or a tag{such_as}.")
+
+
+class _Progress(tqdm):
+    """On a terminal, and only once a download has taken a moment."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options |= {"delay": 0.5, "leave": False, "disable": options.get("disable") or None}
+        super().__init__(*arguments, **options)
+
+
+def _inside(path: str) -> str:
+    normal = posixpath.normpath(path)
+    if PureWindowsPath(normal).anchor or normal.split("/")[0] == "..":
+        remedy = "A hub dataset may only name its own files, by a path from its root."
+        raise InputError(f"{path} is outside the dataset.", remedy=remedy)
+    return normal
+
+
+def _status(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _is_passing(error: Exception) -> bool:
+    """An outage, as against a refusal."""
+    status = _status(error)
+    return status is None or status == 429 or status >= 500
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,218 @@
+"""Open a dataset: a folder, the bundled one, or one on the hub."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import subprocess
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harness import home
+from harness.dataset.fit import Fit, fit
+from harness.dataset.records import Place, read_records, read_traces
+from harness.dataset.tensor_files import lfs_pointer_digest, tensor_digest
+from harness.formats.definition import Definition
+from harness.formats.errors import InputError, suggest
+from harness.formats.files import missing_path
+from harness.formats.solution import Solution
+from harness.formats.trace import Trace
+from harness.formats.workload import SafetensorsInput, ScalarInput, Workload
+
+if TYPE_CHECKING:
+    from harness.dataset.hub import Hub
+
+_KINDS = "A dataset is a folder with definitions/ and workloads/, `bundled`, or hf:OWNER/NAME[@REVISION]."
+
+
+class Dataset:
+    """A dataset's records. Whatever could not be read is in `problems`, and the rest is usable."""
+
+    def __init__(self, root: Path, label: str, spec: str, hub: "Hub | None" = None) -> None:
+        self.root = root.absolute()
+        self.label = label  # for people
+        self.spec = spec  # opens exactly this dataset again, from any folder
+        self.records = read_records(root)
+        self.definitions = self.records.definitions
+        self.workloads = self.records.workloads  # by definition
+        self.solutions = self.records.solutions
+        self.problems = self.records.problems
+        self._hub = hub
+
+    @property
+    def is_remote(self) -> bool:
+        return self._hub is not None
+
+    @functools.cached_property
+    def revision(self) -> str | None:
+        """The hub's commit, or the checked-out one if the folder is a git repository."""
+        if self._hub:
+            return self._hub.commit
+        if self.spec != "bundled" and (self.root / ".git").exists():
+            command = ["git", f"--git-dir={self.root / '.git'}", "rev-parse", "--verify", "--quiet", "HEAD"]
+            with contextlib.suppress(OSError, subprocess.SubprocessError):
+                return (
+                    subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip() or None
+                )
+        return None
+
+    def definition(self, name: str) -> Definition:
+        if name not in self.definitions:
+            within = [known for known in self.definitions if name in known]
+            remedy = f"Did you mean {' or '.join(within[:4])}?" if within else suggest(name, self.definitions)
+            raise self._miss(f'no definition "{name}"', remedy)
+        return self.definitions[name]
+
+    def select(
+        self, definitions: Iterable[str] = (), prefixes: Iterable[str] = ()
+    ) -> list[tuple[Definition, Workload]]:
+        """These definitions' workloads whose uuids start with one of the prefixes. Empty means all."""
+        names = {self.definition(name).name for name in definitions}
+        pairs = [
+            (definition, workload)
+            for definition in self.definitions.values()
+            if not names or definition.name in names
+            for workload in self.workloads[definition.name]
+        ]
+        prefixes = list(prefixes)
+        for prefix in prefixes:
+            if not any(has_prefix(workload.uuid, prefix) for _, workload in pairs):
+                raise self._no_such_workload(prefix, [workload.uuid for _, workload in pairs])
+        return [pair for pair in pairs if not prefixes or any(has_prefix(pair[1].uuid, p) for p in prefixes)]
+
+    def fetch(self, workloads: Iterable[Workload]) -> None:
+        """Download these workloads' tensor files, if the dataset is on the hub."""
+        if self._hub:
+            self._hub.fetch_blobs(path for workload in workloads for path in workload.blob_paths)
+
+    def locate(self, path: str) -> Path:
+        """The file for a path as a workload writes it."""
+        if self._hub:
+            return self._hub.locate(path)
+        # macOS and archives may store an accent in the other of Unicode's two forms.
+        spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+        return self.root / next((form for form in spellings if os.path.exists(self.root / form)), path)
+
+    def file_digest(self, path: str) -> str | None:
+        """A tensor file's SHA-256, where the hub or a Git LFS pointer tells it for free."""
+        return self._hub.file_digest(path) if self._hub else lfs_pointer_digest(self.locate(path))
+
+    def place(self, definition: Definition, workload: Workload) -> Place:
+        return self.records.workload_places.get((definition.name, workload.uuid), Place(self.root))
+
+    def blobs(self, definition: Definition, workload: Workload) -> dict[str, str]:
+        """Path as written -> file. Raises unless the workload can be run. Call `fetch` first."""
+        tensors = self._fit(definition, workload).tensors
+        return {
+            source.path: str(tensors[name].file)
+            for name, source in workload.inputs.items()
+            if isinstance(source, SafetensorsInput) and name in tensors
+        }
+
+    def workload_digest(self, definition: Definition, workload: Workload) -> str:
+        """Covers axes, scalars, input kinds and tensor contents; not the uuid or paths. Raises as `blobs`."""
+        tensors = self._fit(definition, workload).tensors
+        inputs = {}
+        for name in definition.inputs:
+            if name in tensors:
+                inputs[name] = tensor_digest(tensors[name])
+            elif isinstance(source := workload.input(name), ScalarInput):
+                inputs[name] = repr(source.value)
+        axes = {name: workload.axes[name] for name in definition.var_axes if name in workload.axes}
+        return hashlib.sha256(json.dumps([axes, inputs], sort_keys=True).encode()).hexdigest()
+
+    def baseline(self, definition_name: str) -> Solution | None:
+        """What the contest scores against: under solutions/baseline/, by an author starting "flashinfer"."""
+        for name, solution in self.solutions.items():
+            path = self.records.solution_places[name].path.absolute()
+            if (
+                solution.definition == definition_name
+                and solution.author.startswith("flashinfer")
+                and path.is_relative_to(self.root / "solutions" / "baseline")
+            ):
+                return solution
+        return None
+
+    def traces(self) -> list[Trace]:
+        """The results under traces/. Reading them adds their bad lines to `problems`."""
+        return [trace for _, trace in self.placed_traces]
+
+    @functools.cached_property
+    def placed_traces(self) -> list[tuple[Place, Trace]]:
+        if self._hub:
+            self._hub.fetch_traces()
+        return list(read_traces(self.root, self.problems))
+
+    def _fit(self, definition: Definition, workload: Workload) -> Fit:
+        found = fit(definition, workload, self.locate)
+        for misfit in found.misfits:
+            if misfit.fatal:
+                raise self.place(definition, workload).error(misfit.cause, misfit.remedy)
+        return found
+
+    def _no_such_workload(self, prefix: str, uuids: list[str]) -> InputError:
+        owners = [name for name, uuid in self.records.workload_places if has_prefix(uuid, prefix)]
+        if owners:
+            cause = f'workload "{prefix}" belongs to {owners[0]}, which is not selected'
+            return InputError(cause, path=self.label, remedy="Select that definition, or another workload.")
+        remedy = suggest(prefix, {uuid[: max(len(prefix), 4)] for uuid in uuids})
+        return self._miss(f'no workload\'s uuid starts with "{prefix}"', remedy)
+
+    def _miss(self, cause: str, remedy: str) -> InputError:
+        remedy = remedy or "`harness dataset list` shows what there is."
+        if self.problems:
+            remedy += f"\n  It may be in a record that could not be read, such as {self.problems[0]}"
+        return InputError(cause, path=self.label, remedy=remedy)
+
+
+def has_prefix(uuid: str, prefix: str) -> bool:
+    """Blind to case and dashes, since real uuids come with and without them."""
+    bare = prefix.replace("-", "").lower()
+    return uuid.replace("-", "").lower().startswith(bare) if bare else False
+
+
+def open_dataset(spec: str | None = None) -> Dataset:
+    """`spec` is a folder, "bundled" or hf:OWNER/NAME[@REVISION]; None is $FIB_DATASET_PATH, else bundled."""
+    if spec is None and (default := os.environ.get("FIB_DATASET_PATH")):
+        try:
+            return open_dataset(default)
+        except InputError as error:
+            error.cause += " (named by $FIB_DATASET_PATH)"
+            raise
+    if spec is None or spec == "bundled":
+        return Dataset(home.bundled_folder(), "bundled", "bundled")
+    if spec.startswith("hf:"):
+        from harness.dataset.hub import Hub  # the client is slow to import
+
+        hub = Hub(spec)
+        if not _holds_dataset(hub.root):
+            raise InputError("this repository has no definitions/ or workloads/", path=spec, remedy=_KINDS)
+        return Dataset(hub.root, f"hf:{hub.repo}@{hub.commit[:12]}", f"hf:{hub.repo}@{hub.commit}", hub)
+    root = _folder(spec)
+    return Dataset(root, str(root), str(root.resolve()))
+
+
+def _folder(spec: str) -> Path:
+    if not spec:
+        raise InputError("the dataset's name is empty", remedy=_KINDS)
+    root = Path(os.path.expanduser(spec))
+    if not os.path.exists(root):
+        root = Path(os.path.expanduser(spec.replace("\\", "/")))
+    if not os.path.exists(root):
+        on_hub = re.fullmatch(r"(?:https://huggingface\.co/datasets/)?(\w[\w.-]*/\w[\w.@-]*)/?", spec)
+        if on_hub and not os.path.isdir(root.parent):
+            raise missing_path(spec, "folder", f"For a dataset on the hub, write hf:{on_hub[1]}.")
+        raise missing_path(root, "folder", suggest(spec, ["bundled"], _KINDS))
+    if not _holds_dataset(root):
+        nearby = [*root.parents[:3], *(sorted(root.iterdir()) if root.is_dir() else [])]
+        nearest = next((folder for folder in nearby if _holds_dataset(folder)), None)
+        raise InputError("not a dataset", path=spec, remedy=f"Did you mean {nearest}?" if nearest else _KINDS)
+    return root
+
+
+def _holds_dataset(folder: Path) -> bool:
+    return os.path.isdir(folder / "definitions") or os.path.isdir(folder / "workloads")

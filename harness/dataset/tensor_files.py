@@ -1,0 +1,134 @@
+"""Safetensors files, described and hashed without loading a tensor."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import stat
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from harness import home
+from harness.formats.errors import InputError
+from harness.formats.files import LFS_POINTER, LFS_REMEDY, nearest_path
+
+MAX_HEADER_BYTES = 16 * 2**20
+
+# File systems keep coarse times, so a file this young could change again and keep its stamp.
+SETTLED_NS = 2 * 10**9
+
+_DTYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F4": "float4_e2m1",
+    "I64": "int64",
+    "I32": "int32",
+    "I16": "int16",
+    "I8": "int8",
+    "U8": "uint8",
+    "BOOL": "bool",
+}
+_RESTORE = "Download or write the file again."
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    dtype: str  # as a definition spells it
+    shape: tuple[int, ...]
+    offset: int  # in the file
+    size: int  # in bytes
+
+
+def read_header(file: Path, shown: str) -> dict[str, StoredTensor]:
+    """The file's tensors by key. Errors call the file `shown`."""
+    try:
+        status = file.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{shown} is not a regular file.", remedy="Name a .safetensors file.")
+        with file.open("rb") as stream:
+            start = stream.read(len(LFS_POINTER))
+            if start == LFS_POINTER.encode():
+                cause = f"{shown} is a Git LFS pointer ({status.st_size} bytes), not a tensor file."
+                raise InputError(cause, remedy=LFS_REMEDY)
+            length = int.from_bytes(start[:8], "little")
+            if length + 8 > status.st_size:
+                raise InputError(f"{shown} is cut short, or is not a safetensors file.", remedy=_RESTORE)
+            if length > MAX_HEADER_BYTES:
+                cause = f"{shown} has a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
+                raise InputError(cause, remedy="Keep fewer tensors, or less metadata, in one file.")
+            # The library has the last word on what is valid, but does not tell where a tensor lies.
+            with safe_open(file, framework="numpy"):
+                stream.seek(8)
+                header = json.loads(stream.read(length))
+            header.pop("__metadata__", None)
+            return {key: _stored(file, entry, 8 + length) for key, entry in header.items()}
+    except (FileNotFoundError, NotADirectoryError):
+        nearest = nearest_path(file)
+        remedy = (
+            f"Did you mean {nearest}?" if nearest else "Paths start at the dataset's root. Restore the file."
+        )
+        raise InputError(f"{shown} does not exist.", remedy=remedy) from None
+    except OSError as error:
+        remedy = "Check the path and its permissions."
+        raise InputError(f"{shown} cannot be opened: {error.strerror or error}.", remedy=remedy) from None
+    except (SafetensorError, ValueError, TypeError) as error:
+        raise InputError(f"{shown} is a damaged safetensors file: {error}.", remedy=_RESTORE) from None
+
+
+def _stored(file: Path, entry: dict, data_offset: int) -> StoredTensor:
+    shape = list(entry["shape"])
+    if entry["dtype"] == "F4" and shape:
+        shape[-1] //= 2  # the file counts values and torch counts pairs
+    begin, end = entry["data_offsets"]
+    dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
+    return StoredTensor(file, dtype, tuple(shape), data_offset + begin, end - begin)
+
+
+def lfs_pointer_digest(file: Path) -> str | None:
+    """The SHA-256 of the file that `file` stands for, if it is a Git LFS pointer."""
+    with contextlib.suppress(OSError):
+        if file.is_file() and file.stat().st_size < 1024:
+            found = re.match(rb"version https://git-lfs\S+\s+oid sha256:([0-9a-f]{64})", file.read_bytes())
+            return found[1].decode() if found else None
+    return None
+
+
+def tensor_digest(tensor: StoredTensor) -> str:
+    """Covers dtype, shape and values. Remembered on disk for as long as the file is untouched."""
+    status = tensor.file.stat()
+    stamp = f"1 {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    identity = os.fsencode(os.path.realpath(tensor.file)) + f"\0{tensor.offset} {tensor.size}".encode()
+    identity += f" {tensor.dtype} {tensor.shape}".encode()
+    note = home.cache_folder() / "digests" / hashlib.sha256(identity).hexdigest()[:32]
+    with contextlib.suppress(OSError, ValueError):
+        noted_stamp, digest = note.read_text("ascii").split("\n")
+        if noted_stamp == stamp and len(digest) == 64:
+            return digest
+    settled = time.time_ns() - status.st_ctime_ns > SETTLED_NS
+    digest = _hash(tensor)
+    if settled:
+        with contextlib.suppress(OSError):  # a read-only cache only costs time
+            note.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=note.parent, delete=False) as draft:
+                draft.write(f"{stamp}\n{digest}")
+            os.replace(draft.name, note)
+    return digest
+
+
+def _hash(tensor: StoredTensor) -> str:
+    digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}\n".encode())
+    with tensor.file.open("rb") as stream:
+        stream.seek(tensor.offset)
+        for done in range(0, tensor.size, 2**20):
+            digest.update(stream.read(min(2**20, tensor.size - done)))
+    return digest.hexdigest()
