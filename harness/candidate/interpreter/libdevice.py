@@ -30,8 +30,8 @@ def _ones(x: np.ndarray) -> np.ndarray:
     return np.unpackbits(np.ascontiguousarray(x)[..., None].view(np.uint8), axis=-1).sum(-1)
 
 
-_SAME_NAME = """abs floor ceil trunc rint sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh
-    hypot copysign fmod nextafter ldexp isnan isinf signbit"""
+_SAME_NAME = """abs floor ceil trunc rint sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan
+    sinh cosh tanh hypot copysign fmod nextafter ldexp isnan isinf signbit"""
 _MATH: dict[str, Callable[..., np.ndarray]] = {
     **{name: getattr(np, name) for name in _SAME_NAME.split()},
     **{

@@ -50,7 +50,7 @@ def install() -> None:
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(
         builder.options,
-        sanitize_overflow=False,  # a GPU checks only in debug mode, and the check triples an integer op's cost
+        sanitize_overflow=False,  # a GPU checks only in debug mode, and the check is slow
         allowed_dot_input_precisions=("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
     )
 
@@ -123,18 +123,17 @@ def _dot(
 
 
 def _load_block(builder: InterpreterBuilder, block: Any, checks: Any, padding: Any, *_: Any) -> TensorHandle:
-    return _load_padded(builder, *block.materialize_pointers(checks), padding)
+    return _load_padded(builder, block.materialize_pointers(checks), padding)
 
 
 def _load_described(
     builder: InterpreterBuilder, descriptor: Any, at: Any, *_: Any, **__: Any
 ) -> TensorHandle:
-    return _load_padded(builder, *descriptor.materialize_pointers(at), descriptor.padding)
+    return _load_padded(builder, descriptor.materialize_pointers(at), descriptor.padding)
 
 
-def _load_padded(
-    builder: InterpreterBuilder, pointers: TensorHandle, inside: Any, padding: Any
-) -> TensorHandle:
+def _load_padded(builder: InterpreterBuilder, block: tuple[TensorHandle, Any], padding: Any) -> TensorHandle:
+    pointers, inside = block
     filler = np.full(pointers.data.shape, np.nan if padding == ir.PADDING_OPTION.PAD_NAN else 0, np.float32)
     mask = inside if isinstance(inside, TensorHandle) else TensorHandle(inside, tl.int1)
     return builder.create_masked_load(

@@ -1,0 +1,89 @@
+"""Python, Triton, TileLang and CuTe DSL solutions: the sources are imported as one package."""
+
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+from harness.candidate.builders import cache
+from harness.candidate.builders.errors import BuildError, MissingTool
+from harness.candidate.interpreter import limitation
+from harness.formats.errors import suggest
+from harness.formats.solution import Solution
+
+# Where the name to install is known. Any other import may be a typing mistake, so it gets no command.
+_DISTRIBUTIONS = {
+    "cuda": "cuda-python",
+    "cupy": "cupy-cuda13x",
+    "cutlass": "nvidia-cutlass-dsl",
+    "einops": "einops",
+    "fla": "flash-linear-attention",
+    "flashinfer": "flashinfer-python",
+    "tilelang": "tilelang",
+    "triton": "triton",
+    "tvm_ffi": "apache-tvm-ffi",
+}
+
+
+def load_entry(solution: Solution, device: str) -> Callable[..., object]:
+    entry = PurePosixPath(solution.entry_file)
+    if entry.suffix != ".py":
+        raise BuildError(
+            f"The entry file {entry} of a {solution.spec.language} solution must end in .py.\n"
+            'Change the entry point, or set language = "cuda" or "cpp".'
+        )
+    folder = cache.package_folder(solution)
+    sys.path.insert(0, str(folder.parent))
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(".".join([folder.name, *entry.with_suffix("").parts]))
+    except (Exception, SystemExit) as error:
+        if reason := missing_package(error, solution) or (device == "cpu" and limitation(error)):
+            raise MissingTool(reason) from error
+        message = f"Importing {entry} failed:\n{_own_traceback(error, folder)}"
+        if sibling := _sibling(error, solution):
+            message += f"\nA solution is imported as a package: write `from . import {sibling}`."
+        raise BuildError(message) from error
+    function = getattr(module, solution.entry_symbol, None)
+    if not callable(function):
+        names = [name for name, value in vars(module).items() if callable(value)]
+        remedy = suggest(solution.entry_symbol, names, "Define it, or change the entry point.")
+        raise BuildError(f"{entry} has no function `{solution.entry_symbol}`. {remedy}")
+    return function
+
+
+def missing_package(error: BaseException, solution: Solution) -> str | None:
+    """What to install, if `error` is an import that failed through no fault of the solution."""
+    while not isinstance(error, ImportError) and error.__cause__ is not None:
+        error = error.__cause__
+    if not isinstance(error, ImportError) or _sibling(error, solution):
+        return None
+    if "cannot open shared object file" in str(error):
+        return f"A library that the solution imports is missing ({error}). Install it, then try again."
+    if not isinstance(error, ModuleNotFoundError) or not error.name:
+        return missing_package(error.__cause__, solution) if error.__cause__ else None
+    package = error.name.partition(".")[0]
+    # `cuda` and `nvidia` are shared by several distributions, so a part of them can be missing.
+    if package in sys.modules and package not in ("cuda", "nvidia"):
+        return None
+    remedy = "Check its spelling, or install it beside the harness."
+    if package in _DISTRIBUTIONS:
+        remedy = f"Run `pip install {_DISTRIBUTIONS[package]}`."
+    return f"The solution imports `{error.name}`, which is not installed. {remedy}"
+
+
+def _sibling(error: BaseException, solution: Solution) -> str | None:
+    """The solution's own file or folder, if `error` comes from importing it as if it were installed."""
+    if not isinstance(error, ModuleNotFoundError) or error.name in _DISTRIBUTIONS:
+        return None
+    paths = [PurePosixPath(source.path) for source in solution.sources]
+    modules = {part for path in paths if path.suffix == ".py" for part in path.with_suffix("").parts}
+    return error.name if error.name in modules else None
+
+
+def _own_traceback(error: BaseException, folder: Path) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.startswith(str(folder))]
+    text = "".join(traceback.format_list(frames) + traceback.format_exception_only(error))
+    return text.replace(f"{folder}{os.sep}", "").replace(f"{folder.name}.", ".").rstrip()

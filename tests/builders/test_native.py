@@ -1,0 +1,153 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from builders_samples import SCALE, TORCH_CPP, TVM_CPP, make_solution, on_gpu
+from harness import home
+from harness.candidate.builders import BuildError, MissingTool, build
+
+pytest.importorskip("tvm_ffi")
+pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+# The tvm-ffi calling convention by hand, which compiles in an instant.
+SEVEN = """
+struct Any { int type, padding; long value; };
+extern "C" int __tvm_ffi_run(void*, Any*, int, Any* result) { *result = {1, 0, 7}; return 0; }
+"""
+BUILD_AND_CALL = """
+import sys, torch
+from harness.candidate.builders import build
+from harness.formats.definition import Definition
+from harness.formats.solution import Solution
+solution = Solution.model_validate_json(sys.argv[1])
+function = build(solution, Definition.model_validate_json(sys.argv[2]), "cpu")
+out = torch.zeros(3)
+print(function(torch.arange(3.0), 2.0, out), out.tolist())
+"""
+
+
+def start_build(solution):
+    command = [sys.executable, "-c", BUILD_AND_CALL, solution.model_dump_json(), SCALE.model_dump_json()]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    """Counts the files compiled. The compiler waits for as long as the file `hold` exists."""
+    log, wrapper = tmp_path / "compiled", tmp_path / "g++"
+    log.touch()
+    wrapper.write_text(
+        f'#!/bin/sh\ncase " $* " in *" -c "*) echo >> "{log}"\n'
+        f'while [ -e "{tmp_path}/hold" ]; do sleep 0.1; done;; esac\nexec c++ "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CXX", str(wrapper))
+    return lambda: len(log.read_text())
+
+
+@pytest.mark.parametrize(
+    ("binding", "sources"), [(None, TVM_CPP), ("torch", TORCH_CPP)], ids=["tvm-ffi", "torch"]
+)
+def test_cpp_runs_on_a_cpu_and_another_process_reuses_the_library(binding, sources, compilations):
+    solution = make_solution(sources, "cpp", binding=binding)
+    out = torch.zeros(3)
+    build(solution, SCALE, "cpu")(torch.arange(3.0), 1.5, out)
+    assert out.tolist() == [0, 1.5, 3]
+    assert start_build(solution).communicate()[0] == "None [0.0, 2.0, 4.0]\n"
+    assert compilations() == 2
+
+
+def test_edited_sources_other_flags_and_a_damaged_library_are_built_again(compilations, monkeypatch):
+    def result(source):
+        return build(make_solution({"main.cpp": source}, "cpp"), SCALE, "cpu")()
+
+    assert (result(SEVEN), compilations()) == (7, 1)
+    (library,) = home.cache_folder().rglob("*.so")
+    library.write_bytes(library.read_bytes()[:5000])
+    assert (result(SEVEN), result(SEVEN), compilations()) == (7, 7, 2)
+    assert (result(SEVEN.replace("7", "8")), compilations()) == (8, 3)
+    monkeypatch.setenv("CPATH", "elsewhere")
+    assert (result(SEVEN), compilations()) == (7, 4)
+
+
+def test_a_killed_build_leaves_no_lock_and_waiting_builds_compile_once(compilations, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    solution = make_solution({"main.cpp": SEVEN}, "cpp")
+    (tmp_path / "hold").touch()
+    killed = start_build(solution)
+    while not compilations():
+        assert killed.poll() is None
+        time.sleep(0.05)
+    waiting = start_build(solution)
+    os.killpg(killed.pid, signal.SIGKILL)
+    killed.communicate()
+    (tmp_path / "hold").unlink()
+    assert build(solution, SCALE, "cpu")() == 7
+    assert waiting.communicate()[0].startswith("7 ")
+    assert compilations() == 2
+
+
+@pytest.mark.parametrize("place", ["file", "a folder with $ and spaces"])
+def test_any_cache_folder_will_do(place, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HARNESS_HOME", str(tmp_path / place))
+    assert build(make_solution({"main.cpp": SEVEN}, "cpp"), SCALE, "cpu")() == 7
+
+
+@pytest.mark.parametrize(
+    ("binding", "sources", "words"),
+    [
+        (None, {"main.cpp": "\nint f() { return oops; }"}, "\nmain.cpp:2:18: error:"),
+        ("torch", {"main.cpp": "\nint f() { return oops; }"}, "\nmain.cpp:2:18: error:"),
+        (None, {"main.cpp": "#warning loud\n" * 99 + "int f() { return oops; }"}, "main.cpp:100:18: error:"),
+        (None, {"main.cpp": "int f();"}, "Add TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, run);"),
+        ("torch", {"main.cpp": "int f();"}, "Add PYBIND11_MODULE"),
+        (None, {"main.cpp": "#include <torch/extension.h>"}, 'binding = "torch"'),
+        (None, {"main.cpp": '#include "absent.h"'}, "absent.h"),
+        (None, {"main.cpp": '#include "cuda_utils.h"'}, "cuda_utils.h"),
+        (None, {"main.py": "#"}, "must end in one of .cu"),
+    ],
+)
+def test_the_solutions_own_faults(binding, sources, words):
+    with pytest.raises(BuildError) as caught:
+        build(make_solution(sources, "cpp", binding=binding), SCALE, "cpu")
+    assert words in str(caught.value)
+    assert "ninja" not in str(caught.value) and "harness-build" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("sources", "environment", "words"),
+    [
+        ({"main.cpp": SEVEN}, {"CXX": "no-such-compiler"}, "Install g.., or set CXX"),
+        ({"main.cu": SEVEN}, {"CUDA_HOME": "no-such-folder"}, "nvcc was not found"),
+        ({"main.cpp": "#include <cutlass/absent.h>"}, {}, "CUTLASS"),
+    ],
+)
+def test_the_machines_faults(sources, environment, words):
+    os.environ.update(environment)
+    with pytest.raises(MissingTool, match=words):
+        build(make_solution(sources, "cpp"), SCALE, "cpu")
+
+
+def test_a_missing_binding_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tvm_ffi", None)
+    with pytest.raises(MissingTool, match=r"kernel-harness\[cuda\]"):
+        build(make_solution({"main.cpp": SEVEN}, "cpp"), SCALE, "cpu")
+
+
+@needs_nvcc
+def test_cuda_is_compiled_but_not_run_on_a_cpu():
+    kernel = {path: text for path, text in on_gpu(TVM_CPP).items() if path != "binding.cpp"}
+    with pytest.raises(MissingTool, match="compiles, but CUDA code cannot run on a CPU"):
+        build(make_solution(kernel, "cuda", entry_point="lib/scale.cu::run"), SCALE, "cpu")
+    with pytest.raises(BuildError, match=r'main.cu\(1\): error: identifier "oops"'):
+        build(make_solution({"main.cu": "__global__ void f() { oops(); }"}, "cuda"), SCALE, "cpu")
+    with pytest.raises(MissingTool, match="needs a GPU"):
+        build(make_solution(on_gpu(TORCH_CPP), "cuda", binding="torch"), SCALE, "cpu")
