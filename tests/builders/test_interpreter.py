@@ -267,6 +267,18 @@ def test_block_pointers_pad_bf16_with_nan():
     assert_same(out, torch.cat([x, x.new_full([3], torch.nan)]))
 
 
+def test_a_kernel_made_by_a_factory_sees_its_closure():
+    size = tl.constexpr(4)
+
+    @triton.jit
+    def fill(out, START: tl.constexpr = 2):
+        tl.store(out + tl.arange(0, size), min(tl.arange(0, size) + START.value, 4))
+
+    out = empty(4)
+    fill[(1,)](out)
+    assert out.tolist() == [2, 3, 4, 4]
+
+
 def test_a_grid_that_cuda_refuses_is_refused():
     with pytest.raises((ValueError, RuntimeError), match="CUDA"):
         padded_copy[(1, 65536)](normal(5), empty(8), 5)

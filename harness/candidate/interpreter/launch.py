@@ -97,9 +97,14 @@ def _interpreted_language() -> Iterator[None]:
             scope.set_attr(language, "static_assert", _static_assert)
             scope.set_attr(language, "device_assert", lambda *_, **__: None)  # compiled only in debug mode
             scope.set_attr(language, "assume", lambda *_, **__: None)
+            scope.set_attr(language, "dot_scaled", _refuse_scaled_dot)
         yield
     finally:
         scope.restore()
+
+
+def _refuse_scaled_dot(*_: Any, **__: Any) -> None:
+    raise NotInterpretable("`tl.dot_scaled`")
 
 
 def _truth(tensor: tl.tensor) -> bool:

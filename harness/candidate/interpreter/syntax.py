@@ -6,6 +6,8 @@ counter is no tensor, and a function imported by name (`from triton.language imp
 
 import ast
 import functools
+import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,10 +26,27 @@ class BranchOnBlock(ValueError):
 
 
 def install() -> None:
-    # The interpreter copies its own globals into those of every kernel it rewrites.
-    for helper in (_callee, _counter, _assigned, _condition, _both, _either, _negated):
-        setattr(interpreter, f"_harness{helper.__name__}", helper)
-    interpreter.FunctionRewriter.ast_transformer = _Rewriter()
+    interpreter.FunctionRewriter.rewrite_ast = _rewrite
+
+
+def _rewrite(rewriter: interpreter.FunctionRewriter) -> Callable[..., Any]:
+    """The kernel as a Python function, with its own line numbers and the variables it closes over."""
+    function = rewriter.fn
+    lines, first_line = inspect.getsourcelines(function)
+    indented = lines[0][0].isspace()
+    tree = ast.parse("if True:\n" * indented + "".join(lines))
+    definition = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    ast.increment_lineno(definition, first_line - 1 - indented)
+    definition.body = [_Rewriter().visit(statement) for statement in definition.body]
+    module = ast.fix_missing_locations(ast.Module([definition], []))
+    constants = compile(module, function.__code__.co_filename, "exec", dont_inherit=True).co_consts
+    code = next(c for c in constants if inspect.iscode(c) and c.co_name == definition.name)
+    scope = function.__globals__
+    if function.__closure__:
+        scope = {**scope, **inspect.getclosurevars(function).nonlocals}
+    for helper in (_callee, _counter, _assigned, _value_of, _condition, _both, _either, _negated):
+        scope[f"_harness{helper.__name__}"] = helper
+    return types.FunctionType(code, scope, argdefs=function.__defaults__)
 
 
 def _call(helper: Callable[..., Any], *args: ast.expr) -> ast.expr:
@@ -36,9 +55,9 @@ def _call(helper: Callable[..., Any], *args: ast.expr) -> ast.expr:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        node.body = [self.visit(statement) for statement in node.body]
-        return node
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        return _call(_value_of, node.value) if node.attr == "value" else node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         node.value = _call(_assigned, self.visit(node.value))
@@ -84,6 +103,11 @@ def _assigned(value: Any) -> Any:
     if isinstance(value, tl.constexpr):
         value = value.value
     return _semantic.to_tensor(value) if isinstance(value, int | float) else value
+
+
+def _value_of(constant: Any) -> Any:
+    """`BLOCK.value`: here a constexpr argument is already the plain value."""
+    return constant if isinstance(constant, int | float | str | tl.dtype) else constant.value
 
 
 def _callee(function: Any) -> Any:
