@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from packaging.version import Version
 
 from harness.candidate.interpreter import mend
 
@@ -261,6 +262,7 @@ def padded_copy(x, out, n):
     tl.store(out + tl.arange(0, 8), tl.load(source, boundary_check=(0,), padding_option="nan"))
 
 
+@pytest.mark.skipif(Version(triton.__version__) >= Version("3.8"), reason="Triton has dropped block pointers")
 def test_block_pointers_pad_bf16_with_nan():
     x, out = normal(5), empty(8)
     padded_copy[(1,)](x, out, 5)

@@ -15,6 +15,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import KernelParam
 
+from harness.candidate.interpreter import shortcuts
 from harness.candidate.interpreter.floats import decode
 from harness.candidate.interpreter.limits import NotInterpretable
 
@@ -93,6 +94,8 @@ def _interpreted_language() -> Iterator[None]:
     try:
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl.tensor, "__bool__", _truth)
+        scope.set_attr(tl.tensor, "__init__", shortcuts.init_tensor)
+        scope.set_attr(tl.block_type, "__init__", shortcuts.init_block_type)
         for language in (tl, tl.core):
             scope.set_attr(language, "static_assert", _static_assert)
             scope.set_attr(language, "device_assert", lambda *_, **__: None)  # compiled only in debug mode

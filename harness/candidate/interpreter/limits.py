@@ -9,6 +9,7 @@ _NEEDS_GPU = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers|CUDA driver|libcuda\.so"
     r"|not linked with support for cuda|'CUDA' backend|Cannot access accelerator|Cannot initialize CUDA"
     r"|Expected a cuda device|CUDA_HOME|cudaErrorNoDevice|cudaErrorInsufficientDriver|no CUDA-capable device"
+    r"|No CUDA or HIP"
     r"|instantiate dummy base class|pinned memory allocator|has no attribute '_cuda_"
     r"|not implemented for '(Half|BFloat16|Float8\w+)'|arguments from the 'CPU' backend",
     re.IGNORECASE,
