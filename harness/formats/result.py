@@ -1,5 +1,6 @@
 """What an evaluation finds."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from harness.formats.settings import Record, Settings
@@ -30,6 +31,10 @@ class Finding(Record):
     actual: float | None = None
 
 
+def errors_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]
+
+
 class Environment(Record):
     """Where a result was measured."""
 
@@ -56,6 +61,19 @@ class Launch(Record):
     gap_ms: float  # since the end of everything before it; negative when they overlap
 
 
+class CompiledKernel(Record):
+    """One Triton kernel, compiled for a GPU that need not be present."""
+
+    kernel: str
+    target: str
+    constants: dict[str, Any] = {}
+    num_warps: int | None = None
+    registers: int | None = None
+    spill_bytes: int | None = None
+    shared_bytes: int | None = None
+    error: str | None = None
+
+
 class Result(Record):
     """One solution on one workload."""
 
@@ -71,6 +89,7 @@ class Result(Record):
     spread_ms: float | None = None  # interquartile range of all timed calls
     wall_ms: float | None = None  # median host time of a call, launch and wait included
     launches: list[Launch] = []
+    compiled: list[CompiledKernel] = []
     role: Literal["candidate", "baseline"] = "candidate"
     baseline: str | None = None
     baseline_latency_ms: float | None = None

@@ -18,7 +18,7 @@ class Settings(Record):
     atol: float = 0.01
     rtol: float = 0.01
     matched_ratio: float = 1.0
-    error_limit: float = 0.05  # relative L2 error allowed per token and per state
+    error_limit: float = 0.02  # relative L2 error allowed per token and per state
     trials: int = 3
     warmup: int = 10
     iterations: int = 50

@@ -4,10 +4,12 @@ import ctypes
 import functools
 import importlib.util
 import os
+import platform
 import re
 import subprocess
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from harness.formats.errors import InputError
@@ -32,7 +34,7 @@ def gpu_count() -> int:
 def choose_devices(names: Sequence[str] = ()) -> list[str]:
     """`cpu`, `cuda`, `cuda:N` or `all`, as `cpu` and `cuda:N`. None given: the first GPU, else the CPU."""
     chosen = []
-    for name in [part.strip() for name in names for part in name.split(",")]:
+    for name in [part.strip() for listed in names for part in listed.split(",")]:
         match = re.fullmatch(r"cpu|all|cuda(?::(\d{1,4}))?", name)
         if not match:
             raise InputError(f"unknown device {name!r}", remedy="Use cpu, cuda, cuda:N or all.")
@@ -47,6 +49,17 @@ def choose_devices(names: Sequence[str] = ()) -> list[str]:
     if "cpu" in chosen and set(chosen) != {"cpu"}:
         raise InputError("one run cannot mix the CPU with GPUs", remedy="Their times do not compare.")
     return list(dict.fromkeys(chosen)) or ["cuda:0" if gpu_count() else "cpu"]
+
+
+def hardware_name(device: str) -> str:
+    if device != "cpu":
+        name = ctypes.create_string_buffer(256)
+        driver().cuDeviceGetName(name, len(name), int(device.partition(":")[2] or 0))
+        return name.value.decode(errors="replace")
+    with suppress(OSError):
+        if model := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M):
+            return f"CPU: {model[1]}"
+    return f"CPU: {platform.processor() or platform.machine()}"
 
 
 def environment_for(device: str) -> dict[str, str]:

@@ -1,0 +1,162 @@
+"""One set of inputs, and how a solution is called on it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.candidate import guards
+from harness.formats.result import Finding
+from harness.judge.tensors import Inputs, copied, dtype_name, poison, same_bits, torch_dtype
+
+
+class Refused(Exception):
+    """What the solution gave back cannot be judged."""
+
+    def __init__(self, finding: Finding, official: str | None) -> None:
+        super().__init__(finding.message)
+        self.finding = finding
+        self.official = official
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    name: str
+    shape: list[int] | None
+    dtype: str
+    most_elements: int  # anything larger is the wrong shape, and not worth sending
+
+
+@dataclass(frozen=True)
+class Program:
+    function: Callable[..., object]
+    destination_passing: bool
+    device: str
+    fewest_outputs: int | None = None  # set where a wrong count is officially a wrong shape
+
+    def synchronize(self) -> None:
+        if self.device != "cpu":
+            torch.cuda.synchronize()
+
+
+class Trial:
+    """Keeps pristine inputs apart from the copies that the solution sees, which stay at one address."""
+
+    def __init__(self, program: Program, inputs: Inputs, specs: Sequence[OutputSpec]) -> None:
+        self.program = program
+        self.specs = specs
+        self.pristine = inputs
+        self.working = copied(inputs)
+        self.written: list[str] = []  # the inputs that the solution changes
+        self.judged: list[Tensor] = []  # outputs of the checked call, which later calls should repeat
+        self._buffers = [self._destination(spec) for spec in specs] if program.destination_passing else []
+        self._arguments = (*self.working.values(), *(buffer.tensor for buffer in self._buffers))
+        self._returned: object = None
+
+    def prepare(self) -> None:
+        """Restore changed inputs, and poison wherever an output may land."""
+        for name in self.written:
+            _tensor(self.working[name]).copy_(_tensor(self.pristine[name]))
+        self._returned = None
+        for buffer in self._buffers:
+            poison(buffer.tensor)
+        if not self._buffers:
+            # The allocator hands freed blocks out again, and they may hold the last call's answer.
+            blocks = [
+                poison(torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=self.program.device))
+                for spec in self.specs
+                if spec.shape is not None
+            ]
+            del blocks
+
+    def call(self) -> None:
+        self._returned = self.program.function(*self._arguments)
+
+    def call_watched(self, *, first: bool) -> list[Finding]:
+        """Call once, and look for work that outlives the call."""
+        self.prepare()
+        self.program.synchronize()
+        known = set(threading.enumerate())
+        self.call()
+        started = [thread for thread in threading.enumerate() if thread not in known]
+        self.program.synchronize()
+        changed = guards.background_work(started, self.outputs(), self.program.synchronize)
+        if changed or (started and not first):  # a first call may start a library's threads
+            message = "a thread was still working when the call returned; its work would not be timed"
+            return [Finding(code="background-thread", message=message)]
+        return []
+
+    def overwrite(self, inputs: Inputs) -> None:
+        """New values at the old addresses."""
+        self.pristine = self.pristine | inputs
+        for name, value in inputs.items():
+            _tensor(self.working[name]).copy_(_tensor(value))
+
+    def outputs(self) -> list[Tensor]:
+        """The last call's outputs, read as the official judge reads them."""
+        values: list[Any]
+        if self._buffers:
+            values = [buffer.tensor for buffer in self._buffers]
+        else:
+            values = list(self._returned) if isinstance(self._returned, tuple | list) else [self._returned]
+        fewest = self.program.fewest_outputs
+        if self._returned is None and not self._buffers:
+            raise _bad_return("None; if it fills trailing arguments, set destination_passing_style = true")
+        if not (fewest or len(self.specs)) <= len(values) <= len(self.specs):
+            names = ", ".join(spec.name for spec in self.specs)
+            status = "INCORRECT_SHAPE" if fewest else "RUNTIME_ERROR"
+            raise _bad_return(f"{len(values)} value(s), but the outputs are ({names})", status)
+        return [self._plain(spec, value) for spec, value in zip(self.specs, values, strict=False)]
+
+    def side_effects(self, outputs: Sequence[Tensor], allowed: Sequence[str]) -> list[Finding]:
+        """Writes outside the outputs. `allowed` are the inputs that the reference writes too."""
+        self.written = [
+            name
+            for name, value in self.pristine.items()
+            if isinstance(value, Tensor) and not same_bits(value, _tensor(self.working[name]))
+        ]
+        findings = [
+            buffer.overrun(spec.name) for spec, buffer in zip(self.specs, self._buffers, strict=False)
+        ]
+        findings += [self._changed(name, outputs) for name in self.written if name not in allowed]
+        return [finding for finding in findings if finding]
+
+    def _changed(self, name: str, outputs: Sequence[Tensor]) -> Finding:
+        value = _tensor(self.working[name])
+        for spec, output in zip(self.specs, outputs, strict=False):
+            aliased = not output.is_meta and output.data_ptr() == value.data_ptr()
+            if aliased or ("state" in name and same_bits(output, value)):
+                message = f"input {name!r} is updated in place and returned as {spec.name!r}"
+                return Finding(code="in-place-output", message=message, output=spec.name, severity="warning")
+        return Finding(code="changed-input", message=f"the call changed its input {name!r}")
+
+    def _destination(self, spec: OutputSpec) -> guards.GuardedBuffer:
+        if spec.shape is None:
+            message = (
+                f"{spec.name!r} is a plain number and must be returned: set destination_passing_style = false"
+            )
+            raise Refused(Finding(code="bad-return", message=message, output=spec.name), "RUNTIME_ERROR")
+        return guards.GuardedBuffer(spec.shape, torch_dtype(spec.dtype), self.program.device)
+
+    def _plain(self, spec: OutputSpec, value: object) -> Tensor:
+        if isinstance(value, int | float):
+            return torch.tensor(value, dtype=torch_dtype(spec.dtype), device=self.program.device)
+        if not isinstance(value, Tensor):
+            raise _bad_return(f"a {type(value).__name__} for {spec.name!r}, not a tensor or a number")
+        if finding := guards.disguise(spec.name, value):
+            raise Refused(finding, None)
+        if value.numel() > spec.most_elements or dtype_name(value.dtype).startswith("complex"):
+            return torch.empty(value.shape, dtype=value.dtype, device="meta")
+        return value.detach().resolve_neg().to(self.program.device)
+
+
+def _bad_return(what: str, official: str = "RUNTIME_ERROR") -> Refused:
+    return Refused(Finding(code="bad-return", message=f"the call returned {what}"), official)
+
+
+def _tensor(value: object) -> Tensor:
+    assert isinstance(value, Tensor)
+    return value

@@ -1,0 +1,278 @@
+"""`harness evaluate`."""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic, sleep
+from typing import Any
+
+import click
+
+from harness.cli import options
+from harness.cli.sweep import Runner, sweep, warn, warn_if_shared
+from harness.contest.summary import exit_status
+from harness.dataset.load import Dataset, has_prefix, open_dataset
+from harness.formats.errors import InputError
+from harness.report.evaluation import render
+from harness.report.evaluation_json import to_json
+from harness.report.text import printable
+from harness.runner.plan import Options, edge_pairs, plan
+from harness.runner.pool import Pool
+from harness.runner.sizes import Pair, span_sizes
+from harness.submission.entry import Entry
+from harness.submission.resolve import resolve_entries
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command's arguments, less the judge's settings."""
+
+    solutions: tuple[str, ...]
+    dataset: str | None
+    definitions: tuple[str, ...]
+    workloads: tuple[str, ...]
+    devices: list[str]
+    baselines: tuple[str, ...]
+    edge_cases: bool
+    quick: bool
+    fail_fast: bool
+    resume: bool
+    watch: bool
+    fresh_process: bool
+    no_cache: bool
+    time_reference: bool
+    compile_for: list[str]
+    ray: str | None
+    breakdown: bool
+    verbose: bool
+    as_json: bool
+
+
+def _targets(_context: click.Context, _parameter: click.Parameter, text: str | None) -> list[str]:
+    targets = [target.strip() for target in text.split(",")] if text is not None else []
+    if not all(re.fullmatch(r"sm_\d{2,3}", target) for target in targets):
+        raise click.BadParameter("give architectures such as sm_90,sm_100")
+    return targets
+
+
+@click.command("evaluate")
+@click.argument("solutions", metavar="[SOLUTION]...", nargs=-1)
+@options.dataset
+@options.definitions
+@options.workloads
+@options.devices
+@click.option(
+    "--baseline",
+    "baselines",
+    metavar="SOLUTION",
+    multiple=True,
+    help="Report speedups and the score over this solution; `contest` is the dataset's own.",
+)
+@click.option(
+    "--judge",
+    type=click.Choice(["strict", "official"]),
+    help="Which judge gives the verdict. Default: strict.",
+)
+@click.option("--edge-cases", is_flag=True, help="Also judge valid inputs that the dataset lacks.")
+@click.option("--quick", is_flag=True, help="Only a few workloads, spanning the sizes.")
+@click.option("--fail-fast", is_flag=True, help="Stop at the first failure.")
+@click.option(
+    "--resume", is_flag=True, help="Reuse stored results whose code, data and settings are unchanged."
+)
+@click.option("--watch", is_flag=True, help="Run again whenever a source file is saved.")
+@options.seed
+@options.timeout
+@options.normalize_keys
+@click.option(
+    "--atol", type=options.FiniteRange(0), help="This and the next six override the track's settings."
+)
+@click.option("--rtol", type=options.FiniteRange(0))
+@click.option(
+    "--matched-ratio", type=options.FiniteRange(0, 1), help="Share of elements that must be within them."
+)
+@click.option(
+    "--error-limit", type=options.FiniteRange(0), help="Relative L2 error allowed per token and per state."
+)
+@click.option("--trials", type=click.IntRange(1))
+@click.option("--warmup", type=click.IntRange(0))
+@click.option("--iterations", type=click.IntRange(1))
+@click.option("--fresh-process", is_flag=True, help="A new process for each workload, as in the contest.")
+@click.option("--no-cache", is_flag=True, help="Run the reference even if its outputs are cached.")
+@click.option("--time-reference", is_flag=True, help="Time the reference too.")
+@click.option(
+    "--compile-for",
+    metavar="sm_90,sm_100",
+    callback=_targets,
+    help="Compile the Triton kernels for these GPUs and report their resources.",
+)
+@click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster; `local` starts one here.")
+@click.option("--breakdown", is_flag=True, help="Show each launch of a call, and the gaps between them.")
+@click.option("-v", "--verbose", is_flag=True, help="Spell out every failure, with its log.")
+@options.as_json
+@click.pass_context
+def command(context: click.Context, /, **arguments: Any) -> None:
+    """Judge and time solutions on a dataset's workloads.
+
+    SOLUTION is a folder with a config.toml (default: this one), a .toml, a solution JSON, name:NAME for
+    one in the dataset, `bundled` for our own entries, or a bare .py file with --definition.
+    """
+    request = Request(**{name: arguments.pop(name) for name in Request.__annotations__})
+    if request.watch and request.as_json:
+        raise click.UsageError("--json prints one object, so it cannot be used with --watch.")
+    if request.resume and request.ray:
+        raise click.UsageError(
+            "--resume matches results by this machine's GPU, so it cannot be used with --ray."
+        )
+    named = context.get_parameter_source("devices") != click.core.ParameterSource.DEFAULT
+    if request.ray and named:
+        raise click.UsageError("With --ray the cluster's devices are used; leave --device out.")
+    dataset = open_dataset(request.dataset)
+    entries = _resolve(request, dataset)
+    if not request.ray:
+        warn_if_shared(request.devices)
+    if request.watch:
+        _watch(request, arguments, dataset, entries)
+    with _runner(request, entries) as runner:
+        status = _evaluate(request, arguments, dataset, entries, runner)
+    context.exit(status)
+
+
+@dataclass(frozen=True)
+class Entries:
+    candidates: list[Entry]
+    baselines: list[Entry]
+
+
+def _resolve(request: Request, dataset: Dataset) -> Entries:
+    candidates = resolve_entries(request.solutions, dataset, request.definitions)
+    names = list(dict.fromkeys(entry.solution.definition for entry in candidates))
+    baselines: list[Entry] = []
+    for argument in request.baselines:
+        if argument == "contest" and not Path(argument).exists():
+            baselines += [Entry(s, f"name:{s.name}") for name in names if (s := dataset.baseline(name))]
+        else:  # a bare .py file has no definition of its own
+            baselines += resolve_entries([argument], dataset, names if argument.endswith(".py") else ())
+    baselines = [entry for entry in baselines if entry.solution.definition in names]
+    covered = [entry.solution.definition for entry in baselines]
+    if request.baselines and not covered:
+        raise InputError(f"--baseline names no solution for {', '.join(names)}", remedy="Name one that is.")
+    if twice := next((name for name in covered if covered.count(name) > 1), None):
+        raise InputError(
+            f"--baseline names several solutions for {twice}", remedy="Name one for each definition."
+        )
+    for entry in [*candidates, *baselines]:
+        for warning in entry.warnings:
+            warn(warning)
+    return Entries(candidates, baselines)
+
+
+@contextmanager
+def _runner(request: Request, entries: Entries) -> Iterator[Runner]:
+    if request.ray:
+        from harness.runner.cluster import run_jobs_on_ray
+
+        yield functools.partial(run_jobs_on_ray, address=request.ray)
+        return
+    with Pool(request.devices, len(entries.candidates) + len(entries.baselines)) as pool:
+        yield pool.run
+
+
+def _select(request: Request, dataset: Dataset, entries: Entries) -> list[Pair]:
+    names = list(dict.fromkeys(entry.solution.definition for entry in entries.candidates))
+    edges = edge_pairs(map(dataset.definition, names)) if request.edge_cases else []
+    if request.edge_cases and not edges:
+        warn("there are no edge cases for these definitions; only Gated DeltaNet has them")
+    prefixes = request.workloads
+    ordinary = [
+        p for p in prefixes if not (p.startswith("edge") and any(has_prefix(w.uuid, p) for _, w in edges))
+    ]
+    pairs = dataset.select(names, ordinary) if ordinary or not prefixes else []
+    pairs = span_sizes(pairs) if request.quick else pairs
+    pairs += [
+        pair
+        for pair in edges
+        if not prefixes or any(has_prefix(pair[1].uuid, p) for p in prefixes if p not in ordinary)
+    ]
+    if not pairs:
+        cause = f"no workloads for {', '.join(names)}"
+        raise InputError(cause, path=dataset.label, remedy="`harness dataset list` shows what there is.")
+    for name in names:
+        if not dataset.workloads[name]:
+            warn(f"{dataset.label} has no workloads for {name}")
+    return pairs
+
+
+def _evaluate(
+    request: Request, settings: dict[str, Any], dataset: Dataset, entries: Entries, runner: Runner
+) -> int:
+    start = monotonic()
+    for problem in dataset.problems:
+        warn(f"skipped {problem}")
+    chosen = Options(
+        settings=settings,
+        baselines=[entry.solution for entry in entries.baselines],
+        fresh_process=request.fresh_process,
+        time_reference=request.time_reference,
+        use_cache=not request.no_cache,
+        compile_for=request.compile_for,
+    )
+    jobs = plan(
+        dataset, _select(request, dataset, entries), [entry.solution for entry in entries.candidates], chosen
+    )
+    finished = sweep(
+        jobs,
+        request.devices,
+        dataset,
+        entries=[*entries.baselines, *entries.candidates],
+        runner=runner,
+        fail_fast=request.fail_fast,
+        resume=request.resume,
+    )
+    results = [result for _, outcome in finished for result in outcome.results]
+    counts = {name: len(workloads) for name, workloads in dataset.workloads.items()}
+    if request.as_json:
+        facts = {
+            "dataset": dataset.label,
+            "revision": dataset.revision,
+            "skipped": [str(problem) for problem in dataset.problems],
+            "not_run": len(jobs) - len(finished),
+            "elapsed_s": round(monotonic() - start, 3),
+        }
+        click.echo(to_json(results, counts, **facts))
+    else:
+        click.echo(
+            render(results, dataset.label, counts, verbose=request.verbose, breakdown=request.breakdown)
+        )
+        if len(finished) < len(jobs):
+            click.echo(f"Stopped at the first failure; {len(jobs) - len(finished)} not run.")
+    return exit_status(results, skipped=bool(dataset.problems))
+
+
+def _watch(request: Request, settings: dict[str, Any], dataset: Dataset, entries: Entries) -> None:
+    """Until Ctrl-C. The next run's processes start while the user edits."""
+    with ExitStack() as stack:
+        runner = stack.enter_context(_runner(request, entries))
+        while True:
+            seen = _file_times(entries.candidates)
+            try:
+                entries = _resolve(request, dataset)
+                _evaluate(request, settings, dataset, entries, runner)
+            except InputError as error:  # a half-written file must not end the watch
+                click.echo(f"error: {printable(str(error))}", err=True)
+            stack.close()
+            runner = stack.enter_context(_runner(request, entries))
+            click.echo("Watching for changes; Ctrl-C stops.", err=True)
+            while _file_times(entries.candidates) == seen:
+                sleep(0.2)
+            sleep(0.1)  # editors save in several steps
+
+
+def _file_times(entries: Sequence[Entry]) -> dict[Path, int]:
+    times = {}
+    for file in (file for entry in entries for file in entry.files):
+        with suppress(OSError):
+            times[file] = file.stat().st_mtime_ns
+    return times

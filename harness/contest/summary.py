@@ -1,0 +1,93 @@
+"""What a run's results add up to."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, geometric_mean
+
+from harness.contest.rules import TRACKS
+from harness.contest.scoring import kernel_score, track_score
+from harness.formats.result import Result
+
+
+@dataclass(frozen=True)
+class Score:
+    """One solution over the workloads that ran; edge cases do not count."""
+
+    solution: str
+    definition: str
+    workloads: int
+    dataset_workloads: int
+    passed: int
+    mean_latency_ms: float | None
+    baseline: str | None
+    mean_baseline_latency_ms: float | None
+    score: float | None  # None without a baseline, or when something could not be judged
+    geometric_mean: float | None
+
+
+def attach_baseline(results: Sequence[Result]) -> None:
+    """Give each candidate of one job its speedup over that job's baseline."""
+    baseline = next((result for result in results if result.role == "baseline"), None)
+    for result in results:
+        if result is baseline:
+            continue
+        result.baseline = baseline and baseline.solution
+        result.baseline_latency_ms = baseline and baseline.latency_ms
+        result.speedup = None
+        if baseline and baseline.latency_ms and result.latency_ms and baseline.timer == result.timer:
+            result.speedup = baseline.latency_ms / result.latency_ms
+
+
+def by_solution(results: Iterable[Result]) -> list[list[Result]]:
+    """Two versions of a solution may share a name, so digests tell them apart."""
+    groups: dict[tuple[str, ...], list[Result]] = {}
+    for result in results:
+        groups.setdefault(
+            (result.definition, result.role, result.solution, result.digests.solution), []
+        ).append(result)
+    return list(groups.values())
+
+
+def score_of(group: Sequence[Result], dataset_workloads: int) -> Score:
+    results = [result for result in group if not result.edge_case]
+    latencies = [result.latency_ms for result in results if result.latency_ms]
+    baselines = [result.baseline_latency_ms for result in results if result.baseline_latency_ms]
+    speedups = [result.speedup for result in results if result.speedup]
+    lost = any(r.verdict == "fail" or (r.verdict == "pass" and r.official != "PASSED") for r in results)
+    score = None
+    if group[0].baseline and results and (lost or len(speedups) == len(results)):
+        score = kernel_score([None] if lost else speedups)
+    return Score(
+        solution=group[0].solution,
+        definition=group[0].definition,
+        workloads=len(results),
+        dataset_workloads=dataset_workloads,
+        passed=sum(result.verdict == "pass" for result in results),
+        mean_latency_ms=fmean(latencies) if latencies else None,
+        baseline=group[0].baseline,
+        mean_baseline_latency_ms=fmean(baselines) if baselines else None,
+        score=score,
+        geometric_mean=geometric_mean(speedups) if score else None,
+    )
+
+
+def track_scores(scores: Sequence[Score]) -> Mapping[str, float]:
+    """For each track whose every kernel has exactly one solution, scored on all its workloads."""
+    tracks = {}
+    for track, kernels in TRACKS.items():
+        entered = [score for score in scores if score.definition in kernels]
+        whole = {
+            s.definition: s.score
+            for s in entered
+            if s.score is not None and s.workloads == s.dataset_workloads
+        }
+        if len(entered) == len(whole) == len(kernels):
+            tracks[track] = track_score(track, whole)
+    return tracks
+
+
+def exit_status(results: Sequence[Result], *, skipped: bool = False) -> int:
+    """1 if a candidate failed; else 3 if anything, a baseline included, could not be judged; else 0."""
+    if any(result.verdict == "fail" and result.role == "candidate" for result in results):
+        return 1
+    return 3 if skipped or any(result.verdict != "pass" for result in results) else 0

@@ -1,0 +1,204 @@
+"""A child process that answers JSON lines on a socket of its own, apart from whatever it prints."""
+
+import fcntl
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic, sleep
+from typing import Any
+
+import psutil
+
+Message = dict[str, Any]
+
+LOG_BYTES = 32 * 1024  # kept from each end of a log
+
+# -P keeps the user's folder off sys.path, where a file named like a library would shadow it.
+_BOOTSTRAP = """
+import importlib, sys
+root, module, *arguments = sys.argv[1:]
+if root not in sys.path:
+    sys.path.insert(0, root)
+importlib.import_module(module).main(*arguments)
+"""
+
+
+class ChildTimeout(Exception):
+    """The child did not answer in time, and was killed."""
+
+
+class ChildDied(Exception):
+    def __init__(self, status: int) -> None:
+        self.killed = status == -signal.SIGKILL  # from outside, as when memory runs out
+        how = f"exited with status {status}" if status >= 0 else f"was killed by {_signal_name(-status)}"
+        super().__init__(how + (", perhaps for lack of memory" if self.killed else ""))
+
+
+class Child:
+    """Runs `module.main(socket descriptor, *arguments)`. It and all it starts die with this process."""
+
+    def __init__(
+        self,
+        module: str,
+        arguments: Sequence[str] = (),
+        *,
+        environment: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        self._socket, theirs = socket.socketpair()
+        watched, self._lifeline = os.pipe()
+        root = str(Path(__file__).resolve().parents[2])
+        python = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _BOOTSTRAP]
+        try:
+            self._process = subprocess.Popen(
+                [*python, root, module, str(theirs.fileno()), *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno(), watched, *descriptors],
+                env=environment,
+                start_new_session=True,
+            )
+            _kill_group_on_close(watched, self._process.pid)
+        finally:
+            theirs.close()
+            os.close(watched)
+        assert self._process.stdout
+        self._output = self._process.stdout.fileno()
+        os.set_blocking(self._output, False)
+        self._received = bytearray()
+        self._log = bytearray()
+        self._dropped = 0
+        self.closed = False
+
+    def send(self, message: Message) -> None:
+        with suppress(OSError):  # `receive` reports the death
+            self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self, timeout_s: float) -> Message:
+        deadline = monotonic() + timeout_s
+        watched = [self._socket.fileno(), self._output]
+        while b"\n" not in self._received:
+            if monotonic() >= deadline:
+                self.close()
+                raise ChildTimeout
+            # Polled as well, since a process that the child started may keep its socket open.
+            ready = select.select(watched, [], [], min(max(deadline - monotonic(), 0), 0.5))[0]
+            if self._output in ready and not self._read_log():
+                watched.remove(self._output)
+            if self._socket.fileno() in ready:
+                if not self._read_socket():
+                    raise self._death()
+            elif self._process.poll() is not None:
+                raise self._death()
+        line, _, self._received = self._received.partition(b"\n")
+        try:
+            return dict(json.loads(line))
+        except (ValueError, TypeError):
+            raise self._death() from None
+
+    def take_log(self) -> str:
+        """What the child has printed since this was last called; the middle of a long log is cut."""
+        if not self.closed:
+            self._read_log()
+        log, dropped = self._log, self._dropped
+        self._log, self._dropped = bytearray(), 0
+        if dropped:
+            log[LOG_BYTES:LOG_BYTES] = f"\n[{dropped} bytes cut]\n".encode()
+        return log.decode(errors="replace")
+
+    def kill(self) -> None:
+        """Safe from any thread: a waiting `receive` raises ChildDied."""
+        if self.closed:
+            return
+        descendants = []  # compilers and grandchildren may have process groups of their own
+        with suppress(psutil.Error):
+            descendants = psutil.Process(self._process.pid).children(recursive=True)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        for process in descendants:
+            with suppress(psutil.Error):
+                process.kill()
+        deadline = monotonic() + 5
+        for process in descendants:
+            with suppress(psutil.Error):
+                while process.status() != psutil.STATUS_ZOMBIE and monotonic() < deadline:
+                    sleep(0.005)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.kill()
+        self.closed = True
+        os.close(self._lifeline)
+        self._process.wait()
+        self._read_log()
+        self._socket.close()
+        assert self._process.stdout
+        self._process.stdout.close()
+
+    def _death(self) -> ChildDied:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self.close()
+        return ChildDied(self._process.returncode)
+
+    def _read_socket(self) -> bool:
+        try:
+            data = self._socket.recv(1 << 20)
+        except OSError:
+            return False
+        self._received += data
+        return bool(data)
+
+    def _read_log(self) -> bool:
+        """False once the output is closed. Bounded, so that endless printing cannot outlast a timeout."""
+        for _ in range(16):
+            try:
+                data = os.read(self._output, 1 << 16)
+            except BlockingIOError:
+                break
+            if not data:
+                return False
+            self._log += data
+            if (excess := len(self._log) - 2 * LOG_BYTES) > 0:
+                del self._log[LOG_BYTES : LOG_BYTES + excess]
+                self._dropped += excess
+        return True
+
+
+class Parent:
+    """The child's end of the socket."""
+
+    def __init__(self, descriptor: str) -> None:
+        os.set_inheritable(int(descriptor), False)
+        self._stream = socket.socket(fileno=int(descriptor)).makefile("rwb")
+
+    def __iter__(self) -> Iterator[Message]:
+        return (json.loads(line) for line in self._stream)
+
+    def send(self, message: Message) -> None:
+        self._stream.write(json.dumps(message).encode() + b"\n")
+        self._stream.flush()
+
+
+def _kill_group_on_close(descriptor: int, group: int) -> None:
+    """Have Linux kill the group when the pipe's other end closes, even if we are killed outright."""
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(descriptor, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

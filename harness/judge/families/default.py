@@ -1,0 +1,156 @@
+"""How any operator's inputs are drawn and its outputs judged, unless its family says otherwise."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Generator, Tensor
+
+from harness.contest.families import is_state, row_axes, traits_of
+from harness.formats.definition import Definition
+from harness.formats.result import Finding
+from harness.formats.settings import Settings
+from harness.judge import official, strict
+from harness.judge.official import Official
+from harness.judge.strict import Layout, Strict
+from harness.judge.tensors import SLICE_ELEMENTS, Inputs, as_bytes, as_numbers, as_rows, dtype_name
+
+_FLOAT4_STEPS = (0.25, 0.75, 1.25, 1.75)  # midpoints between 0, 0.5, 1, 1.5 and 2
+
+
+@dataclass
+class Case:
+    """Inputs, and what the reference made of them."""
+
+    inputs: Inputs
+    expected: list[Tensor]
+    written: dict[str, Tensor] = field(default_factory=dict)  # inputs that it changed, as it left them
+
+    def tensor(self, name: str) -> Tensor:
+        value = self.inputs[name]
+        assert isinstance(value, Tensor), name
+        return value
+
+
+class Family:
+    random = False  # outputs are samples
+    fewest_outputs: int | None = None  # set where a candidate may leave trailing outputs out
+    must_write: tuple[str, ...] = ()  # inputs that are really outputs
+
+    def __init__(self, definition: Definition, settings: Settings) -> None:
+        self.definition = definition
+        self.settings = settings
+        self.layouts = [
+            Layout(name, row_axes(spec), is_state(spec)) for name, spec in definition.outputs.items()
+        ]
+
+    def draw(self, name: str, shape: Sequence[int], dtype: torch.dtype, generator: Generator) -> Tensor:
+        """A random input, distributed as the official one is."""
+        return random_tensor(shape, dtype, generator)
+
+    def adjust(self, inputs: Inputs) -> Inputs:
+        """Apply the settings that change inputs."""
+        return inputs
+
+    def edge_inputs(self, name: str, inputs: Inputs, generator: Generator) -> Inputs:
+        """Turn random inputs into the named edge case."""
+        raise NotImplementedError(f"{self.definition.name} has no edge case {name!r}")
+
+    def disguise(self, case: Case, generator: Generator) -> Case | None:
+        """A case with other values whose outputs follow from this one's, if the maths gives one."""
+        return None
+
+    def diagnose(self, case: Case) -> list[Finding]:
+        """What is wrong with the reference's own outputs. An error makes the workload invalid."""
+        findings = []
+        for layout, expected in zip(self.layouts, case.expected, strict=True):
+            values = as_numbers(expected) if expected.itemsize == 1 else expected
+            if not values.is_floating_point() or values.isfinite().all():
+                continue
+            if values.isnan().any():
+                row = int(as_rows(values.isnan(), min(layout.leading, values.ndim)).any(dim=1).int().argmax())
+                token = None if layout.states else row
+                message = "the reference gives NaN" + ("" if token is None else f", first at token {token}")
+                message += "; the official judge passes any finite value there"
+                return [Finding(code="reference-nan", message=message, output=layout.name, token=token)]
+            message = (
+                "the reference holds infinities, so the official judge rejects even the reference itself"
+            )
+            findings.append(
+                Finding(
+                    code="reference-fails-itself", message=message, output=layout.name, severity="warning"
+                )
+            )
+        return findings
+
+    def weaknesses(self, case: Case) -> list[Finding]:
+        """Outputs that the official judge would accept as zeros."""
+        findings = []
+        for layout, expected in zip(self.layouts, case.expected, strict=True):
+            zeros = torch.zeros(expected.nbytes, dtype=torch.uint8, device=expected.device)
+            if not as_bytes(expected).any():
+                continue
+            errors = official.measure_errors(zeros.view(expected.dtype), expected, self.settings)
+            if errors.matched_ratio >= self.settings.matched_ratio:
+                message = (
+                    f"the official judge would pass zeros: the largest value is {errors.max_absolute:.2g}"
+                )
+                findings.append(
+                    Finding(code="weak-workload", message=message, output=layout.name, severity="warning")
+                )
+        return findings
+
+    def official(self, case: Case, outputs: Sequence[Tensor]) -> Official:
+        return official.judge_outputs(outputs, case.expected, self.settings)
+
+    def strict(self, case: Case, outputs: Sequence[Tensor]) -> Strict:
+        verdict = Strict()
+        for layout, actual, expected in zip(self.layouts, outputs, case.expected, strict=False):
+            verdict.absorb(strict.check_output(layout, actual, expected, self.settings))
+        return verdict
+
+    def boundaries(self, case: Case) -> list[int]:
+        """Tokens at which a new sequence starts."""
+        starts = case.inputs.get("cu_seqlens", case.inputs.get("qo_indptr"))
+        return (
+            sorted(set(starts[1:-1].tolist()) - {0})
+            if isinstance(starts, Tensor) and starts.ndim == 1
+            else []
+        )
+
+    def bytes_read(self, case: Case) -> int | None:
+        """The fewest input bytes that a call must read; None when indices or routing decide it."""
+        tensors = [
+            x for name, x in case.inputs.items() if isinstance(x, Tensor) and name not in self.must_write
+        ]
+        indexed = self.definition.op_type == "moe" or not all(x.is_floating_point() for x in tensors)
+        return None if indexed and not traits_of(self.definition).dense else sum(x.nbytes for x in tensors)
+
+
+class LowBit(Family):
+    def official(self, case: Case, outputs: Sequence[Tensor]) -> Official:
+        return official.judge_outputs(outputs, case.expected, self.settings, with_ratio=True)
+
+
+def random_tensor(shape: Sequence[int], dtype: torch.dtype, generator: Generator) -> Tensor:
+    device = generator.device
+    if dtype == torch.bool:
+        return torch.randint(0, 2, shape, generator=generator, device=device).bool()
+    if not dtype.is_floating_point:
+        bound = 128 if dtype == torch.int8 else 1024
+        return torch.randint(-bound, bound, shape, generator=generator, device=device, dtype=dtype)
+    if dtype.itemsize > 1:
+        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
+    # Narrow floats are drawn as float32, a slice at a time: all at once takes four times the memory.
+    codes = torch.empty(tuple(shape), dtype=torch.uint8, device=device)
+    for part in codes.view(-1).split(SLICE_ELEMENTS):
+        if dtype_name(dtype).startswith("float4"):
+            values = torch.randn(2, len(part), generator=generator, device=device)
+            nibbles = torch.bucketize(values.abs(), torch.tensor(_FLOAT4_STEPS, device=device)) + 8 * (
+                values < 0
+            )
+            part.copy_(nibbles[0] + 16 * nibbles[1])
+        else:
+            values = torch.randn(len(part), generator=generator, device=device)
+            part.copy_(values.clamp_(-2, 2).to(dtype).view(torch.uint8))
+    return codes.view(dtype)

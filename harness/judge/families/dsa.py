@@ -1,0 +1,138 @@
+"""DeepSeek sparse attention and its top-k indexer."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Generator, Tensor
+
+from harness.formats.result import Finding
+from harness.judge import official, strict
+from harness.judge.families.default import Case, Family
+from harness.judge.official import Official
+from harness.judge.strict import Layout, Strict
+from harness.judge.tensors import poison_bits
+
+_CACHE = "k_index_cache_fp8"
+_E4M3_MAX = 448.0
+
+
+class SparseAttention(Family):
+    fewest_outputs = 1  # lse may be left out
+
+    def bytes_read(self, case: Case) -> int | None:
+        indices = case.tensor("sparse_indices")
+        row_bytes = sum(x.shape[-1] * x.itemsize for x in map(case.tensor, ("ckv_cache", "kpe_cache")))
+        queries = case.tensor("q_nope").nbytes + case.tensor("q_pe").nbytes
+        return len(indices[indices >= 0].unique()) * row_bytes + queries + indices.nbytes
+
+
+class Indexer(Family):
+    """Tokens with equal scores are interchangeable, so the chosen scores are compared, not the indices."""
+
+    def draw(self, name: str, shape: Sequence[int], dtype: torch.dtype, generator: Generator) -> Tensor:
+        """The cache is packed by page: every token's e4m3 values, then every token's float32 scale."""
+        if name != _CACHE:
+            return super().draw(name, shape, dtype, generator)
+        pages, page_size, _, width = shape
+        keys = super().draw(name, (pages, page_size, width - 4), torch.bfloat16, generator).float()
+        scales = keys.abs().amax(dim=-1, keepdim=True).clamp_min(1e-4) / _E4M3_MAX
+        values = (keys * (1 / scales)).to(torch.float8_e4m3fn)
+        return torch.cat([x.flatten(1).view(torch.int8) for x in (values, scales)], dim=1).view(tuple(shape))
+
+    def diagnose(self, case: Case) -> list[Finding]:
+        if finding := self._check_indices(case, case.expected[0]):
+            message = (
+                f"the reference's own choice is rejected ({finding.message}); are the page tables valid?"
+            )
+            return [finding.model_copy(update={"code": "reference-fails-itself", "message": message})]
+        if self._scores(case, case.expected[0]).isnan().any():
+            return [Finding(code="reference-nan", message="the key cache holds bytes that decode to NaN")]
+        return []
+
+    def weaknesses(self, case: Case) -> list[Finding]:
+        if (case.tensor("seq_lens") > case.expected[0].shape[1]).any():
+            return []
+        message = "no sequence is longer than top-k, so listing every token passes without scoring any"
+        return [
+            Finding(code="weak-workload", message=message, output=self.layouts[0].name, severity="warning")
+        ]
+
+    def official(self, case: Case, outputs: Sequence[Tensor]) -> Official:
+        if refusal := official.check_form(outputs[0], case.expected[0]):
+            return refusal
+        if self._check_indices(case, outputs[0]):
+            return official.rejected("INCORRECT_NUMERICAL", math.inf)
+        actual, expected = self._scores(case, outputs[0]), self._scores(case, case.expected[0])
+        finite = actual.isfinite() & expected.isfinite()
+        unequal = int((~finite & (actual != expected) & ~(actual.isnan() & expected.isnan())).sum())
+        errors = official.measure_errors(
+            actual.where(finite, 0.0), expected.where(finite, 0.0), self.settings
+        )
+        if unequal:
+            errors = official.Errors(math.inf, math.inf, errors.matched_ratio - unequal / finite.numel())
+        return official.from_errors(errors, self.settings)
+
+    def strict(self, case: Case, outputs: Sequence[Tensor]) -> Strict:
+        name, chosen = self.layouts[0].name, outputs[0]
+        finding = strict.check_form(name, chosen, case.expected[0])
+        if not finding and (unwritten := chosen == poison_bits(chosen.dtype)).any():
+            finding = self._blame(
+                "unwritten", chosen, unwritten, "was never written; padding must be negative"
+            )
+        if finding := finding or self._check_indices(case, chosen):
+            return Strict([finding])
+        scores = (self._scores(case, indices) for indices in (chosen, case.expected[0]))
+        verdict = strict.check_output(Layout(name, 1), next(scores), next(scores), self.settings)
+        for finding in verdict.findings:
+            finding.message = (
+                f"among the sorted scores of the chosen tokens (padding is -inf), {finding.message}"
+            )
+        return verdict
+
+    def bytes_read(self, case: Case) -> int | None:
+        """Only a sequence longer than top-k has to be scored."""
+        lengths = case.tensor("seq_lens")
+        return int(lengths[lengths > case.expected[0].shape[1]].sum()) * case.tensor(_CACHE).shape[-1]
+
+    def _check_indices(self, case: Case, indices: Tensor) -> Finding | None:
+        page_size = case.tensor(_CACHE).shape[1]
+        table, lengths = case.tensor("block_table").long(), case.tensor("seq_lens").long()
+        chosen = indices.long()
+        outside = torch.zeros_like(chosen, dtype=torch.bool)
+        for row, pages in enumerate(table):
+            matches = (chosen[row] // page_size)[:, None] == torch.cat([pages, pages.new_full((1,), -1)])
+            position = matches.int().argmax(dim=1) * page_size + chosen[row] % page_size
+            outside[row] = (chosen[row] >= 0) & ~(matches.any(dim=1) & (position < lengths[row]))
+        outside |= chosen >= len(case.tensor(_CACHE)) * page_size
+        if outside.any():
+            return self._blame("bad-index", indices, outside, "is not a token of that sequence")
+        ordered, places = chosen.sort(dim=1, stable=True)
+        again = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
+        repeated = torch.zeros_like(outside).scatter(1, places[:, 1:], again)
+        return self._blame("bad-index", indices, repeated, "is chosen twice") if repeated.any() else None
+
+    def _blame(self, code: str, indices: Tensor, bad: Tensor, what: str) -> Finding:
+        row, column = bad.nonzero()[0].tolist()
+        value = int(indices[row, column])
+        message = (
+            f"element [{row}, {column}]" + ("" if code == "unwritten" else f", index {value},") + f" {what}"
+        )
+        name = self.layouts[0].name
+        return Finding(
+            code=code, message=message, output=name, token=row, element=[row, column], actual=value
+        )
+
+    def _scores(self, case: Case, indices: Tensor) -> Tensor:
+        """[rows, top-k], sorted: the sum over heads of weight * relu(q . key), and -inf for padding."""
+        cache = case.tensor(_CACHE)
+        page_size, width = cache.shape[1], cache.shape[3] - 4
+        packed = cache.flatten(1)
+        values = packed[:, : page_size * width].unflatten(1, (page_size, width))
+        scales = packed[:, page_size * width :].view(torch.float32)
+        tokens = indices.long().clamp_min(0)
+        page, offset = tokens // page_size, tokens % page_size
+        keys = values[page, offset].view(torch.float8_e4m3fn).float() * scales[page, offset, None]
+        products = (case.tensor("q_index_fp8").float() @ keys.mT).relu()  # [rows, heads, top-k]
+        scores = (products * case.tensor("weights")[:, :, None]).sum(dim=1)
+        return scores.where(indices >= 0, -math.inf).sort(dim=1, descending=True).values

@@ -1,0 +1,141 @@
+"""Gated DeltaNet: decode, prefill and multi-token verification, with states laid out [.., V, K]."""
+
+import torch
+from torch import Generator, Tensor
+from torch.nn.functional import normalize
+
+from harness.contest.edge_cases import EDGE_CASES
+from harness.formats.result import Finding
+from harness.judge.families.default import Case, Family
+from harness.judge.tensors import Inputs
+
+_SNAPSHOTS = "intermediate_states_buffer"
+_STATES = ("state", "initial_state", _SNAPSHOTS)
+
+
+class GatedDeltaNet(Family):
+    must_write = (_SNAPSHOTS,)
+
+    def adjust(self, inputs: Inputs) -> Inputs:
+        if not self.settings.normalize_keys:
+            return inputs
+        return inputs | {"k": _unit(Case(inputs, []).tensor("k"))}
+
+    def edge_inputs(self, name: str, inputs: Inputs, generator: Generator) -> Inputs:
+        edge, drawn = EDGE_CASES[name], Case(inputs, [])
+        q, k, v, a, b, A_log = (drawn.tensor(name) for name in ("q", "k", "v", "a", "b", "A_log"))
+        state = "state" if "state" in inputs else "initial_state"
+        # Values as small as recorded ones, so that bf16's rounding of the outputs stays inside atol.
+        made: Inputs = {"q": _unit(q), "k": _unit(k), "v": v * 0.1, state: drawn.tensor(state) * 0.02}
+        made["A_log"] = torch.linspace(-6, 1.5, len(A_log)).to(A_log)
+        if edge.decay == "none":
+            made["A_log"] = torch.full_like(A_log, -30.0)  # the gate rounds to exactly 1
+        elif edge.decay == "extreme":
+            made["A_log"] = torch.linspace(-4.6, 4, len(A_log)).to(A_log)
+            spikes = torch.rand(a.shape, generator=generator, device=a.device) < 0.1
+            made["a"] = a.masked_fill(spikes, 3e4)  # log gates down to -1e6, among some of -0.01
+        if edge.repeated_keys:
+            made["k"] = _unit(k.narrow(-3, 0, 1)).expand_as(k).contiguous()
+            made["b"] = torch.full_like(b, 4.6)  # beta is 0.99
+        if not edge.has_state:
+            made[state] = None
+        if "cu_seqlens" in inputs:
+            made["cu_seqlens"] = torch.tensor([0, *edge.lengths]).cumsum(0).to(drawn.tensor("cu_seqlens"))
+        if "initial_state_indices" in inputs:
+            slots = drawn.tensor("initial_state_indices")
+            made["initial_state_indices"] = torch.arange(len(slots), 0, -1).to(slots)
+        return inputs | made
+
+    def disguise(self, case: Case, generator: Generator) -> Case | None:
+        """Rotate the heads and flip the signs of random key and value channels; outputs follow suit."""
+        q, k, v = (case.tensor(name) for name in "qkv")
+        if q.shape != k.shape or v.shape[-2] % k.shape[-2]:
+            return None
+        key_signs, value_signs = (
+            torch.randint(0, 2, x.shape[-1:], generator=generator, device=x.device) * 2 - 1 for x in (k, v)
+        )
+        turn = int(torch.randint(1, max(k.shape[-2], 2), (), generator=generator, device=k.device))
+        value_turn = turn * (v.shape[-2] // k.shape[-2])
+
+        def changed(name: str, x: Tensor) -> Tensor:
+            if name in ("q", "k"):
+                return x.roll(turn, -2) * key_signs.to(x.dtype)
+            if name == "v":
+                return x.roll(value_turn, -2) * value_signs.to(x.dtype)
+            if name in _STATES:
+                return x.roll(value_turn, -3) * torch.outer(value_signs, key_signs).to(x.dtype)
+            return x.roll(value_turn, -1) if name in ("a", "b", "A_log", "dt_bias") else x
+
+        known = {"q", "k", "v", "a", "b", "A_log", "dt_bias", "cu_seqlens", "initial_state_indices", *_STATES}
+        tensors = {name: x for name, x in case.inputs.items() if isinstance(x, Tensor)}
+        if not known >= tensors.keys():
+            return None
+        inputs = case.inputs | {name: changed(name, x) for name, x in tensors.items()}
+        return Case(inputs, [changed("v", case.expected[0]), changed("state", case.expected[1])])
+
+    def diagnose(self, case: Case) -> list[Finding]:
+        """With beta |k|^2 <= 2 no step enlarges the state, which bounds every output. Is that bound left?"""
+        output = case.expected[0]
+        if output.numel() == 0 or output.shape[:-1] != case.tensor("b").shape:
+            return super().diagnose(case)
+        heads = output.shape[-2]
+        q, k, v = (_norms(case.tensor(name), heads) for name in "qkv")  # [tokens, heads]
+        beta = case.tensor("b").double().sigmoid().reshape(-1, heads)
+        if (beta * k * k <= 2.02).all():
+            return super().diagnose(case)
+        bound = (
+            self._state_bound(case, beta * k * v)
+            * q
+            * abs(float(case.inputs.get("scale") or 0) or case.tensor("k").shape[-1] ** -0.5)
+        )
+        sizes = _norms(output, heads)
+        escaped = (~(sizes <= 2 * bound)).any(dim=1)
+        why = (
+            f"the keys are not unit length (|k| reaches {k.max():.3g}, and the recurrence is stable "
+            "only while beta |k|^2 <= 2). Pass --normalize-keys to scale them to unit length and go on"
+        )
+        name = self.layouts[0].name
+        if escaped.any():
+            token = int(escaped.int().argmax())
+            peak = f"reaches {sizes.max():.2g}" if sizes.isfinite().all() else "overflows"
+            message = f"the reference diverges from token {token} and {peak}, because {why}"
+            return [
+                Finding(
+                    code="reference-diverges", message=message, output=name, token=token, first_token=token
+                )
+            ]
+        findings = super().diagnose(case)
+        if output.ndim == 3 or output.shape[1] > 1:  # a single step cannot compound
+            message = f"rounding errors can grow from token to token, because {why}"
+            findings.append(Finding(code="unstable-keys", message=message, severity="warning"))
+        return findings
+
+    def boundaries(self, case: Case) -> list[int]:
+        q = case.tensor("q")
+        if q.ndim == 3 or q.shape[1] < 2:
+            return super().boundaries(case)
+        return list(range(q.shape[1], q.shape[0] * q.shape[1], q.shape[1]))
+
+    def _state_bound(self, case: Case, writes: Tensor) -> Tensor:
+        """[tokens, heads]: the first state's norm plus that of everything written since, were keys stable."""
+        q = case.tensor("q")
+        tokens = torch.arange(len(writes), device=q.device)
+        if q.ndim == 3:
+            edges = case.tensor("cu_seqlens").long().clamp(0, len(writes))
+            starts = edges[(torch.bucketize(tokens, edges, right=True) - 1).clamp(min=0)]
+        else:
+            starts = tokens - tokens % q.shape[1]
+        total = writes.cumsum(dim=0)
+        state = case.inputs.get("state", case.inputs.get("initial_state"))
+        first = state.double().norm(dim=(-2, -1)).amax(dim=0) if isinstance(state, Tensor) else 0.0
+        return first + total - (total - writes)[starts.clamp(max=len(writes) - 1)]
+
+
+def _unit(x: Tensor) -> Tensor:
+    return normalize(x.float(), dim=-1).to(x.dtype)
+
+
+def _norms(x: Tensor, heads: int) -> Tensor:
+    """[tokens, heads], a key head's norm repeated for each of its value heads."""
+    norms = torch.linalg.vector_norm(x, dim=-1, dtype=torch.float64).reshape(-1, x.shape[-2])
+    return norms.repeat_interleave(heads // x.shape[-2], dim=1)

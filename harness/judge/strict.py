@@ -1,0 +1,209 @@
+"""Our comparison of one output: the official tolerances, exact non-finite values, and error by row."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from harness.formats.result import Finding
+from harness.formats.settings import Settings
+from harness.judge.official import outside_tolerance
+from harness.judge.tensors import as_bits, as_numbers, as_rows, dtype_name, poison_bits, row_slices
+
+_PLOTTED_POINTS = 256
+_NARROW_ROW = (
+    32  # a row of fewer elements can be near zero by chance, so it is measured against a typical one
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an output divides into rows: tokens, or one matrix per sequence and head."""
+
+    name: str
+    leading: int
+    states: bool = False
+
+
+@dataclass
+class Strict:
+    findings: list[Finding] = field(default_factory=list)
+    max_row_error: float | None = None
+    token_errors: list[tuple[int, float]] = field(default_factory=list)
+
+    def absorb(self, other: "Strict") -> None:
+        self.findings += other.findings
+        errors = [error for error in (self.max_row_error, other.max_row_error) if error is not None]
+        self.max_row_error = max(errors, default=None)
+        self.token_errors = self.token_errors or other.token_errors
+
+
+def check_output(layout: Layout, actual: Tensor, expected: Tensor, settings: Settings) -> Strict:
+    if finding := check_form(layout.name, actual, expected):
+        return Strict([finding])
+    if expected.numel() == 0:
+        return Strict()
+    pair = _Pair(layout, actual, expected)
+    counts = pair.count(lambda x, y: _faults(x, y, settings))  # [kind, row]
+    unwritten, nonfinite, mismatched = counts.sum(dim=1).tolist()
+    errors = row_errors(pair.actual, pair.expected)
+    worst = errors.max().item()
+
+    def report(code: str, kind: int, what: str) -> list[Finding]:
+        total = int(counts[kind].sum())
+        summary = f"{total} of {expected.numel()} elements {what}"
+        ranking = errors.where(counts[kind] > 0, -1.0)
+        return [
+            pair.locate(code, summary, counts[kind] > 0, ranking, lambda x, y: _faults(x, y, settings)[kind])
+        ]
+
+    findings = []
+    if unwritten:
+        findings = report("unwritten", 0, "were never written")
+    elif nonfinite:
+        findings = report("non-finite", 1, "differ from the reference by a NaN or an infinity")
+    else:
+        if 1.0 - mismatched / expected.numel() < settings.matched_ratio:
+            limits = f"are outside atol {settings.atol:g} and rtol {settings.rtol:g}"
+            findings = report("mismatch", 2, limits if expected.is_floating_point() else "differ")
+        if worst > settings.error_limit:
+            over = errors > settings.error_limit
+            unit = "states" if layout.states else "tokens"
+            summary = (
+                f"{int(over.sum())} of {len(errors)} {unit} have a relative error above "
+                f"{settings.error_limit:g}, up to {worst:.3g}"
+            )
+            findings.append(
+                pair.locate("state-error" if layout.states else "token-error", summary, over, errors)
+            )
+    plotted = _thin_out(errors) if findings and not layout.states else []
+    return Strict(findings or _low_precision(layout.name, actual, expected), worst, plotted)
+
+
+def check_form(name: str, actual: Tensor, expected: Tensor) -> Finding | None:
+    if actual.shape != expected.shape:
+        message = f"shape is {list(actual.shape)}, expected {list(expected.shape)}"
+        return Finding(code="shape", message=message, output=name)
+    if actual.dtype != expected.dtype:
+        message = f"dtype is {dtype_name(actual.dtype)}, expected {dtype_name(expected.dtype)}"
+        return Finding(code="dtype", message=message, output=name)
+    return None
+
+
+def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Relative L2 error of each row of [rows, width] tensors; infinite where non-finite values differ.
+
+    An absolute tolerance passes zeros when outputs are small; this does not. A row that should be zero,
+    or nearly, is measured against a thousandth of a typical row.
+    """
+    gaps, norms = [], []
+    for rows in row_slices(expected):
+        x, y = (as_numbers(t[rows], torch.float64) for t in (actual, expected))
+        gaps.append(torch.where(_equal(x, y), 0.0, x - y).norm(dim=1).nan_to_num(math.inf, math.inf))
+        norms.append(y.nan_to_num(0.0, 0.0, 0.0).norm(dim=1))
+    gap, norm = torch.cat(gaps), torch.cat(norms)
+    typical = norm.where(norm > 0, math.nan).nanmedian().nan_to_num(1e-30)
+    return gap / norm.maximum(typical * (1.0 if expected.shape[1] < _NARROW_ROW else 1e-3))
+
+
+def _equal(x: Tensor, y: Tensor) -> Tensor:
+    return (x == y) | (x.isnan() & y.isnan())
+
+
+def _faults(actual: Tensor, expected: Tensor, settings: Settings) -> list[Tensor]:
+    """Masks of the elements that are unwritten, wrongly non-finite, and outside the tolerances."""
+    bits = as_bits(actual)
+    unwritten = (bits == poison_bits(actual.dtype)) & (bits != as_bits(expected))
+    if not expected.is_floating_point():
+        return [unwritten, torch.zeros_like(unwritten), bits != as_bits(expected)]
+    x, y = as_numbers(actual), as_numbers(expected)
+    nonfinite = ~(x.isfinite() & y.isfinite()) & ~_equal(x, y)
+    outside = outside_tolerance(x, y, settings)[0]
+    if x.shape != actual.shape:  # packed float4: two values an element, and every byte is a legal one
+        return [
+            torch.zeros_like(unwritten),
+            torch.zeros_like(unwritten),
+            outside.unflatten(-1, (-1, 2)).any(-1),
+        ]
+    return [unwritten, nonfinite, outside]
+
+
+class _Pair:
+    """An output and its expected value, as [rows, width]."""
+
+    def __init__(self, layout: Layout, actual: Tensor, expected: Tensor) -> None:
+        self.layout = layout
+        self.shape = expected.shape
+        leading = min(layout.leading, expected.ndim)
+        self.actual, self.expected = as_rows(actual, leading), as_rows(expected, leading)
+
+    def count(self, masks: Callable[[Tensor, Tensor], list[Tensor]]) -> Tensor:
+        slices = [
+            torch.stack([mask.sum(dim=1) for mask in masks(self.actual[rows], self.expected[rows])])
+            for rows in row_slices(self.expected)
+        ]
+        return torch.cat(slices, dim=1)
+
+    def locate(
+        self,
+        code: str,
+        summary: str,
+        bad_rows: Tensor,
+        ranking: Tensor,
+        mask: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> Finding:
+        """Name the first and the worst row, and the worst element of the worst."""
+        first, worst = int(bad_rows.int().argmax()), int(ranking.argmax())
+        actual, expected = self.actual[worst], self.expected[worst]
+        x, y = as_numbers(actual, torch.float64), as_numbers(expected, torch.float64)
+        gaps = torch.where(_equal(x, y), 0.0, (x - y).abs()).nan_to_num(math.inf, math.inf)
+        per_element = len(x) // len(actual)
+        if mask:
+            gaps = gaps.where(mask(actual, expected).repeat_interleave(per_element), -1.0)
+        column = int(gaps.argmax())
+        flat = torch.tensor(worst * len(actual) + column // per_element)
+        element = [int(index) for index in torch.unravel_index(flat, self.shape)] if self.shape else []
+        wanted, got = y[column].item(), x[column].item()
+        message = (
+            f"{summary}; first at {self._row(first)}, worst at {self._row(worst)}, "
+            f"where element {element} should be {wanted:.6g}"
+        )
+        tokens = {} if self.layout.states else {"token": worst, "first_token": first}
+        return Finding(
+            code=code,
+            message=message if code == "unwritten" else f"{message} but is {got:.6g}",
+            output=self.layout.name,
+            element=element,
+            expected=wanted,
+            actual=got,
+            **tokens,
+        )
+
+    def _row(self, row: int) -> str:
+        if not self.layout.states:
+            return f"token {row}"
+        return "sequence {} head {}".format(*divmod(row, self.shape[1]))
+
+
+def _low_precision(name: str, actual: Tensor, expected: Tensor) -> list[Finding]:
+    """A float32 output whose low bits are all zero, unlike the reference's, was narrowed on the way."""
+    if actual.dtype != torch.float32:
+        return []
+    for label, low_bits in (("bfloat16", 0xFFFF), ("float16", 0x1FFF)):
+        if not (as_bits(actual) & low_bits).any() and (as_bits(expected) & low_bits).count_nonzero() >= 16:
+            message = f"every value has only {label}'s precision, though the output is float32"
+            return [Finding(code="low-precision", message=message, output=name, severity="warning")]
+    return []
+
+
+def _thin_out(errors: Tensor) -> list[tuple[int, float]]:
+    """The worst token of each run of tokens."""
+    run = -(-len(errors) // _PLOTTED_POINTS)
+    padded = torch.nn.functional.pad(errors, (0, -len(errors) % run), value=-1.0).view(-1, run)
+    values, places = padded.max(dim=1)
+    return [
+        (i * run + place, value)
+        for i, (place, value) in enumerate(zip(places.tolist(), values.tolist(), strict=True))
+    ]

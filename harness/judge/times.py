@@ -1,0 +1,93 @@
+"""Statistics of timed calls, and the checks that a time is honest."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.formats.result import Finding, Launch
+
+_FASTEST_OVER_COPY = 1.25  # reads alone run a little faster than a copy, never this much
+
+
+@dataclass(frozen=True)
+class Timed:
+    """One run of timed calls."""
+
+    timer: str
+    spans_ms: list[float]
+    walls_ms: list[float]
+    calls: list[list[tuple[str, int, int]]]  # each call's activities as (name, start ns, end ns); CUPTI only
+
+    @property
+    def activity_sets(self) -> set[frozenset[str]]:
+        return {frozenset(name for name, _, _ in call) for call in self.calls}
+
+
+def latency_ms(trials: Sequence[Timed]) -> float:
+    """The contest's figure: the mean over trials of the median."""
+    return statistics.fmean(statistics.median(trial.spans_ms) for trial in trials)
+
+
+def spread_ms(trials: Sequence[Timed]) -> float:
+    spans = [span for trial in trials for span in trial.spans_ms]
+    if len(spans) < 2:
+        return 0.0
+    lower, _, upper = statistics.quantiles(spans, n=4, method="inclusive")
+    return upper - lower
+
+
+def wall_ms(trials: Sequence[Timed]) -> float:
+    return statistics.median(wall for trial in trials for wall in trial.walls_ms)
+
+
+def breakdown(trials: Sequence[Timed]) -> list[Launch]:
+    """Median duration of each launch and of the gap before it, over the calls that launch alike."""
+    calls = [call for trial in trials for call in trial.calls]
+    if not calls:
+        return []
+    names = [name for name, _, _ in calls[0]]
+    alike = [call for call in calls if [name for name, _, _ in call] == names]
+    busy_until = [call[0][1] for call in alike]
+    launches = []
+    for index, name in enumerate(names):
+        activities = [call[index] for call in alike]
+        duration = statistics.median(end - start for _, start, end in activities)
+        gap = statistics.median(a[1] - until for a, until in zip(activities, busy_until, strict=True))
+        busy_until = [max(a[2], until) for a, until in zip(activities, busy_until, strict=True)]
+        launches.append(Launch(name=name, duration_ms=duration / 1e6, gap_ms=gap / 1e6))
+    return launches
+
+
+def check_activity(timed: Timed) -> Finding | None:
+    """The official timer refuses both of these."""
+    sets = timed.activity_sets
+    if frozenset() in sets:
+        idle = sum(not call for call in timed.calls)
+        message = f"{idle} of {len(timed.calls)} timed calls did no work on the GPU"
+        return Finding(code="no-gpu-work", message=message)
+    if len(sets) > 1:
+        varying = sorted(frozenset.union(*sets) - frozenset.intersection(*sets))
+        message = f"timed calls on the same inputs launch different work: {varying[0][:120]} is not in all"
+        return Finding(code="changing-launches", message=message)
+    return None
+
+
+def looks_cached(fresh: Timed, repeat: Timed, usual_ms: float | None = None) -> bool:
+    """Whether the first call on new values did more than a repeat of it. One such round may be noise."""
+    if fresh.activity_sets != repeat.activity_sets:
+        return True
+    factor, slack_ms = (1.5, 0.002) if fresh.timer == "cupti" else (2.0, 0.5)
+    baseline_ms = min([*repeat.spans_ms, usual_ms or float("inf")])
+    return any(span > factor * baseline_ms + slack_ms for span in fresh.spans_ms)
+
+
+def check_floor(time_ms: float, cold_bytes: int, copy_gb_s: float) -> Finding | None:
+    """`cold_bytes` must cross the memory bus in every call, since the L2 starts cold."""
+    speed_gb_s = cold_bytes / time_ms / 1e6 if time_ms > 0 else float("inf")
+    if not cold_bytes or speed_gb_s <= _FASTEST_OVER_COPY * copy_gb_s:
+        return None
+    message = (
+        f"{time_ms * 1e3:.3g} µs is below the hardware's floor: moving {cold_bytes} bytes that fast takes "
+        f"{speed_gb_s:.0f} GB/s, and a plain copy reaches {copy_gb_s:.0f}"
+    )
+    return Finding(code="too-fast", message=message)

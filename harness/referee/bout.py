@@ -1,0 +1,241 @@
+"""One solution on one workload: checked calls, timed calls, then the audit."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from torch import Tensor
+
+from harness.formats.job import Job
+from harness.formats.result import CompiledKernel, Finding, errors_in
+from harness.formats.solution import Solution
+from harness.ipc.child import Message
+from harness.judge import strict, times
+from harness.judge.families.default import Case, Family
+from harness.judge.families.sampling import Sampling
+from harness.judge.official import Official, rejected
+from harness.judge.strict import Layout, Strict
+from harness.judge.tensors import same_bits
+from harness.judge.times import Timed
+from harness.referee.proxy import Failure, Proxy
+
+_AUDIT_ROUNDS = 6  # a cache must show in every one; noise does not
+_ALWAYS_SENT_ELEMENTS = 1 << 16
+
+
+class Bout:
+    """Each step does nothing once an earlier one has ruled it out."""
+
+    def __init__(
+        self, job: Job, solution: Solution, family: Family, cases: Sequence[Case], proxy: Proxy
+    ) -> None:
+        """`cases` has one per trial; trials with equal inputs share one."""
+        self.job = job
+        self.solution = solution
+        self.proxy = proxy
+        self.official = Official()
+        self.strict = Strict()
+        self.timed: list[Timed] = []
+        self.compiled: list[CompiledKernel] = []
+        self.outputs: list[Tensor] = []  # of the first trial
+        self.failure: Failure | None = None
+        self._family = family
+        self._cases = cases
+        self._writable = list(dict.fromkeys(name for case in cases for name in case.written))
+
+    @property
+    def passing(self) -> bool:
+        if self.job.settings.judge == "official":
+            return self.official.status == "PASSED"
+        return not self.failure and not errors_in(self.strict.findings)
+
+    def check(self) -> None:
+        """Every trial's call comes before any timed one, as in the contest."""
+        with self._contained():
+            self._build()
+            for index, case in enumerate(self._cases):
+                self._load(index, case)
+                if index == 0 and self.job.compile_for:
+                    kernels = self.proxy.ask("compile", targets=self.job.compile_for)["kernels"]
+                    self.compiled = [CompiledKernel(**kernel) for kernel in kernels]
+                self._check_trial(index, case)
+            if isinstance(self._family, Sampling) and self.official.status == "PASSED":
+                self.official, findings = self._family.check_distribution(self._cases[0], self._sample)
+                self.note(findings)
+
+    def time(self, index: int) -> None:
+        if not self.passing or self.failure:
+            return
+        settings = self.job.settings
+        # Chosen afresh, not from the seed, so that a solution cannot know which call is sent back.
+        sample = (
+            random.SystemRandom().randint(1, settings.iterations) if index == len(self._cases) - 1 else None
+        )
+        with self._contained():
+            reply = self.proxy.ask(
+                "time",
+                index=index,
+                warmup=settings.warmup,
+                iterations=settings.iterations,
+                sample=sample,
+                writable=self._writable,
+            )
+            timed = Timed(**reply["measurement"])
+            self._note_reported(reply)
+            for call, described in reply["kept"]:
+                self._check_timed_call(call, self._cases[index], self.proxy.unpack(described))
+            if finding := times.check_activity(timed):
+                raise Failure(finding, "fail", "RUNTIME_ERROR")
+            if reply["differing"]:
+                self._note_varying()
+            self.timed.append(timed)
+
+    def audit(self, unseen: Callable[[int], Case]) -> None:
+        """Put values that the solution has never seen at the old addresses; check and time that call."""
+        if not self.passing or self.failure or self._family.random:
+            return
+        with self._contained(contest_would_see=False):
+            usual_ms: float | None = times.latency_ms(self.timed)
+            for attempt in range(_AUDIT_ROUNDS):
+                case = unseen(attempt)
+                tensors = {name: x for name, x in case.inputs.items() if isinstance(x, Tensor)}
+                reply = self.proxy.ask("audit", index=0, inputs=self.proxy.pack(dict(tensors)))
+                if case.expected and self._check_unseen(case, self.proxy.unpack(reply["outputs"])):
+                    return
+                fresh, repeat = Timed(**reply["fresh"]), Timed(**reply["repeat"])
+                if not times.looks_cached(fresh, repeat, usual_ms):
+                    return
+                usual_ms = None  # other values may simply take longer, so from here only repeats count
+            message = (
+                f"a first call on new values does more than a repeat ({sum(fresh.spans_ms) * 1e3:.3g} µs "
+                f"against {sum(repeat.spans_ms) * 1e3:.3g}), {_AUDIT_ROUNDS} times running; "
+                "the timed calls reuse earlier work"
+            )
+            self.note([Finding(code="cached-answer", message=message)])
+
+    def release(self) -> None:
+        if self.proxy.process.built and not self.proxy.process.child.closed:
+            with suppress(Failure):
+                self.proxy.ask("release")
+
+    def note(self, findings: Iterable[Finding]) -> None:
+        """Keep the first finding of each kind."""
+        for finding in findings:
+            if all(
+                (f.code, f.output, f.severity) != (finding.code, finding.output, finding.severity)
+                for f in self.strict.findings
+            ):
+                self.strict.findings.append(finding)
+
+    def stop(self, failure: Failure, *, contest_would_see: bool = True) -> None:
+        self.failure = failure
+        self.note([failure.finding])
+        if contest_would_see:
+            self.official.absorb(rejected(failure.official))
+
+    @contextmanager
+    def _contained(self, *, contest_would_see: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            self.stop(failure, contest_would_see=contest_would_see)
+
+    def _build(self) -> None:
+        self.proxy.build(self.solution, self.job.definition, self._family.fewest_outputs)
+
+    def _load(self, index: int, case: Case) -> None:
+        first, definition = self._cases[0].inputs, self.job.definition
+        new = {name: x for name, x in case.inputs.items() if index == 0 or x is not first[name]}
+        outputs = [
+            {
+                "name": name,
+                "shape": definition.shape_of(spec, self.job.workload.axes),
+                "dtype": spec.dtype,
+                "most_elements": max(math.prod(expected.shape), _ALWAYS_SENT_ELEMENTS),
+            }
+            for (name, spec), expected in zip(definition.outputs.items(), case.expected, strict=True)
+        ]
+        self.proxy.ask("load", inputs=self.proxy.pack(new), order=list(case.inputs), outputs=outputs)
+
+    def _check_trial(self, index: int, case: Case) -> None:
+        reply = self.proxy.ask("call", index=index, writable=self._writable)
+        outputs, written = self.proxy.unpack(reply["outputs"]), self.proxy.unpack(reply["written"])
+        self._note_reported(reply)
+        self.note(self._check_written(case, written))
+        if index == 0:
+            self.outputs = outputs
+        elif case is self._cases[0]:
+            if self._repeats_first(outputs):
+                return
+            self._note_varying()
+        verdict, official = self._family.strict(case, outputs), self._family.official(case, outputs)
+        if official.status in ("PASSED", "INCORRECT_NUMERICAL") and any(
+            f.code == "unwritten" for f in verdict.findings
+        ):
+            official = rejected(None)  # the contest would judge whatever that memory happened to hold
+        self.official.absorb(official)
+        findings, verdict.findings = verdict.findings, []
+        self.strict.absorb(verdict)
+        self.note(_reworded(findings, f"in trial {index + 1}, ") if index else findings)
+
+    def _check_written(self, case: Case, written: Sequence[Tensor]) -> Iterator[Finding]:
+        """An input that the reference writes is written alike, or (unless it is an output) left alone."""
+        for name, actual in zip(self._writable, written, strict=True):
+            if name in self._family.must_write or not same_bits(actual, case.tensor(name)):
+                expected = case.written.get(name, case.tensor(name))
+                layout = Layout(name, max(actual.ndim - 2, 1))
+                found = strict.check_output(layout, actual, expected, self.job.settings).findings
+                for finding in errors_in(found)[:1]:
+                    message = f"input {name!r} is not left as the reference leaves it, at {finding.element}"
+                    yield Finding(
+                        code="changed-input",
+                        message=message,
+                        output=name,
+                        element=finding.element,
+                        expected=finding.expected,
+                        actual=finding.actual,
+                    )
+
+    def _check_timed_call(self, call: int, case: Case, outputs: Sequence[Tensor]) -> None:
+        if case is not self._cases[0] or not self._repeats_first(outputs):
+            wrong = errors_in(self._family.strict(case, outputs).findings)
+            self.note(_reworded(wrong, f"right at first, but in timed call {call}, ", "wrong-when-timed"))
+
+    def _check_unseen(self, case: Case, outputs: Sequence[Tensor]) -> bool:
+        """True if they are wrong by more than rounding."""
+        wrong = errors_in(self._family.strict(case, outputs).findings)
+        if gross := [
+            finding for finding in wrong if finding.code != "mismatch" or not outputs[0].is_floating_point()
+        ]:
+            lead = (
+                "wrong once the inputs are overwritten in place, so something from earlier calls is reused: "
+            )
+            self.note(_reworded(gross, lead, "cached-answer"))
+            return True
+        for finding in _reworded(wrong, "it passes only narrowly; on other values, ", "marginal"):
+            self.note([finding.model_copy(update={"severity": "warning"})])
+        return False
+
+    def _repeats_first(self, outputs: Sequence[Tensor]) -> bool:
+        return len(outputs) == len(self.outputs) and all(map(same_bits, outputs, self.outputs))
+
+    def _sample(self, tiles: int, calls: int) -> list[Tensor]:
+        draws = self.proxy.unpack(self.proxy.ask("sample", tiles=tiles, calls=calls)["outputs"])
+        wanted = tiles * self._cases[0].expected[0].numel()
+        if any(draw.numel() != wanted or draw.is_meta for draw in draws):
+            message = f"given the batch {tiles} times over, it did not return {wanted} samples"
+            raise Failure(Finding(code="shape", message=message), "fail", None)
+        return draws
+
+    def _note_reported(self, reply: Message) -> None:
+        self.note(Finding(**finding) for finding in reply["findings"])
+
+    def _note_varying(self) -> None:
+        if not self._family.random:
+            message = "outputs differ between calls on the same inputs: atomics, a race or unset memory"
+            self.note([Finding(code="nondeterministic", message=message, severity="warning")])
+
+
+def _reworded(findings: Iterable[Finding], lead: str, code: str | None = None) -> list[Finding]:
+    return [f.model_copy(update={"message": lead + f.message, "code": code or f.code}) for f in findings]

@@ -1,0 +1,101 @@
+"""Outputs of slow references, on disk. Whatever goes wrong here costs speed, never the run."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from harness.formats.definition import Definition
+from harness.formats.result import Environment
+from harness.judge.families.default import Case
+from harness.judge.tensors import Inputs, Value, as_bytes
+from harness.runner.caches import make_room, reference_folder
+
+_FORMAT = 1
+_BLOCK_WORDS = 1 << 18
+_BLOCKS_AT_ONCE = 16
+
+
+def key_of(definition: Definition, inputs: Inputs, environment: Environment) -> str:
+    """By the inputs' bytes, since a seed gives other values on other hardware."""
+    backends = torch.backends
+    flags = [
+        torch.get_float32_matmul_precision(),
+        backends.cudnn.allow_tf32,
+        backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+        backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
+        os.environ.get("NVIDIA_TF32_OVERRIDE"),
+    ]
+    parts = [_FORMAT, definition.digest, environment.hardware, torch.__version__, flags, fingerprint(inputs)]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def load(key: str, inputs: Inputs, device: str) -> Case | None:
+    path = reference_folder() / f"{key}.safetensors"
+    try:
+        with safe_open(path, framework="pt") as file:
+            seal = (file.metadata() or {}).get("seal")
+            tensors = {name: file.get_tensor(name).to(device, copy=True) for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError, ValueError):
+        return None
+    if seal != _seal(key, tensors):
+        return None
+    with suppress(OSError):
+        os.utime(path)  # recently used
+    written = {name.removeprefix("input "): x for name, x in tensors.items() if name.startswith("input ")}
+    return Case(inputs, [tensors[f"output {i}"] for i in range(len(tensors) - len(written))], written)
+
+
+def save(key: str, case: Case) -> None:
+    tensors = {f"output {i}": x for i, x in enumerate(case.expected)}
+    tensors |= {f"input {name}": x for name, x in case.written.items()}
+    partial = reference_folder() / f"{key}.{os.getpid()}.partial"
+    with suppress(OSError, SafetensorError, ValueError, KeyError):
+        try:
+            if make_room(sum(x.nbytes for x in tensors.values())):
+                copies = {name: x.contiguous().to("cpu", copy=True) for name, x in tensors.items()}
+                save_file(copies, partial, metadata={"seal": _seal(key, tensors)})
+                partial.replace(partial.with_name(f"{key}.safetensors"))
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def fingerprint(values: Mapping[str, Value]) -> str:
+    """A digest computed where the tensors are: SHA-256 of their bytes would outlast the rest of a sweep.
+
+    Each block's 32-bit words are summed with two sets of random 64-bit weights, so two different blocks
+    collide with a chance below 2^-64. It guards against accidents, not against someone who knows the weights.
+    """
+    digest, sums = hashlib.sha256(), []
+    for name, value in sorted(values.items()):
+        if not isinstance(value, Tensor):
+            digest.update(repr((name, value)).encode())
+            continue
+        digest.update(repr((name, value.dtype, tuple(value.shape))).encode())
+        weights = _weights(value.device)
+        for part in as_bytes(value).split(4 * _BLOCK_WORDS * _BLOCKS_AT_ONCE):
+            width = min(_BLOCK_WORDS, len(part) // 4 + 1)
+            padded = torch.cat([part, part.new_zeros(-len(part) % (4 * width))])
+            if len(padded):
+                sums.append((padded.view(torch.int32).view(-1, 1, width) * weights[:, :width]).sum(dim=2))
+    if sums:
+        digest.update(torch.cat(sums).cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _seal(key: str, tensors: Mapping[str, Tensor]) -> str:
+    return f"{key} {fingerprint(tensors)}"
+
+
+@functools.cache
+def _weights(device: torch.device) -> Tensor:
+    drawn = numpy.frombuffer(numpy.random.RandomState(0).bytes(16 * _BLOCK_WORDS), dtype=numpy.int64)
+    return torch.from_numpy(drawn.reshape(2, _BLOCK_WORDS).copy()).to(device)

@@ -1,0 +1,77 @@
+"""A workload's inputs: read from files, or drawn from a seed."""
+
+import hashlib
+
+import torch
+from safetensors import safe_open
+from torch import Generator, Tensor
+
+from harness.formats.job import Job
+from harness.formats.workload import SafetensorsInput, ScalarInput
+from harness.judge.families.default import Family
+from harness.judge.tensors import Inputs, Value, as_bits, torch_dtype
+
+
+class InputMaker:
+    """Inputs that do not change between trials are the same objects in each."""
+
+    def __init__(self, job: Job, family: Family, device: str) -> None:
+        self._job = job
+        self._family = family
+        self._device = device
+        self._fixed: Inputs = {}
+        for name in job.definition.inputs:
+            source = job.workload.input(name)
+            if isinstance(source, ScalarInput):
+                self._fixed[name] = source.value
+            elif isinstance(source, SafetensorsInput):
+                with safe_open(job.blobs[source.path], framework="pt") as file:
+                    self._fixed[name] = file.get_tensor(source.tensor_key).to(device, copy=True)
+
+    @property
+    def varies(self) -> bool:
+        """Whether trials differ."""
+        return not self._job.edge_case and len(self._fixed) < len(self._job.definition.inputs)
+
+    def trial(self, trial: int) -> Inputs:
+        inputs = self._draw(f"trial {trial}")
+        if self._job.edge_case:
+            inputs = self._family.edge_inputs(self._job.edge_case, inputs, self.generator("edge case"))
+        return self._family.adjust(inputs)
+
+    def unseen(self, attempt: int, first: Inputs) -> Inputs:
+        """Values that no trial had: a new draw, and stored floats shuffled. Numbers stay as in `first`."""
+        inputs = self._draw(f"unseen {attempt}")
+        for name, value in inputs.items():
+            if not isinstance(value, Tensor):
+                inputs[name] = first[name]
+            elif name in self._fixed and value.is_floating_point():
+                inputs[name] = _shuffled(value, self.generator(f"shuffle {attempt} {name}"))
+        return self._family.adjust(inputs)
+
+    def generator(self, purpose: str) -> Generator:
+        digest = hashlib.sha256(f"{self._job.settings.seed} {purpose}".encode()).digest()
+        return torch.Generator(self._device).manual_seed(int.from_bytes(digest[:7]))
+
+    def _draw(self, purpose: str) -> Inputs:
+        names = self._job.definition.inputs
+        return {
+            name: self._fixed[name] if name in self._fixed else self._random(name, purpose) for name in names
+        }
+
+    def _random(self, name: str, purpose: str) -> Value:
+        definition = self._job.definition
+        spec = definition.inputs[name]
+        shape = definition.shape_of(spec, self._job.workload.axes)
+        generator = self.generator(f"{purpose} {name} {shape}")
+        tensor = self._family.draw(name, shape or (), torch_dtype(spec.dtype), generator)
+        return tensor.item() if shape is None else tensor
+
+
+def _shuffled(tensor: Tensor, generator: Generator) -> Tensor:
+    """Whole rows move, so that what holds within a row (a unit norm, a sum of one) still does."""
+    axis = next((axis for axis, size in enumerate(tensor.shape) if size >= 4), None)
+    if axis is None:
+        return tensor
+    order = torch.randperm(tensor.shape[axis], generator=generator, device=tensor.device)
+    return as_bits(tensor).index_select(axis, order).view(tensor.dtype)

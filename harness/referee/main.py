@@ -1,0 +1,35 @@
+"""The referee's process: a job in, an outcome out."""
+
+import traceback
+
+from harness.formats.job import Job
+from harness.formats.result import Finding, ReferenceReport
+from harness.ipc.child import Parent
+from harness.referee.roster import Roster
+
+
+def main(socket: str, device: str, spares: str) -> None:
+    parent = Parent(socket)
+    roster = Roster(device, int(spares))
+
+    # Only now, so that the candidates' processes import torch at the same time as this one.
+    import torch
+
+    from harness.ipc.health import describe_error, device_works, out_of_memory
+    from harness.referee.referee import Referee
+
+    referee = Referee(roster, device, lambda running: parent.send({"reference_running": running}))
+    parent.send({"environment": referee.environment.model_dump()})
+    for request in parent:
+        job = Job.model_validate_json(request["job"])
+        replace = False
+        try:
+            with torch.no_grad():
+                outcome = referee.run(job)
+        except Exception as error:
+            traceback.print_exc()
+            code = "out-of-memory" if out_of_memory(error) else "harness-error"
+            finding = Finding(code=code, message=f"the referee could not finish: {describe_error(error)}")
+            outcome = job.abandoned(ReferenceReport(verdict="error", findings=[finding]), referee.environment)
+            replace = True
+        parent.send({"outcome": outcome.model_dump_json(), "replace": replace or not device_works(device)})

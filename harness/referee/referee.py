@@ -1,0 +1,154 @@
+"""One job from start to end: the reference first, then each solution, with their timed calls interleaved."""
+
+import functools
+import importlib.metadata
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+from harness import __version__
+from harness.candidate import timing
+from harness.contest.families import traits_of
+from harness.formats.job import Job
+from harness.formats.result import Environment, Outcome, ReferenceReport, TokenStatistics, errors_in
+from harness.ipc.child import ChildDied, ChildTimeout
+from harness.ipc.devices import hardware_name
+from harness.judge import statistics, times
+from harness.judge.families import family_of
+from harness.judge.families.default import Case, Family
+from harness.referee.bout import Bout
+from harness.referee.inputs import InputMaker
+from harness.referee.proxy import Proxy
+from harness.referee.reference import Reference, ReferenceFault
+from harness.referee.roster import Roster
+from harness.referee.verdict import result_of
+
+_LIBRARIES = ("triton", "tilelang", "apache-tvm-ffi", "nvidia-cutlass-dsl", "flashinfer-python", "fla-core")
+_KEPT_BYTES = 4 << 30  # of freed GPU memory
+
+
+class Referee:
+    def __init__(self, roster: Roster, device: str, announce: Callable[[bool], None]) -> None:
+        self._roster = roster
+        self._device = device
+        self._announce = announce
+        self.environment = _environment(device)
+
+    def run(self, job: Job) -> Outcome:
+        # Asked for first, so that they start while the reference runs.
+        proxies = [self._proxy(job, key) for key in _keys(job)]
+        family = family_of(job.definition, job.settings)
+        reference = Reference(job, family, self.environment, self._announce)
+        maker = InputMaker(job, family, self._device)
+        trials = 1 if job.statistics or family.random else job.settings.trials
+        try:
+            cases = [reference.case(maker.trial(trial)) for trial in range(trials if maker.varies else 1)]
+            report = reference.judge(cases)
+            reference_ms = reference.latency_ms(cases[0].inputs) if job.time_reference else None
+        except ReferenceFault as fault:
+            verdict = ReferenceReport(
+                verdict="error" if fault.environment else "invalid", findings=[fault.finding]
+            )
+            return job.abandoned(verdict, self.environment)
+        cases = cases if maker.varies else cases * trials
+        self._free_memory()
+
+        bouts = [Bout(job, s, family, cases, proxy) for s, proxy in zip(job.entrants, proxies, strict=True)]
+        for bout in bouts:
+            bout.check()
+        if report.verdict == "pass" and not job.statistics and not job.edge_case:
+            unseen = functools.cache(functools.partial(_unseen, family, reference, maker, cases[0]))
+            self._time(bouts, family, cases, unseen)
+        read = family.bytes_read(cases[0]) if report.verdict == "pass" else None
+        moved = None if read is None else read + sum(x.nbytes for x in cases[0].expected)
+        outcome = Outcome(
+            reference=report, results=[result_of(b, report, self.environment, moved) for b in bouts]
+        )
+        for result in outcome.results:
+            result.reference_latency_ms = reference_ms
+        if job.statistics:
+            report.statistics = _statistics(job, family, cases[0], None)
+            outcome.statistics = {b.solution.name: _statistics(job, family, cases[0], b) for b in bouts}
+        for bout, key in zip(bouts, _keys(job), strict=True):
+            bout.release()
+            if job.fresh_process:
+                self._roster.retire(key)
+        return outcome
+
+    def _proxy(self, job: Job, key: str) -> Proxy:
+        if job.fresh_process and self._roster.process_for(key).built:
+            self._roster.retire(key)
+        return Proxy(self._roster.process_for(key), self._device, job.settings.timeout_s)
+
+    def _time(
+        self, bouts: list[Bout], family: Family, cases: list[Case], unseen: Callable[[int], Case]
+    ) -> None:
+        for spare in self._roster.spares:  # one that is still starting would disturb the times
+            with suppress(ChildDied, ChildTimeout):
+                spare.wait_until_ready()
+        for trial in range(len(cases)):
+            for bout in bouts[:: -1 if trial % 2 else 1]:
+                bout.time(trial)
+        for bout in bouts:
+            bout.audit(unseen)
+            if bout.timed and self.environment.copy_gb_s:
+                cold = self._cold_bytes(family, cases[0])
+                finding = times.check_floor(times.latency_ms(bout.timed), cold, self.environment.copy_gb_s)
+                bout.note([finding] if finding else [])
+
+    def _cold_bytes(self, family: Family, case: Case) -> int:
+        """Certain traffic only: a write may stay in the L2, and an unknown operator may skip an input."""
+        read = family.bytes_read(case) if traits_of(family.definition).dense else 0
+        l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
+        return (read or 0) + max(0, sum(x.nbytes for x in case.expected) - l2_bytes)
+
+    def _free_memory(self) -> None:
+        if self._device != "cpu" and torch.cuda.memory_reserved() > _KEPT_BYTES:
+            torch.cuda.empty_cache()
+
+
+def _keys(job: Job) -> list[str]:
+    """A process per entrant, even where two are the same solution."""
+    digests = [f"{job.definition.digest} {solution.digest}" for solution in job.entrants]
+    return [f"{digest} {digests[:index].count(digest)}" for index, digest in enumerate(digests)]
+
+
+def _unseen(family: Family, reference: Reference, maker: InputMaker, first: Case, attempt: int) -> Case:
+    """New values. Only the first attempt is worth a run of the reference; later ones are just timed."""
+    if case := family.disguise(first, maker.generator(f"disguise {attempt}")):
+        return case
+    inputs = maker.unseen(attempt, first.inputs)
+    with suppress(ReferenceFault):
+        if attempt == 0 and not errors_in(family.diagnose(case := reference.case(inputs))):
+            return case
+    return Case(inputs, [])
+
+
+def _statistics(job: Job, family: Family, case: Case, bout: Bout | None) -> list[TokenStatistics]:
+    """Of the reference, or of a solution up to its first output of the wrong shape."""
+    described = []
+    for layout, output, expected in zip(
+        family.layouts, bout.outputs if bout else case.expected, case.expected, strict=False
+    ):
+        if output.shape != expected.shape or output.is_meta:
+            break
+        described.append(
+            statistics.describe(
+                layout, output, expected if bout else None, per_head=job.statistics == "heads"
+            )
+        )
+    return described
+
+
+def _environment(device: str) -> Environment:
+    libs = {"harness": __version__, "torch": str(torch.__version__)}
+    for name in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            libs[name] = importlib.metadata.version(name)
+    if device == "cpu":
+        return Environment(device=device, hardware=hardware_name(device), libs=libs)
+    libs["cuda"] = str(torch.version.cuda)
+    copy_gb_s = timing.copy_bandwidth_gb_s()
+    torch.cuda.empty_cache()
+    return Environment(device=device, hardware=hardware_name(device), libs=libs, copy_gb_s=copy_gb_s)

@@ -1,0 +1,221 @@
+"""Running a definition's reference, and judging it before any candidate."""
+
+import functools
+import linecache
+import random
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+from types import ModuleType
+
+import numpy
+import torch
+from torch import Tensor
+
+from harness.candidate import timing
+from harness.dataset.constraints import broken_constraints
+from harness.formats.job import Job
+from harness.formats.result import Environment, Finding, ReferenceReport, errors_in
+from harness.formats.workload import RandomInput
+from harness.ipc.health import describe_error, out_of_memory
+from harness.judge import official
+from harness.judge.families.default import Case, Family
+from harness.judge.families.sampling import Sampling
+from harness.judge.tensors import Inputs, copied, dtype_name, same_bits, tiled, torch_dtype
+from harness.referee import cache
+
+_WORTH_CACHING_S = 0.03
+
+
+class ReferenceFault(Exception):
+    """The reference gave no outputs."""
+
+    def __init__(self, finding: Finding, *, environment: bool = False) -> None:
+        super().__init__(finding.message)
+        self.finding = finding
+        self.environment = environment  # this machine is at fault, not the workload
+
+
+class Reference:
+    def __init__(
+        self, job: Job, family: Family, environment: Environment, announce: Callable[[bool], None]
+    ) -> None:
+        """`announce` tells the coordinator when the dataset's code starts and stops, since it may hang."""
+        self._job = job
+        self._family = family
+        self._environment = environment
+        self._device = environment.device
+        self._announce = announce
+        self._hits: list[bool] = []
+        self._used_randomness = False
+
+    def case(self, inputs: Inputs) -> Case:
+        """The reference's outputs for these inputs, from the cache if they are there."""
+        cacheable = self._job.use_cache and not self._family.random
+        key = cache.key_of(self._job.definition, inputs, self._environment) if cacheable else None
+        case = cache.load(key, inputs, self._device) if key else None
+        self._hits.append(case is not None)
+        if case is None:
+            start, before = monotonic(), _random_state(self._device)
+            case = self._run(inputs)
+            self._used_randomness |= _random_state(self._device) != before
+            if key and not self._used_randomness and monotonic() - start > _WORTH_CACHING_S:
+                cache.save(key, case)
+        return case
+
+    def judge(self, cases: list[Case]) -> ReferenceReport:
+        first = cases[0]
+        findings = self._broken_constraints(first.inputs) + self._check_declaration(first)
+        for case in cases:
+            seen = {(finding.code, finding.output) for finding in findings}
+            findings += [f for f in self._family.diagnose(case) if (f.code, f.output) not in seen]
+        if not errors_in(findings):
+            findings += self._check_against_itself(first) + self._family.weaknesses(first)
+        for finding in errors_in(findings):
+            finding.message += self._suspects() if finding.code != "reference-diverges" else ""
+        return ReferenceReport(
+            verdict="invalid" if errors_in(findings) else "pass",
+            findings=errors_in(findings) + [finding for finding in findings if finding.severity == "warning"],
+            cached=all(self._hits),
+            random=self._family.random,
+            boundaries=self._family.boundaries(first) if self._job.statistics else [],
+        )
+
+    def latency_ms(self, inputs: Inputs) -> float | None:
+        """A few calls only: a reference can take seconds."""
+        arguments = list(copied(inputs).values())
+        with self._running(inputs):
+            call = functools.partial(self._function(), *arguments)
+            measurement = timing.measure(call, warmup=1, iterations=3, device=self._device)
+        return measurement.median_ms if measurement.spans_ms else None
+
+    def _run(self, inputs: Inputs) -> Case:
+        given = copied(inputs)
+        specs = self._job.definition.outputs
+        with self._running(inputs):
+            returned = self._function()(*given.values())
+            values = list(returned) if isinstance(returned, tuple | list) else [returned]
+            if len(values) != len(specs) or not all(isinstance(x, Tensor | int | float) for x in values):
+                kinds = ", ".join(type(value).__name__ for value in values)
+                raise TypeError(f"run returned ({kinds}), but the outputs are ({', '.join(specs)})")
+            expected = [
+                (x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch_dtype(spec.dtype)))
+                .detach()
+                .to(self._device)
+                .contiguous()
+                for x, spec in zip(values, specs.values(), strict=True)
+            ]
+            if self._device != "cpu":
+                torch.cuda.synchronize()
+        written = {
+            name: after
+            for (name, before), after in zip(inputs.items(), given.values(), strict=True)
+            if isinstance(before, Tensor) and isinstance(after, Tensor) and not same_bits(before, after)
+        }
+        return Case(inputs, expected, written)
+
+    def _function(self) -> Callable[..., object]:
+        return _compiled(self._job.definition.reference)
+
+    @contextmanager
+    def _running(self, inputs: Inputs) -> Iterator[None]:
+        broken = self._broken_constraints(inputs)  # before a fault can spoil the GPU's context
+        self._announce(True)
+        try:
+            yield
+        except BaseException as error:  # a reference may raise SystemExit too
+            traceback.print_exc()
+            message = f"the reference failed with {describe_error(error)}"
+            if out_of_memory(error) or isinstance(error, ImportError):
+                code = "out-of-memory" if out_of_memory(error) else "missing-tool"
+                raise ReferenceFault(Finding(code=code, message=message), environment=True) from None
+            message += "".join(f"; {finding.message}" for finding in broken) + self._suspects()
+            raise ReferenceFault(Finding(code="reference-error", message=message)) from None
+        finally:
+            self._announce(False)
+
+    def _broken_constraints(self, inputs: Inputs) -> list[Finding]:
+        sentences = broken_constraints(self._job.definition, self._job.workload.axes, inputs)
+        return [Finding(code="broken-constraint", message=text, severity="warning") for text in sentences]
+
+    def _suspects(self) -> str:
+        names = [
+            name
+            for name, spec in self._job.definition.inputs.items()
+            if spec.dtype in ("int32", "int64") and isinstance(self._job.workload.input(name), RandomInput)
+        ]
+        if not names or self._job.edge_case:
+            return ""
+        return (
+            f". The workload draws {', '.join(names)} at random, which makes no valid index, page table or "
+            "length; store such inputs as safetensors"
+        )
+
+    def _check_declaration(self, case: Case) -> list[Finding]:
+        findings = []
+        definition = self._job.definition
+        for (name, spec), x in zip(definition.outputs.items(), case.expected, strict=True):
+            shape = list(definition.shape_of(spec, self._job.workload.axes) or ())
+            if list(x.shape) != shape or x.dtype != torch_dtype(spec.dtype):
+                message = (
+                    f"the reference returns {dtype_name(x.dtype)} {list(x.shape)} where the definition "
+                    f"declares {spec.dtype} {shape}; candidates are held to the reference"
+                )
+                findings.append(
+                    Finding(code="reference-form", message=message, output=name, severity="warning")
+                )
+        return findings
+
+    def _check_against_itself(self, case: Case) -> list[Finding]:
+        """Would the reference pass, sent in as a solution? Asked only where a second run could differ."""
+        if isinstance(self._family, Sampling):
+            findings = self._family.check_distribution(
+                case, functools.partial(self._sample, case), trusted=True
+            )[1]
+        elif self._used_randomness:
+            findings = errors_in(self._family.strict(case, self._run(case.inputs).expected).findings)
+        else:
+            return self._check_written_inputs(case)
+        return [
+            finding.model_copy(
+                update={
+                    "code": "reference-fails-itself",
+                    "message": f"the reference fails its own test: {finding.message}",
+                }
+            )
+            for finding in findings[:1]
+        ]
+
+    def _check_written_inputs(self, case: Case) -> list[Finding]:
+        """The official judge hands candidates the inputs as the reference left them."""
+        if case.written.keys() <= set(self._family.must_write):
+            return []
+        again = self._run(case.inputs | case.written).expected
+        if official.judge_outputs(again, case.expected, self._job.settings).status == "PASSED":
+            return []
+        message = (
+            f"the reference overwrites its input {', '.join(case.written)}, and the official judge passes "
+            "that on to candidates, so a right one fails there; here they get the original"
+        )
+        return [Finding(code="reference-spoils-input", message=message, severity="warning")]
+
+    def _sample(self, case: Case, tiles: int, calls: int) -> list[Tensor]:
+        return [self._run(tiled(case.inputs, tiles)).expected[0] for _ in range(calls)]
+
+
+@functools.cache
+def _compiled(source: str) -> Callable[..., object]:
+    module = ModuleType(f"reference_{len(sys.modules)}")
+    sys.modules[module.__name__] = module
+    file = f"<{module.__name__}>/reference"  # so that tracebacks can quote it
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    exec(compile(source, file, "exec"), vars(module))
+    return vars(module)["run"]
+
+
+def _random_state(device: str) -> tuple[object, ...]:
+    states = [torch.get_rng_state(), *([] if device == "cpu" else [torch.cuda.get_rng_state()])]
+    _, words, *position = numpy.random.get_state()
+    return random.getstate(), numpy.asarray(words).tobytes(), position, [s.numpy().tobytes() for s in states]

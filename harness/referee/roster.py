@@ -1,0 +1,70 @@
+"""The candidate processes of one referee. No torch here, so that they can start while it is imported."""
+
+import os
+import tempfile
+from typing import Any
+
+from harness.formats.job import MOST_ENTRANTS
+from harness.ipc.child import Child
+
+_START_TIMEOUT_S = 300
+
+
+class Process:
+    """One candidate's process and the file that tensors cross in."""
+
+    def __init__(self, device: str) -> None:
+        self.descriptor = _anonymous_file()
+        arguments = [str(self.descriptor), device]
+        self.child = Child("harness.candidate.main", arguments, descriptors=[self.descriptor])
+        self.arena: Any = None  # mapped on first use
+        self.built = False
+        self.build_failure: Any = None  # remembered, so that a bad build is not tried on every workload
+        self._ready = False
+
+    def wait_until_ready(self) -> None:
+        if not self._ready:
+            self.child.receive(_START_TIMEOUT_S)
+            self.child.take_log()  # libraries' notices, not the solution's
+            self._ready = True
+
+    def close(self) -> None:
+        self.child.close()
+        if self.arena:
+            self.arena.close()
+        os.close(self.descriptor)
+
+
+class Roster:
+    """Keeps a solution's process warm from one workload to the next."""
+
+    def __init__(self, device: str, spares: int) -> None:
+        self._device = device
+        self.spares = [Process(device) for _ in range(min(spares, MOST_ENTRANTS))]
+        self._assigned: dict[str, Process] = {}  # least recently used first
+
+    def process_for(self, key: str) -> Process:
+        if (
+            key in self._assigned
+            and self._assigned[key].child.closed
+            and not self._assigned[key].build_failure
+        ):
+            self.retire(key)
+        process = self._assigned.pop(key, None) or (
+            self.spares.pop() if self.spares else Process(self._device)
+        )
+        self._assigned[key] = process
+        if len(self._assigned) > MOST_ENTRANTS:
+            self.retire(next(iter(self._assigned)))
+        return process
+
+    def retire(self, key: str) -> None:
+        if process := self._assigned.pop(key, None):
+            process.close()
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):  # unlike /dev/shm, not capped in a container
+        return os.memfd_create("harness-tensors")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -1,0 +1,56 @@
+"""A finished bout, as a result."""
+
+from harness.formats.result import Environment, Finding, ReferenceReport, Result, errors_in
+from harness.judge import times
+from harness.referee.bout import Bout
+
+
+def result_of(
+    bout: Bout, reference: ReferenceReport, environment: Environment, bytes_moved: int | None
+) -> Result:
+    result = bout.job.unjudged(bout.solution, reference, environment)
+    result.log = bout.proxy.log
+    result.compiled = bout.compiled
+    if not any(finding.code == "reference-spoils-input" for finding in reference.findings):
+        official = bout.official
+        result.official, result.extra = official.status, official.extra or None
+        result.max_absolute_error, result.max_relative_error = official.max_absolute, official.max_relative
+    if reference.verdict != "pass":
+        return result  # the candidate is not blamed for whatever it made of a broken workload
+    result.verdict = "pass" if bout.passing else bout.failure.verdict if bout.failure else "fail"
+    if result.verdict == "error" and len(errors_in(bout.strict.findings)) > 1:
+        result.verdict = "fail"  # it was seen to be wrong before the environment gave out
+    result.max_token_error, result.token_errors = bout.strict.max_row_error, bout.strict.token_errors
+    findings = bout.strict.findings + _compile_warnings(bout) + reference.findings
+    if result.verdict == "pass":
+        findings = [finding.model_copy(update={"severity": "warning"}) for finding in findings]
+        if result.official not in ("PASSED", None):
+            message = f"the outputs are right, but the contest would record {result.official}"
+            findings.insert(0, Finding(code="official-rejects", message=message, severity="warning"))
+        if bout.timed:
+            _add_times(result, bout.timed, bytes_moved)
+    result.findings = sorted(findings, key=lambda finding: finding.severity != "error")
+    return result
+
+
+def _add_times(result: Result, timed: list[times.Timed], bytes_moved: int | None) -> None:
+    result.timer = timed[0].timer
+    result.latency_ms = times.latency_ms(timed)
+    result.spread_ms = times.spread_ms(timed)
+    result.wall_ms = times.wall_ms(timed)
+    result.launches = times.breakdown(timed)
+    result.bytes_moved = bytes_moved
+    copy_gb_s = result.environment.copy_gb_s
+    if bytes_moved and result.latency_ms:
+        result.bandwidth_gb_s = bytes_moved / result.latency_ms / 1e6
+        if copy_gb_s:
+            result.copy_share = result.bandwidth_gb_s / copy_gb_s
+            result.floor_ms = bytes_moved / copy_gb_s / 1e6
+
+
+def _compile_warnings(bout: Bout) -> list[Finding]:
+    return [
+        Finding(code="does-not-compile", message=f"{k.kernel} for {k.target}: {k.error}", severity="warning")
+        for k in bout.compiled
+        if k.error
+    ]
