@@ -1,16 +1,28 @@
 """Prefill: the choice of kernel path, and the contest entry for gdn_prefill_*_k_last."""
 
+import torch
 from torch import Tensor
 
-from . import prefill_triton
+from . import prefill_cuda, prefill_triton
 from .prefill_job import Prefill
+
+
+def _token_major(tensor: Tensor | None) -> Tensor | None:
+    """Strides are compiled into the kernels, and those of other layouts change with the number of tokens."""
+    if tensor is None or tensor.stride(0) == max(tensor.stride()):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def launch(job: Prefill) -> None:
     """Run `job` on the current stream, without synchronising. Callers check shapes and types."""
     if len(job.cu_seqlens) < 2:
         return
-    prefill_triton.launch(job)
+    job = job._replace(**{name: _token_major(getattr(job, name)) for name in ("q", "k", "v", "g", "beta")})
+    if prefill_cuda.supports(job):
+        prefill_cuda.launch(job)
+    else:
+        prefill_triton.launch(job)
 
 
 def run(

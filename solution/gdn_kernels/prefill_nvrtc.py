@@ -1,0 +1,88 @@
+"""Compiles CUDA C++ on first use and launches it, with the NVRTC and driver bindings that torch installs."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from triton.runtime.cache import get_cache_manager
+
+
+@functools.cache
+def available() -> bool:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, OSError, RuntimeError):
+        return False
+    return True
+
+
+def _checked(status: Any, *results: Any) -> Any:
+    if int(status) != 0:
+        raise RuntimeError(f"a CUDA call failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def compile_cubin(source: str, headers: dict[str, str], architecture: str) -> bytes:
+    """Machine code for an architecture such as "sm_90a". Needs no GPU; kept in Triton's cache folder."""
+    from cuda.bindings import nvrtc
+
+    options = [b"--std=c++17", f"--gpu-architecture={architecture}".encode()]
+    identity = repr((source, sorted(headers.items()), options, _checked(*nvrtc.nvrtcVersion())))
+    cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
+    if cached := cache.get_file("kernel.cubin"):
+        return Path(cached).read_bytes()
+
+    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    program = _checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names))
+    try:
+        if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]) != 0:
+            log = bytearray(_checked(*nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"NVRTC cannot compile for {architecture}:\n{log.decode(errors='replace')}")
+        cubin = bytearray(_checked(*nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    cache.put(bytes(cubin), "kernel.cubin")
+    return bytes(cubin)
+
+
+class Kernel:
+    """A function of a cubin that takes one structure, loaded on one device."""
+
+    def __init__(self, cubin: bytes, name: str, device: int, threads: int, shared_bytes: int) -> None:
+        from cuda.bindings import driver
+
+        self._driver, self._device, self._block = driver, device, (threads, 1, 1, shared_bytes)
+        self._context = _checked(*driver.cuDevicePrimaryCtxRetain(_checked(*driver.cuDeviceGet(device))))
+        with self._on_device():
+            module = _checked(*driver.cuModuleLoadData(cubin))
+            self._function = _checked(*driver.cuModuleGetFunction(module, name.encode()))
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(*driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+
+    def launch(self, blocks: int, arguments: ctypes.Structure) -> None:
+        """Queue the kernel on torch's current stream."""
+        stream = self._driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
+        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
+        shape = (blocks, 1, 1, *self._block)
+        with self._on_device():
+            _checked(
+                *self._driver.cuLaunchKernel(self._function, *shape, stream, ctypes.addressof(pointers), 0)
+            )
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """The calling thread may have another device's context, or none yet."""
+        _checked(*self._driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            self._driver.cuCtxPopCurrent()
