@@ -26,6 +26,8 @@ from harness.formats.workload import SafetensorsInput, ScalarInput, Workload
 if TYPE_CHECKING:
     from harness.dataset.hub import Hub
 
+Pairs = list[tuple[Definition, Workload]]
+
 _KINDS = "A dataset is a folder with definitions/ and workloads/, `bundled`, or hf:OWNER/NAME[@REVISION]."
 
 
@@ -67,9 +69,7 @@ class Dataset:
             raise self._miss(f'no definition "{name}"', remedy)
         return self.definitions[name]
 
-    def select(
-        self, definitions: Iterable[str] = (), prefixes: Iterable[str] = ()
-    ) -> list[tuple[Definition, Workload]]:
+    def select(self, definitions: Iterable[str] = (), prefixes: Iterable[str] = ()) -> Pairs:
         """These definitions' workloads whose uuids start with one of the prefixes. Empty means all."""
         names = {self.definition(name).name for name in definitions}
         pairs = [

@@ -1,6 +1,7 @@
 """Python source as data: parsed and fingerprinted, never run."""
 
 import ast
+import copy
 import functools
 import hashlib
 import json
@@ -35,6 +36,15 @@ def top_level_function(source: str, name: str) -> ast.FunctionDef | None:
 def code_digest(source: str) -> str:
     """Blind to comments, docstrings and layout."""
     return hashlib.sha256(" ".join(_tokens(parse(source))).encode()).hexdigest()
+
+
+def without_docstrings(source: str) -> ast.AST:
+    """A tree for showing the code alone."""
+    tree = copy.deepcopy(parse(source))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.FunctionDef | ast.ClassDef):
+            node.body = [child for child in node.body if not _is_inert(child, node)]
+    return tree
 
 
 def _tokens(tree: ast.AST) -> Iterator[str]:

@@ -1,0 +1,18 @@
+"""What `dataset` and `regress` share."""
+
+import click
+
+from harness.cli.output import say, warn
+from harness.formats.errors import InputError
+
+PROBLEMS_SHOWN = 10
+
+verbose_option = click.option("--verbose", "-v", is_flag=True, help="Leave nothing out.")
+
+
+def finish(problems: list[InputError], status: int = 0) -> None:
+    """Say what was skipped, and exit. A run that skipped something never exits with 0."""
+    warn(problems[:PROBLEMS_SHOWN], "skipped")
+    if rest := problems[PROBLEMS_SHOWN:]:
+        say(f"And {len(rest)} more. `harness dataset check -v` lists them.", err=True)
+    raise click.exceptions.Exit(status or (3 if problems else 0))

@@ -1,0 +1,171 @@
+"""Every fault that shows in a dataset without running any of its code."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from harness.dataset.constraints import broken_constraints, unknown_names
+from harness.dataset.fit import fit
+from harness.dataset.load import Dataset, Pairs
+from harness.dataset.records import Place
+from harness.dataset.tensor_files import StoredTensor
+from harness.formats import python_source
+from harness.formats.definition import Definition
+from harness.formats.errors import suggest
+from harness.formats.result import ReferenceReport
+from harness.formats.settings import Record
+from harness.formats.workload import ScalarInput, Workload
+
+_INDEX_BYTES = 2**24  # constraints read index tensors, which are small
+
+
+class Fault(Record):
+    code: str
+    severity: Literal["error", "warning"] = "error"
+    path: str | None = None
+    line: int | None = None
+    message: str
+    remedy: str | None = None
+    definition: str | None = None
+    workload: str | None = None
+
+
+@dataclass
+class Checked:
+    faults: list[Fault]
+    definitions: int
+    workloads: int
+    references_run: int | None = None  # None unless they were asked for
+    not_judged: int = 0
+
+    def count(self, severity: str) -> int:
+        return sum(fault.severity == severity for fault in self.faults)
+
+    def runnable(self, pairs: Pairs) -> Pairs:
+        """Those with no error of their own or of their definition, which a run would only repeat."""
+        faulty = {(fault.definition, fault.workload) for fault in self.faults if fault.severity == "error"}
+        return [(d, w) for d, w in pairs if not faulty & {(d.name, None), (d.name, w.uuid)}]
+
+    def add_reference(
+        self, dataset: Dataset, definition: Definition, workload: Workload, report: ReferenceReport
+    ) -> None:
+        """What a run of the reference found, placed at the workload's line."""
+        place = dataset.place(definition, workload)
+        about = {"definition": definition.name, "workload": workload.uuid}
+        self.references_run = (self.references_run or 0) + 1
+        self.not_judged += report.verdict == "error"
+        known = {
+            fault.message
+            for fault in self.faults
+            if (fault.path, fault.line) == (str(place.path), place.line)
+        }
+        for finding in report.findings:
+            if finding.message not in known:
+                fatal = report.verdict == "invalid" and finding.severity == "error"
+                self.faults.append(_fault(place, finding.code, finding.message, None, fatal, **about))
+
+
+def check(dataset: Dataset, definitions: list[Definition], pairs: Pairs) -> Checked:
+    """The faults of these definitions and workloads, and of every record that could not be read."""
+    faults = list(_solution_and_trace_faults(dataset))
+    for problem in dataset.problems:
+        place = Place(Path(problem.path or dataset.root), problem.line)
+        faults.append(_fault(place, "record", problem.cause, problem.remedy))
+    for definition in definitions:
+        faults += _definition_faults(definition, dataset.records.definition_places[definition.name])
+    dataset.fetch(workload for _, workload in pairs)
+    owners: dict[str, Place] = {}
+    for definition, workload in pairs:
+        faults += _workload_faults(dataset, definition, workload)
+        place = dataset.place(definition, workload)
+        if (first := owners.setdefault(workload.uuid, place)) != place:
+            message = f'the uuid "{workload.uuid}" is also used by another definition, at {first}'
+            about = {"definition": definition.name, "workload": workload.uuid}
+            faults.append(_fault(place, "shared-uuid", message, "Give it a new one.", fatal=False, **about))
+    return Checked(faults, len(definitions), len(pairs))
+
+
+def _fault(
+    place: Place, code: str, message: str, remedy: str | None, fatal: bool = True, **about: str
+) -> Fault:
+    severity: Literal["error", "warning"] = "error" if fatal else "warning"
+    path = str(place.path)
+    return Fault(
+        code=code, severity=severity, path=path, line=place.line, message=message, remedy=remedy, **about
+    )
+
+
+def _solution_and_trace_faults(dataset: Dataset) -> Iterator[Fault]:
+    users = [
+        (dataset.records.solution_places[name], solution.definition)
+        for name, solution in dataset.solutions.items()
+    ]
+    users += [(place, trace.definition) for place, trace in dataset.placed_traces]
+    reported = set()
+    for place, name in users:
+        if name not in dataset.definitions and (place.path, name) not in reported:
+            reported.add((place.path, name))
+            remedy = suggest(name, dataset.definitions, "Add it under definitions/, or mend its file.")
+            yield _fault(place, "unknown-definition", f'there is no definition "{name}"', remedy)
+
+
+def _definition_faults(definition: Definition, place: Place) -> Iterator[Fault]:
+    if mismatch := _argument_mismatch(definition):
+        remedy = (
+            'The reference is called by position: make `run` and "inputs" list the same names in one order.'
+        )
+        yield _fault(place, "arguments", mismatch, remedy, definition=definition.name)
+    for constraint in definition.constraints:
+        for name in unknown_names(definition, constraint):
+            message = f'the constraint `{constraint}` names "{name}", which is no axis, input or output'
+            remedy = suggest(
+                name, [*definition.axes, *definition.inputs], "Declare it, or drop the constraint."
+            )
+            yield _fault(place, "constraint-name", message, remedy, fatal=False, definition=definition.name)
+
+
+def _argument_mismatch(definition: Definition) -> str | None:
+    run = python_source.top_level_function(definition.reference, "run")
+    assert run is not None  # or the definition would not have loaded
+    parameters = [parameter.arg for parameter in (*run.args.posonlyargs, *run.args.args)]
+    inputs = list(definition.inputs)
+    for position, (parameter, name) in enumerate(zip(parameters, inputs, strict=False), 1):
+        if parameter != name and (parameter in inputs or name in parameters):
+            return (
+                f"the reference's arguments are in another order than the inputs: "
+                f'argument {position} of `run` is "{parameter}", but input {position} is "{name}"'
+            )
+    needs_keyword = any(default is None for default in run.args.kw_defaults)
+    too_few = len(inputs) < len(parameters) - len(run.args.defaults)
+    if needs_keyword or too_few or (len(inputs) > len(parameters) and not run.args.vararg):
+        return f"`run({', '.join(parameters)})` cannot be called with the inputs ({', '.join(inputs)})"
+    return None
+
+
+def _workload_faults(dataset: Dataset, definition: Definition, workload: Workload) -> Iterator[Fault]:
+    place = dataset.place(definition, workload)
+    about = {"definition": definition.name, "workload": workload.uuid}
+    found = fit(definition, workload, dataset.locate)
+    for misfit in found.misfits:
+        yield _fault(place, misfit.code, misfit.cause, misfit.remedy, misfit.fatal, **about)
+    values: dict[str, Any] = {
+        name: source.value for name, source in workload.inputs.items() if isinstance(source, ScalarInput)
+    }
+    for name, tensor in found.tensors.items():
+        is_index = tensor.dtype.startswith("int") and tensor.size <= _INDEX_BYTES
+        if is_index and any(name in constraint for constraint in definition.constraints):
+            values[name] = _read(tensor)
+    with np.errstate(all="ignore"):
+        broken = broken_constraints(definition, workload.axes, values)
+    for message in broken:
+        remedy = "The contest judges such workloads all the same."
+        yield _fault(place, "constraint", message, remedy, fatal=False, **about)
+
+
+def _read(tensor: StoredTensor) -> np.ndarray:
+    dtype = np.dtype(tensor.dtype).newbyteorder("<")
+    flat = np.fromfile(tensor.file, dtype, count=tensor.size // dtype.itemsize, offset=tensor.offset)
+    return flat.reshape(tensor.shape)

@@ -1,0 +1,118 @@
+"""`regress` and `check --run`, with real worker processes."""
+
+from xml.etree import ElementTree
+
+import pytest
+
+from dataset_samples import (
+    REFERENCE,
+    definition,
+    harness,
+    harness_json,
+    solution,
+    workload,
+    write,
+    write_dataset,
+)
+from harness.cli import observe
+
+PREFILL = "gdn_prefill_qk4_v8_d128_k_last"
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The dataset's folder name and the uuid of each job that was run."""
+    seen, real = [], observe.sweep
+
+    def sweep(jobs, devices, dataset, **options):
+        seen.extend((dataset.root.name, job.workload.uuid) for job in jobs)
+        return real(jobs, devices, dataset, **options)
+
+    monkeypatch.setattr(observe, "sweep", sweep)
+    return seen
+
+
+def kinds(report):
+    return {
+        (event["workload"], event["solution"], event["kind"])
+        for event in report["events"]
+        if event["effect"] != "note"
+    }
+
+
+def test_a_changed_description_or_comment_runs_nothing(tmp_path, ran):
+    old = write_dataset(tmp_path / "old")
+    new = write_dataset(tmp_path / "new", description="New.", reference=REFERENCE.replace("shifted", "moved"))
+    result = harness("regress", old, new, write(tmp_path / "mine.json", solution()))
+    assert (result.exit_code, ran) == (0, []) and "Nothing was run" in result.stdout
+
+
+def test_a_lock_catches_one_character_after_the_old_dataset_is_gone(tmp_path, ran):
+    lines = [workload("aaa", 40), workload("drawn", 3, x={})]
+    root, lock = write_dataset(tmp_path / "data", lines), tmp_path / "dataset.lock"
+    mine = write(tmp_path / "mine.json", solution())
+    assert (
+        harness("dataset", "lock", root, mine, "--out", lock, "--seed", 7, "--device", "cpu").exit_code == 0
+    )
+    assert lock.stat().st_size < 3000
+
+    write_dataset(root, lines, reference=REFERENCE.replace("+ 1", "- 1"))
+    files = ["--markdown", tmp_path / "r.md", "--junit", tmp_path / "r.xml"]
+    status, report = harness_json("regress", lock, root, mine, "--device", "cpu", *files)
+    assert status == 1 and kinds(report) == {
+        (uuid, *event)
+        for uuid in ("aaa", "drawn")
+        for event in ((None, "outputs-moved"), ("mine", "now-fails"))
+    }
+    assert "mine went from pass to fail (2 workloads)" in (tmp_path / "r.md").read_text()
+    junit = ElementTree.parse(tmp_path / "r.xml").getroot()
+    assert (junit.get("tests"), junit.get("failures"), junit.get("errors")) == ("4", "4", "0")
+
+    write_dataset(root, lines, reference=REFERENCE.replace("x * scale + 1", "1 + scale * x"))
+    status, report = harness_json("regress", lock, root, "--device", "cpu")
+    assert (status, report["events"], report["summary"]["affected_workloads"]) == (0, [], 2)
+
+
+def test_only_what_changed_is_run(tmp_path, ran):
+    reference = REFERENCE.replace("x * scale + 1", "x * scale ** -1")
+    scales = {"old": (0.5, 0.5, 0.0, 0.5), "new": (0.5, 0.0, 0.5, 0.25)}
+    for name, values in scales.items():
+        uuids = ("same", "breaks", "mends", "moves")
+        lines = [workload(u, 2 + i, scale={"value": values[i]}) for i, u in enumerate(uuids)]
+        write_dataset(tmp_path / name, lines, reference=reference)
+    status, report = harness_json("regress", tmp_path / "old", tmp_path / "new")
+    assert status == 1 and kinds(report) == {
+        ("breaks", None, "became-invalid"),
+        ("mends", None, "became-valid"),
+        ("moves", None, "outputs-moved"),
+        ("moves", None, "statistics-moved"),
+    }
+    assert sorted(ran) == [(name, uuid) for name in ("new", "old") for uuid in ("breaks", "mends", "moves")]
+
+
+def test_prefill_went_from_diverging_to_valid(real_data):
+    revisions = real_data / "contest-february", real_data / "contest-march"
+    result = harness("regress", *revisions, "--definition", PREFILL)
+    assert result.exit_code == 0 and "the reference went from diverging to valid" in result.stdout
+
+
+def test_check_runs_the_references_on_request(tmp_path):
+    write_dataset(tmp_path, [workload("aaa", 2)])
+    bodies = {
+        "reference-nan": "x * float('nan')",
+        "reference-error": "x.nothing",
+        "reference-fails-itself": "x + torch.randn_like(x)",
+        "weak-workload": "x * 1e-4",
+    }
+    for code, body in bodies.items():
+        write(
+            tmp_path / f"definitions/{code}.json",
+            definition(name=code, reference=REFERENCE.replace("x * scale + 1", body)),
+        )
+        write(tmp_path / f"workloads/{code}.jsonl", [workload(code, 2, "blob/aaa.safetensors", name=code)])
+    assert harness("dataset", "check", tmp_path, "--strict").exit_code == 0
+    status, report = harness_json("dataset", "check", tmp_path, "--run")
+    assert (status, report["summary"]["references_run"]) == (1, 5)
+    assert sorted((fault["workload"], fault["code"]) for fault in report["faults"]) == sorted(
+        (c, c) for c in bodies
+    )

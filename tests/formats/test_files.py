@@ -1,0 +1,76 @@
+import json
+import os
+
+import pytest
+
+from dataset_samples import POINTER, definition, workload, write
+from harness.formats.definition import Definition
+from harness.formats.errors import InputError
+from harness.formats.files import MAX_FILE_BYTES, read_json, read_jsonl, read_model, read_text
+from harness.formats.trace import Trace
+
+
+def fault(read, *arguments):
+    with pytest.raises(InputError) as caught:
+        read(*arguments)
+    assert caught.value.remedy
+    return caught.value
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_is_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    text = '{"name": "é"}\n\nlast'
+    assert read_text(write(tmp_path / "a b é", text.replace("\n", newline).encode(encoding))) == text
+
+
+def test_other_encodings_are_refused_not_guessed(tmp_path):
+    error = fault(read_text, write(tmp_path / "a", "one\ncafé".encode("cp1252")))
+    assert (error.line, error.cause) == (2, "byte 0xe9 is not UTF-8")
+
+
+def test_a_bad_line_has_its_number_and_hides_no_other(tmp_path):
+    good = json.dumps(workload("a\u2028b", 1), ensure_ascii=False).encode()
+    lines = [good, b"", b'{"definition": ', b'"caf\xe9"', b"[]", b"\xef\xbb\xbf" + good]
+    found = dict(read_jsonl(write(tmp_path / "w.jsonl", b"\r\n".join(lines)), Trace))
+    assert [found[number].workload.uuid for number in (1, 6)] == ["a\u2028b"] * 2
+    assert [found[number].line for number in (3, 4, 5)] == [3, 4, 5]
+    assert len(found) == 5
+
+
+def test_faults_in_a_json_file_name_their_line(tmp_path):
+    text = json.dumps(definition(), indent=2)
+    line = text[: text.index('"int32"')].count("\n") + 1
+    for wrong, words in (('"int33"', "inputs.offsets.dtype"), ("int32", "not valid JSON")):
+        error = fault(read_model, write(tmp_path / "d.json", text.replace('"int32"', wrong)), Definition)
+        assert error.line == line and words in error.cause
+
+
+@pytest.mark.parametrize(
+    "content, words",
+    [
+        ("", "empty"),
+        ("[" * 100_000, "nested more than 200 levels"),
+        ('"\\ud800"', "not valid JSON"),
+        ("1" * 10_000, "not valid JSON"),
+        (POINTER.format("0" * 64), "Git LFS pointer"),
+    ],
+    ids=["empty", "deep", "half a character", "long number", "pointer"],
+)
+def test_unreadable_json(tmp_path, content, words):
+    assert words in fault(read_json, write(tmp_path / "a.json", content)).cause
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    os.truncate(write(tmp_path / "a.json", "{}"), MAX_FILE_BYTES * 1000)
+    assert "over the limit" in fault(read_json, tmp_path / "a.json").cause
+
+
+def test_a_pipe_is_refused_rather_than_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "a.json")
+    assert "not a file" in fault(read_json, tmp_path / "a.json").cause
+
+
+def test_a_mistyped_path_suggests_the_nearest(tmp_path):
+    path = write(tmp_path / "entries/kernel.json", "{}")
+    assert fault(read_json, tmp_path / "entires/kernal.json").remedy == f"Did you mean {path}?"
