@@ -20,7 +20,7 @@ class About(Model):
     definition: Name
     author: Name
     description: str | None = None
-    license: str | None = Field(None, validation_alias=AliasChoices("license", "licence"))
+    license: str | None = Field(default=None, validation_alias=AliasChoices("license", "licence"))
 
 
 class Build(Model):

@@ -13,7 +13,7 @@ class Context(Record):
 
     origin: Literal["measured", "imported"]
     hardware: str
-    timer: str | None = None  # a trace names none, and a failure may have none
+    timer: str | None = None  # official traces name none, and a failure may have none
     device: str | None = None
     libs: dict[str, str] = Field(default_factory=dict)
     settings: Settings | None = None

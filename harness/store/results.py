@@ -36,6 +36,12 @@ class Store:
         with connect(path if create or path.exists() else None) as connection:
             yield cls(connection)
 
+    @classmethod
+    @contextmanager
+    def in_memory(cls) -> Iterator[Self]:
+        with connect(None) as connection:
+            yield cls(connection)
+
     def batch(self) -> AbstractContextManager[None]:
         """Whatever is added inside the block is kept together or not at all."""
         return transaction(self._sql)
@@ -68,18 +74,22 @@ class Store:
         with self.batch():
             self._append(result, solution, workload, context, _json(result), None)
 
-    def add_trace(self, trace: Trace, source: str, solution: Solution | None = None) -> bool:
+    def add_trace(self, trace: Trace, source: str) -> bool:
         """False if the store holds this very trace already."""
         result, body = result_of(trace), trace.model_dump_json()
         key = _digest(body)
         environment = result.environment
         context = Context(
-            origin="imported", hardware=environment.hardware, libs=environment.libs, dataset=source
+            origin="imported",
+            hardware=environment.hardware,
+            timer=environment.libs.get("timer"),
+            libs=environment.libs,
+            dataset=source,
         )
         with self.batch():
             if self._sql.execute("SELECT 1 FROM details WHERE trace_key = ?", (key,)).fetchone():
                 return False
-            self._append(result, solution, trace.workload, context, body, key)
+            self._append(result, None, trace.workload, context, body, key)
         return True
 
     def find(self, digests: Digests, hardware: str, solution: str, workload: str) -> Result | None:

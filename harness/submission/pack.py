@@ -100,7 +100,10 @@ def _solution(path: Path, sources: dict[str, str], **fields: Any) -> Solution:
 def _source_folder(file: ConfigFile) -> Path:
     build, beside = file.config.build, file.path.parent
     name = build.source_dir or build.language
-    for folder in (beside / "solution" / name, beside / name):
+    if os.path.isabs(name) or os.path.normpath(f"solution/{name}").split(os.sep)[0] == "..":
+        cause = f'source_dir "{name}" leaves the config\'s folder'
+        raise file.error("build", "source_dir", cause, "Name a folder under solution/.")
+    for folder in [beside / "solution" / name] + [beside / name] * (".." not in Path(name).parts):
         if os.path.isdir(folder):
             return folder
     present = sorted(item.name for item in beside.glob("solution/*") if item.is_dir())

@@ -54,6 +54,25 @@ def resolve_entries(
     return list(entries.values())
 
 
+def resolve_baselines(arguments: Sequence[str], dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:
+    """At most one for each of the definitions, or of all if none is given. `contest` is the dataset's own."""
+    names = definitions or list(dataset.definitions)
+    baselines: list[Entry] = []
+    for argument in arguments:
+        if argument == "contest" and not Path(argument).exists():
+            baselines += [Entry(s, f"name:{s.name}") for name in names if (s := dataset.baseline(name))]
+        else:  # a bare .py file has no definition of its own
+            baselines += resolve_entries([argument], dataset, definitions if argument.endswith(".py") else ())
+    baselines = [entry for entry in baselines if entry.solution.definition in names]
+    covered = [entry.solution.definition for entry in baselines]
+    if arguments and not covered:
+        raise InputError(f"--baseline names no solution for {', '.join(names)}", remedy="Name one that is.")
+    if twice := next((name for name in covered if covered.count(name) > 1), None):
+        remedy = "Name one for each definition."
+        raise InputError(f"--baseline names several solutions for {twice}", remedy=remedy)
+    return baselines
+
+
 def unknown_definition(name: str, dataset: Dataset, entry: Entry | None = None) -> InputError:
     cause = f'the dataset {dataset.label} has no definition "{name}"'
     remedy = "Pass --dataset with one that has it; `harness dataset list` shows what a dataset holds."
@@ -63,7 +82,7 @@ def unknown_definition(name: str, dataset: Dataset, entry: Entry | None = None) 
         remedy = suggest(name, [*dataset.definitions, *CONTEST_KERNELS], remedy)
     if entry and entry.config:
         return entry.config.error("solution", "definition", cause, remedy)
-    return InputError(cause, path=entry and entry.argument, remedy=remedy)
+    return InputError(cause, path=entry.argument if entry else None, remedy=remedy)
 
 
 def stale_packed_file(path: Path, entries: Sequence[Entry]) -> InputError | None:

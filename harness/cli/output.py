@@ -1,0 +1,60 @@
+"""Where the commands for entries and rankings print and write."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import click
+
+from harness.formats.errors import InputError
+from harness.report.text import printable
+
+_FORMATS = {"json": "Print one JSON object.", "csv": "Print CSV.", "markdown": "Print Markdown."}
+
+
+def format_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """--json, --csv and --markdown, which arrive together as `form`."""
+
+    def choose(context: click.Context, option: click.Parameter, given: bool) -> None:
+        if given and context.params.get("form"):
+            raise click.UsageError("Give only one of --json, --csv and --markdown.")
+        context.params["form"] = option.name if given else context.params.get("form")
+
+    for name, text in reversed(_FORMATS.items()):
+        command = click.option(f"--{name}", is_flag=True, expose_value=False, callback=choose, help=text)(
+            command
+        )
+    return command
+
+
+def say(text: str, *, err: bool = False) -> None:
+    click.echo(printable(text), err=err)
+
+
+def warn(problems: Iterable[InputError], label: str = "warning") -> None:
+    for problem in problems:
+        say(f"{label}: {problem}", err=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """The old file stays whole until the new one is."""
+    if path.exists() and not path.is_file():  # a pipe or a terminal; for a folder, `open` says so
+        with open(path, "w", encoding="utf-8", newline="\n") as stream:
+            yield stream
+        return
+    target = path.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=target.parent, prefix=".harness-")
+    except OSError as error:
+        raise InputError(
+            f"cannot write it: {error.strerror}", path=path, remedy="Name another file."
+        ) from None
+    with scratch as folder:
+        with open(Path(folder, "new"), "w", encoding="utf-8", newline="\n") as stream:
+            yield stream
+        os.replace(stream.name, target)

@@ -1,0 +1,1 @@
+"""Rankings and comparisons, worked out from stored results."""

@@ -1,0 +1,115 @@
+"""Two solutions, or two versions of one, workload by workload."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import Literal
+
+from harness.dataset.load import Dataset
+from harness.formats.errors import InputError, suggest
+from harness.formats.workload import Workload
+from harness.leaderboard.evidence import failed
+from harness.leaderboard.ranking import relative_noise
+from harness.leaderboard.standings import Board, Row
+from harness.store.records import Measurement
+from harness.submission.resolve import resolve_solutions
+
+
+@dataclass(frozen=True)
+class Pair:
+    workload: Workload
+    a: Measurement | None
+    b: Measurement | None
+    speedup: float | None  # of b over a; None unless both passed and were timed
+    faster: Literal["a", "b", "tie"] | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    board: Board
+    a: Row
+    b: Row
+    pairs: list[Pair]
+
+    @property
+    def geomean(self) -> float | None:
+        speedups = [pair.speedup for pair in self.pairs if pair.speedup]
+        return geometric_mean(speedups) if speedups else None
+
+
+def compare(
+    first: str, second: str, boards: list[Board], dataset: Dataset, definitions: Sequence[str] = ()
+) -> list[Comparison]:
+    """One for each board on which both have current results."""
+    rows_a, rows_b = (_select(text, boards, dataset, definitions) for text in (first, second))
+    comparisons = [
+        Comparison(board, a, b, _pairs(board, a, b))
+        for board, a, b in zip(boards, rows_a, rows_b, strict=True)
+        if a and b and a.cells.keys() & b.cells.keys()
+    ]
+    if not comparisons:
+        cause = f"{first} and {second} have no current results in common on {dataset.label}"
+        raise InputError(cause, remedy="Evaluate both on the same workloads, hardware and timer.")
+    return comparisons
+
+
+def _select(text: str, boards: list[Board], dataset: Dataset, definitions: Sequence[str]) -> list[Row | None]:
+    """Each board's row for NAME, NAME@DIGEST, NAME~N or a SOLUTION argument."""
+    names = {row.name for board in boards for row in board.rows}
+    parts = None if text in names else re.fullmatch(r"(.+)(?:@([0-9a-f]{4,})|~(\d{1,9}))", text, re.DOTALL)
+    name, prefix, age = (parts[1], parts[2] or "", int(parts[3] or 0)) if parts else (text, "", 0)
+    if name in names:
+        matches = [
+            [r for r in board.rows if r.name == name and r.digest.startswith(prefix)] for board in boards
+        ]
+    else:
+        try:
+            solutions = resolve_solutions([text], dataset, definitions)
+        except InputError as error:
+            if error.cause != "no such solution":
+                raise
+            remedy = suggest(name, names, "`harness leaderboard` lists the solutions that have results.")
+            raise InputError(f'no stored solution or file is named "{text}"', remedy=remedy) from None
+        digests = {solution.digest for solution in solutions}
+        matches, age = [[row for row in board.rows if row.digest in digests] for board in boards], 0
+    chosen = [_version(rows, age) for rows in matches]
+    if not any(chosen):
+        versions = dict.fromkeys(row.label for board in boards for row in board.rows if row.name == name)
+        remedy = (
+            f"These have results: {', '.join(list(versions)[:10])}." if versions else "Evaluate it first."
+        )
+        raise InputError(f"{text} has no stored results on {dataset.label}", remedy=remedy)
+    return chosen
+
+
+def _version(rows: list[Row], age: int) -> Row | None:
+    """The version evaluated `age` before the last, under the contest's settings if it ever was."""
+    digests = list(dict.fromkeys(row.digest for row in sorted(rows, key=lambda row: -row.newest)))
+    if age >= len(digests):
+        return None
+    return min(
+        (row for row in rows if row.digest == digests[age]), key=lambda row: (bool(row.custom), -row.newest)
+    )
+
+
+def _pairs(board: Board, first: Row, second: Row) -> list[Pair]:
+    pairs = []
+    for position in sorted(first.cells.keys() | second.cells.keys()):
+        a, b = first.cells.get(position), second.cells.get(position)
+        pair = Pair(board.workloads[position], a, b, None, None)
+        if (
+            a
+            and b
+            and a.latency_ms
+            and b.latency_ms
+            and all(c.verdict == "pass" and not failed(c) for c in (a, b))
+        ):
+            noise_ms = a.latency_ms * relative_noise(a) + b.latency_ms * relative_noise(b)
+            gain_ms = a.latency_ms - b.latency_ms
+            faster: Literal["a", "b", "tie"] = (
+                "tie" if abs(gain_ms) <= noise_ms else "b" if gain_ms > 0 else "a"
+            )
+            pair = Pair(pair.workload, a, b, a.latency_ms / b.latency_ms, faster)
+        pairs.append(pair)
+    return pairs

@@ -1,0 +1,171 @@
+"""Which stored result counts for each solution and workload, as the dataset is now."""
+
+import contextlib
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable
+
+from harness.contest.rules import settings_for
+from harness.dataset.load import Dataset
+from harness.formats.definition import Definition
+from harness.formats.errors import InputError
+from harness.formats.settings import Settings
+from harness.formats.workload import SafetensorsInput, Workload
+from harness.leaderboard.standings import Bench, Row
+from harness.report.text import counted
+from harness.store.records import Context, Measurement, Snapshot, Subject
+
+# These decide a verdict or alter the inputs. Seeds and the number of timed calls do neither.
+_DECISIVE = ("atol", "rtol", "matched_ratio", "error_limit", "normalize_keys")
+
+
+def custom_settings(settings: Settings | None, contest: Settings) -> str:
+    """Empty where the contest's own were in force, or (in a trace) may be assumed."""
+    if settings is None:
+        return ""
+    changed = (name for name in _DECISIVE if getattr(settings, name) != getattr(contest, name))
+    return ", ".join(f"{name}={getattr(settings, name)}" for name in changed)
+
+
+def failed(cell: Measurement) -> bool:
+    """By either judge. What the official one says of an invalid workload is not held against a solution."""
+    return cell.verdict == "fail" or (cell.verdict == "pass" and cell.official not in ("PASSED", None))
+
+
+def gather(
+    definition: Definition, measurements: list[Measurement], snapshot: Snapshot, dataset: Dataset
+) -> dict[Bench, list[Row]]:
+    """One definition's rows, with their cells filled in and nothing scored yet."""
+    subjects = {number: snapshot.workloads[number] for number in {m.workload for m in measurements}}
+    positions = _positions(definition, subjects, dataset)
+    contest = settings_for(definition)
+    contexts = {number: snapshot.contexts[number] for number in {m.context for m in measurements}}
+    kinds = {n: (c.origin, c.hardware, custom_settings(c.settings, contest)) for n, c in contexts.items()}
+    strict = {n for n, context in contexts.items() if context.settings and context.settings.judge == "strict"}
+
+    versions = snapshot.solutions
+    groups: dict[tuple[str, str, tuple[str, str, str]], list[Measurement]] = defaultdict(list)
+    for m in measurements:
+        version = versions[m.solution]
+        groups[version.name, version.digest, kinds[m.context]].append(m)
+    timers: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for context in contexts.values():
+        if context.timer:
+            timers[context.origin, context.hardware].add(context.timer)
+
+    benches: dict[Bench, list[Row]] = defaultdict(list)
+    for (name, digest, (origin, hardware, custom)), group in groups.items():
+        if origin == "imported":
+            group.sort(key=lambda m: m.timestamp)
+        used = {m.context for m in group}
+        # A failure names no timer, and holds whichever timer is used on that hardware.
+        own: set[str | None] = {contexts[number].timer for number in used} - {None}
+        if origin == "imported" and any(m.latency_ms and not contexts[m.context].timer for m in group):
+            own.add(None)
+        for timer in own or _open_timers(timers[origin, hardware], origin):
+            mine = [m for m in group if contexts[m.context].timer == timer or not m.latency_ms]
+            last = mine[-1]
+            known = dataset.solutions.get(name) if origin == "imported" else None
+            row = Row(
+                name, digest, known.author if known else versions[last.solution].author, last.solution, custom
+            )
+            row.newest, row.was_baseline = last.id, any(contexts[n].role == "baseline" for n in used)
+            _fill(row, mine, positions, strict)
+            _keep_stale(row, mine, positions, subjects, dataset.workloads[definition.name])
+            _note_sources(row, contexts, dataset)
+            if row.cells or row.stale:
+                benches[Bench(origin, hardware, timer)].append(row)
+    return benches
+
+
+def _open_timers(timers: set[str], origin: str) -> Iterable[str | None]:
+    return timers if timers and origin == "measured" else [None]
+
+
+def _positions(definition: Definition, subjects: dict[int, Subject], dataset: Dataset) -> dict[int, int]:
+    """Stored workload -> its position in the dataset, for those that still mean the same."""
+    workloads = dataset.workloads[definition.name]
+    by_uuid = {workload.uuid: position for position, workload in enumerate(workloads)}
+    current = definition.digest
+    measured = {n: s for n, s in subjects.items() if s.definition_digest == current}
+    uuids = {subject.uuid for subject in measured.values()}
+    dataset.fetch(workload for workload in workloads if workload.uuid in uuids)
+    # Reading tensors is slow, so look at the workloads with no result only if some result has no workload.
+    wanted = [w for w in workloads if w.uuid in uuids or not uuids <= by_uuid.keys()]
+    digests = {workload.uuid: _digest(definition, workload, dataset) for workload in wanted}
+    renamed = {digest: uuid for uuid, digest in digests.items() if digest}
+    positions = {}
+    for number, subject in subjects.items():
+        uuid: str | None = subject.uuid
+        if number in measured:
+            uuid = uuid if uuid in by_uuid else renamed.get(subject.digest)
+            if uuid and digests[uuid] == subject.digest:
+                positions[number] = by_uuid[uuid]
+        elif not subject.definition_digest and uuid in by_uuid:  # a trace: all it has is the record
+            then, now = Workload.model_validate_json(subject.body), workloads[by_uuid[uuid]]
+            if _record(definition, then) == _record(definition, now):
+                positions[number] = by_uuid[uuid]
+    return positions
+
+
+def _digest(definition: Definition, workload: Workload, dataset: Dataset) -> str:
+    with contextlib.suppress(InputError):
+        return dataset.workload_digest(definition, workload)
+    return ""
+
+
+def _record(definition: Definition, workload: Workload) -> object:
+    inputs = [workload.input(name) for name in definition.inputs]
+    return definition.bind(workload.axes), [
+        (posixpath.normpath(source.path), source.tensor_key)
+        if isinstance(source, SafetensorsInput)
+        else source
+        for source in inputs
+    ]
+
+
+def _fill(row: Row, measurements: list[Measurement], positions: dict[int, int], strict: set[int]) -> None:
+    """The latest result counts, but never one that knows less: no error or lenient run undoes a verdict."""
+    weights: dict[int, int] = {}
+    once_failed: set[int] = set()
+    edge_cases: dict[str, bool] = {}
+    for m in measurements:
+        if m.edge_case is not None:
+            edge_cases[m.edge_case] = m.verdict == "fail"
+        elif (position := positions.get(m.workload)) is not None:
+            weight = 0 if m.verdict not in ("pass", "fail") else 2 if m.context in strict else 1
+            if weight >= weights.get(position, 0):
+                row.cells[position], weights[position] = m, weight
+            if m.verdict == "fail":
+                once_failed.add(position)
+    row.strict = 1 not in weights.values()
+    if recovered := sum(row.cells[position].verdict == "pass" for position in once_failed):
+        row.notes.append(f"failed {counted(recovered, 'workload')} in an earlier run")
+    if count := sum(edge_cases.values()):
+        row.notes.append(f"fails {counted(count, 'edge case')}, which no score counts")
+
+
+def _keep_stale(
+    row: Row,
+    measurements: list[Measurement],
+    positions: dict[int, int],
+    subjects: dict[int, Subject],
+    workloads: list[Workload],
+) -> None:
+    """Old results that nothing replaces. Those of removed workloads matter only if none is current."""
+    if len(row.cells) == len(workloads) > 0:
+        return
+    lacking = {workload.uuid for position, workload in enumerate(workloads) if position not in row.cells}
+    old = {
+        subjects[m.workload].uuid: m for m in measurements if m.workload not in positions and not m.edge_case
+    }
+    row.stale = [m for uuid, m in old.items() if uuid in lacking or not row.cells]
+
+
+def _note_sources(row: Row, contexts: dict[int, Context], dataset: Dataset) -> None:
+    if row.stale:
+        context = contexts[row.stale[-1].context]
+        place = f"{context.dataset}@{context.revision[:12]}" if context.revision else context.dataset
+        same = context.dataset in (dataset.spec, dataset.label) or context.origin == "imported"
+        reason = "the dataset has changed since" if same else f"taken on {place}"
+        row.notes.append(f"{counted(len(row.stale), 'stale result')}: {reason}")

@@ -1,0 +1,50 @@
+"""What a leaderboard still needs measured."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from harness.dataset.load import Dataset
+from harness.formats.job import Job
+from harness.formats.solution import Solution
+from harness.leaderboard.standings import Leaderboard
+from harness.runner.plan import Options, plan
+
+
+def missing_jobs(
+    leaderboard: Leaderboard,
+    dataset: Dataset,
+    solutions: Sequence[Solution],
+    baselines: Sequence[Solution],
+    hardware: str,
+) -> list[Job]:
+    """Jobs for the workloads on which a solution has no current result from this hardware.
+
+    A fault of the environment is tried again. The baseline runs beside whatever else runs.
+    """
+    done: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for board in leaderboard.boards:
+        for row in board.rows if board.bench[:2] == ("measured", hardware) else ():
+            if not row.custom:
+                done[row.name, row.digest].update(
+                    p for p, cell in row.cells.items() if cell.verdict != "error"
+                )
+
+    def lacking(solution: Solution) -> frozenset[int]:
+        return (
+            frozenset(range(len(dataset.workloads[solution.definition])))
+            - done[solution.name, solution.digest]
+        )
+
+    groups: dict[tuple[str, frozenset[int]], list[Solution]] = defaultdict(list)
+    for solution in {(s.name, s.digest): s for s in solutions if s not in baselines}.values():
+        groups[solution.definition, lacking(solution)].append(solution)
+    jobs = []
+    for (name, positions), group in groups.items():
+        pairs = [(dataset.definitions[name], dataset.workloads[name][p]) for p in sorted(positions)]
+        jobs += plan(dataset, pairs, group, Options(baselines=baselines))
+    for baseline in baselines:
+        name = baseline.definition
+        alone = lacking(baseline).difference(*(positions for owner, positions in groups if owner == name))
+        pairs = [(dataset.definitions[name], dataset.workloads[name][p]) for p in sorted(alone)]
+        jobs += plan(dataset, pairs, [], Options(baselines=[baseline]))
+    return jobs

@@ -1,0 +1,87 @@
+"""Official trace files, into the store and out of it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.formats.errors import InputError
+from harness.formats.files import missing_path, read_jsonl
+from harness.formats.trace import Trace
+from harness.formats.workload import Workload
+from harness.store.convert import trace_of
+from harness.store.results import Store
+
+
+@dataclass
+class Imported:
+    added: int = 0
+    known: int = 0
+    problems: list[InputError] = field(default_factory=list)
+
+
+def trace_files(path: Path) -> list[Path]:
+    """A file, or every .jsonl in a folder; of a dataset, only those under traces/."""
+    if not path.exists():
+        raise missing_path(path)
+    if not path.is_dir():
+        return [path]
+    is_dataset = (path / "traces").is_dir() or (path / "workloads").is_dir()
+    files = sorted((path / "traces" if is_dataset else path).rglob("*.jsonl"))
+    if not (files := [file for file in files if not file.name.startswith(".")]):
+        raise InputError("no trace files in this folder", path=path, remedy="Traces are .jsonl files.")
+    return files
+
+
+def import_traces(files: Sequence[Path], store: Store) -> Imported:
+    """Every good line goes in once, so mend the bad ones and import again."""
+    outcome = Imported()
+    for file in files:
+        try:
+            lines = list(read_jsonl(file, Trace))
+        except InputError as error:
+            outcome.problems.append(error)
+            continue
+        if not lines:
+            outcome.problems.append(
+                InputError("the file is empty", path=file, remedy="Name a file of results.")
+            )
+        with store.batch():
+            for line, trace in lines:
+                if isinstance(trace, InputError):
+                    outcome.problems.append(trace)
+                elif not (trace.solution and trace.evaluation):
+                    cause, remedy = (
+                        "a workload, not a result",
+                        'A result has a "solution" and an "evaluation".',
+                    )
+                    outcome.problems.append(InputError(cause, path=file, line=line, remedy=remedy))
+                elif store.add_trace(trace, str(file.absolute())):
+                    outcome.added += 1
+                else:
+                    outcome.known += 1
+    return outcome
+
+
+def export_traces(
+    store: Store, definitions: Sequence[str], solutions: Sequence[str], skipped: Counter[str]
+) -> Iterator[Trace]:
+    """Counts in `skipped`, by reason, the selected results that the official format cannot tell truly."""
+    snapshot = store.snapshot()
+    versions = [snapshot.solutions[m.solution] for m in snapshot.measurements]
+    latest = {(version.name, version.definition): version.digest for version in versions if version.digest}
+    for m, version in zip(snapshot.measurements, versions, strict=True):
+        if (definitions and version.definition not in definitions) or (
+            solutions and version.name not in solutions
+        ):
+            continue
+        if version.digest and version.digest != latest[version.name, version.definition]:
+            skipped["of an earlier version, which a trace could not tell from the last"] += 1
+        elif isinstance(record := store.details(m.id), Trace):
+            yield record
+        elif record.edge_case is not None or record.settings.normalize_keys:
+            skipped["on inputs other than the workload's"] += 1
+        elif trace := trace_of(record, Workload.model_validate_json(snapshot.workloads[m.workload].body)):
+            yield trace
+        else:
+            skipped["with no official status, or no time"] += 1

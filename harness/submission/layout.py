@@ -1,0 +1,100 @@
+"""Where each entry's files go in the repository."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from harness.formats.config import About, Build, Config, config_text
+from harness.formats.errors import InputError
+from harness.submission.entry import Entry
+from harness.submission.pack import CONFIG, PACKED, SOURCE_SUFFIXES, solution_json
+from harness.submission.repository import Repository
+
+
+@dataclass
+class Layout:
+    configs: dict[str, Entry] = field(default_factory=dict)  # by the config's path in the repository
+    changes: dict[str, bytes | None] = field(default_factory=dict)  # to commit; None deletes
+    written: dict[str, bytes | None] = field(default_factory=dict)  # those that the working tree lacks
+
+    def write(self, path: str, text: str | None) -> None:
+        self.changes[path] = self.written[path] = None if text is None else text.encode()
+
+
+def lay_out(entries: Sequence[Entry], repository: Repository, *, packed: bool) -> Layout:
+    """An entry that lies where the contest looks stays there. Any other is copied to DEFINITION/."""
+    layout = Layout()
+    for entry in entries:
+        config = _own_config(entry, repository.root)
+        if config:
+            _keep(entry, repository, layout)
+        layout.configs[config or _copy(entry, repository, layout)] = entry
+    others = [path for path in repository.tracked if is_config(path) and path not in layout.configs]
+    alone = len(entries) == 1 and not others
+    if packed and not alone:
+        cause = f"the contest reads nothing but {PACKED} when it is there, so it would hide other entries"
+        raise InputError(
+            cause, path=repository.root, remedy="Leave out --packed, or use a repository for each."
+        )
+    solution = entries[0].solution
+    if packed or (alone and not all(contest_packs(source.path) for source in solution.sources)):
+        layout.write(PACKED, solution_json(solution))
+    return layout
+
+
+def is_config(path: str) -> bool:
+    return PurePosixPath(path).name == CONFIG and path.count("/") <= 1
+
+
+def contest_packs(source: str) -> bool:
+    return "/" not in source and source.lower().endswith(SOURCE_SUFFIXES)
+
+
+def _own_config(entry: Entry, root: Path) -> str | None:
+    if entry.config is None:
+        return None
+    path = entry.config.path.parent.resolve() / entry.config.path.name
+    relative = path.relative_to(root).as_posix() if path.is_relative_to(root) else ""
+    return relative if is_config(relative) else None
+
+
+def _keep(entry: Entry, repository: Repository, layout: Layout) -> None:
+    assert entry.config and entry.source_folder
+    beside = entry.config.path.parent
+
+    def place(file: Path) -> str:
+        path = Path(os.path.normpath(beside.resolve() / os.path.relpath(file, beside)))
+        if path.resolve() != path or not path.is_relative_to(repository.root):
+            cause = "this is a link or lies outside the repository, so the tag would not hold it"
+            raise InputError(cause, path=file, remedy="Copy it in, or submit to a separate repository.")
+        return path.relative_to(repository.root).as_posix()
+
+    folder = PurePosixPath(place(entry.source_folder))
+    for path in [*map(place, entry.files), *_committed_sources(repository, folder)]:
+        file = repository.root / path
+        layout.changes[path] = file.read_bytes() if file.is_file() else None
+
+
+def _copy(entry: Entry, repository: Repository, layout: Layout) -> str:
+    solution, spec = entry.solution, entry.solution.spec
+    folder = re.sub(r"[^\w-]", "_", solution.definition, flags=re.ASCII)[:200]
+    about = About(license=entry.licence, **solution.model_dump(exclude={"spec", "sources"}))
+    config = Config(solution=about, build=Build(source_dir=spec.language, **spec.model_dump()))
+    for path in _committed_sources(repository, PurePosixPath(folder, "solution")):
+        layout.write(path, None)
+    layout.write(f"{folder}/{CONFIG}", config_text(config))
+    for source in solution.sources:
+        file = PurePosixPath(folder, "solution", spec.language, source.path)
+        if any(part.lower().rstrip(". ") == ".git" for part in file.parts):
+            raise InputError(
+                f'git cannot hold a source named "{source.path}"', path=entry.argument, remedy="Rename it."
+            )
+        layout.write(str(file), source.content)
+    return f"{folder}/{CONFIG}"
+
+
+def _committed_sources(repository: Repository, folder: PurePosixPath) -> list[str]:
+    sources = (path for path in repository.tracked if path.lower().endswith(SOURCE_SUFFIXES))
+    return [path for path in sources if PurePosixPath(path).is_relative_to(folder)]

@@ -1,0 +1,147 @@
+"""Read the future tag as the contest will, and find what is wrong with it."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from harness.contest.rules import TRACKS
+from harness.dataset.load import Dataset
+from harness.formats.errors import InputError
+from harness.formats.files import read_solution
+from harness.submission.entry import Entry
+from harness.submission.layout import Layout, is_config
+from harness.submission.pack import CONFIG, IN_SUBFOLDER, PACKED, find_configs, pack_config
+from harness.submission.repository import Repository
+from harness.submission.resolve import CONTEST_KERNELS, stale_packed_file
+from harness.submission.rules import Problem, check_entry
+
+_LANGUAGES = ("triton", "cuda", "python")
+
+
+@dataclass
+class Review:
+    artefacts: list[Entry] = field(
+        default_factory=list
+    )  # the entries being submitted, as the contest packs them
+    others: list[Entry] = field(default_factory=list)  # entries that the repository already holds
+    problems: list[Problem] = field(default_factory=list)
+
+
+def require_one_each(entries: Sequence[Entry]) -> None:
+    seen: dict[str, Entry] = {}
+    for entry in entries:
+        first = seen.setdefault(entry.solution.definition, entry)
+        if first is not entry:
+            cause = f"{first.argument} and {entry.argument} are both for {entry.solution.definition}"
+            raise InputError(
+                cause, remedy="A tag holds one entry for each definition. Name the one you mean."
+            )
+
+
+def review(layout: Layout, repository: Repository, dataset: Dataset) -> Review:
+    found = Review()
+    with tempfile.TemporaryDirectory() as scratch:
+        tag = Path(scratch)
+        _write_tree(layout, repository, tag)
+        _read_entries(tag, layout, found)
+        found.problems += _check_root(tag, layout, repository, found)
+        for entry in (*found.artefacts, *found.others):
+            found.problems += check_entry(entry, dataset.definitions.get(entry.solution.definition))
+        found.problems += _check_tracks(found)
+    for problem in found.problems:  # name the user's files, not their copies
+        error = problem.error
+        error.path = error.path and error.path.replace(scratch, str(repository.root))
+        error.cause = error.cause.replace(scratch, str(repository.root))
+    found.problems = list({str(problem.error): problem for problem in found.problems}.values())
+    return found
+
+
+def _write_tree(layout: Layout, repository: Repository, tag: Path) -> None:
+    """Only the files that the contest could read."""
+    read = (p for p in repository.tracked if p == PACKED or is_config(p) or "solution" in p.split("/")[:2])
+    files = {path: repository.committed(path) for path in read if path not in layout.changes}
+    for path, content in (files | layout.changes).items():
+        if content is not None:
+            (tag / path).parent.mkdir(parents=True, exist_ok=True)
+            (tag / path).write_bytes(content)
+
+
+def _read_entries(tag: Path, layout: Layout, found: Review) -> None:
+    if PACKED in layout.changes:
+        (entry,) = layout.configs.values()
+        found.artefacts.append(replace(entry, solution=read_solution(tag / PACKED)))
+        return
+    for path in find_configs(tag):
+        original = layout.configs.get(path.relative_to(tag).as_posix())
+        try:
+            entry = pack_config(path, subfolders=False)
+        except InputError as error:
+            found.problems.append(Problem("config", error))
+            continue
+        found.problems += _check_config(entry)
+        if original:
+            left_out = tuple(sorted(dict((*entry.left_out, *original.left_out)).items()))
+            found.artefacts.append(replace(original, solution=entry.solution, left_out=left_out))
+        else:
+            found.others.append(entry)
+
+
+def _check_config(entry: Entry) -> Iterator[Problem]:
+    """Where we are more lenient than the contest's packer."""
+    assert entry.config and entry.source_folder
+    file, build = entry.config, entry.config.config.build
+    if build.entry_point != entry.solution.spec.entry_point:
+        cause, remedy = (
+            "the contest needs FILE::FUNCTION",
+            f'Write entry_point = "{entry.solution.spec.entry_point}".',
+        )
+        yield Problem("config", file.error("build", "entry_point", cause, remedy))
+    if entry.source_folder != file.path.parent / "solution" / (build.source_dir or build.language):
+        cause = "the contest looks for sources only under solution/, beside the config"
+        yield Problem("config", file.error("build", "source_dir", cause, "Move the source folder there."))
+    if build.language not in _LANGUAGES:
+        cause = f'the contest\'s config takes {", ".join(_LANGUAGES)}, not "{build.language}"'
+        yield Problem("config", file.error("build", "language", cause, "Change it, or submit with --packed."))
+    if build.binding == "torch":
+        cause = "the starter kit's packer of March drops `binding`, and would build this for tvm-ffi"
+        yield Problem(
+            "binding", file.error("build", "binding", cause, "--packed keeps it for certain."), False
+        )
+    if skipped := [name for name, reason in entry.left_out if reason == IN_SUBFOLDER]:
+        cause = f"{IN_SUBFOLDER}, so this entry goes without {', '.join(skipped)}"
+        remedy = "Move what it needs to the top of the source folder, or submit it alone in a repository."
+        yield Problem("subfolder", InputError(cause, path=file.path, remedy=remedy), False)
+
+
+def _check_root(tag: Path, layout: Layout, repository: Repository, found: Review) -> Iterator[Problem]:
+    """In the tag, and in the working tree too: the next `git add -A` would bring those files in."""
+    for root in (tag, repository.root):
+        stale = stale_packed_file(root / PACKED, [*found.artefacts, *found.others])
+        if stale and PACKED not in layout.changes:
+            yield Problem("stale-packed-file", stale)
+        if (root / CONFIG).is_file() and any(path.parent != tag for path in find_configs(tag)):
+            cause = "a leftover root config beside other entries: the contest packs it as one more"
+            remedy = "Remove it (`git rm`, then commit), or move it and its solution/ into a subfolder."
+            yield Problem("root-config", InputError(cause, path=root / CONFIG, remedy=remedy))
+
+
+def _check_tracks(found: Review) -> Iterator[Problem]:
+    entered = [entry.solution.definition for entry in (*found.artefacts, *found.others)]
+    for entry in found.others:
+        if entered.count(name := entry.solution.definition) > 1:
+            remedy = "Remove this one (`git rm -r`, then commit), or update it and submit its folder."
+            cause = f"the tag would hold more than one entry for {name}"
+            yield Problem("two-entries", InputError(cause, path=entry.argument, remedy=remedy))
+    for name in dict.fromkeys(entered):
+        if name not in CONTEST_KERNELS:
+            cause = f"{name} is not one of the contest's definitions, so the contest will not score it"
+            yield Problem("not-in-contest", InputError(cause), False)
+    for track, kernels in TRACKS.items():
+        missing = [name for name in kernels if name not in entered]
+        if 0 < len(missing) < len(kernels):
+            cause = f"half a track: {track} also has {' and '.join(missing)}"
+            remedy = (
+                "Unless an earlier tag holds an entry for it, it scores 0, which halves the track's score."
+            )
+            yield Problem("half-track", InputError(cause, remedy=remedy), False)

@@ -1,0 +1,105 @@
+"""A first entry for any definition: correct as written, and ready to be made fast."""
+
+import keyword
+import os
+import re
+import textwrap
+import unicodedata
+from pathlib import Path
+
+from harness.formats.config import About, Build, Config, config_text
+from harness.formats.definition import Definition, TensorSpec
+from harness.formats.errors import InputError
+from harness.formats.solution import Language
+from harness.report.text import one_line
+from harness.submission.pack import CONFIG
+
+_KERNEL = '''\
+"""Your entry. It starts out as the reference: replace the body of `run` with your kernel.
+
+Import your other files relatively, as below. Once packed, they are a package with a name of its own.
+"""
+
+from . import reference
+
+{about}
+
+
+def run(
+{parameters}
+):
+    # Returns, in this order:
+{outputs}
+    # To be handed these as further arguments instead, set destination_passing_style = true in config.toml.
+{call}
+'''
+
+
+def starter_files(definition: Definition, *, name: str, author: str, language: Language) -> dict[str, str]:
+    config = Config(
+        solution=About(name=name, definition=definition.name, author=author),
+        build=Build(language=language, entry_point="kernel.py::run", destination_passing_style=False),
+    )
+    return {
+        CONFIG: config_text(config),
+        f"solution/{language}/kernel.py": _kernel(definition),
+        f"solution/{language}/reference.py": definition.reference.rstrip("\n") + "\n",
+    }
+
+
+def write_new(folder: Path, files: dict[str, str]) -> None:
+    """All the files, or none if any is there already."""
+    for name in files:
+        path = folder / name
+        obstacles = [path, *(parent for parent in path.parents if not parent.is_dir())]
+        if taken := next(filter(os.path.lexists, obstacles), None):
+            raise InputError(
+                "this exists already, so nothing was written", path=taken, remedy="Name another folder."
+            )
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with open(folder / name, "x", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+
+
+def _kernel(definition: Definition) -> str:
+    names: list[str] = []
+    for given in definition.inputs:
+        names.append(_identifier(given, taken=["reference", *names]))
+    width = max(map(len, names), default=0) + 1
+    axes = [
+        f"{name} = {'varies' if axis.value is None else axis.value}" for name, axis in definition.axes.items()
+    ]
+    about = [*_wrap(definition.name), *_wrap(definition.description or ""), "", "Axes:"]
+    about += [f"  {one_line(axis)}" for axis in axes]
+    about += [f"Given: {one_line(constraint)}" for constraint in definition.constraints]
+    parameters = zip(names, definition.inputs.values(), strict=True)
+    call = f"    return reference.run({', '.join(names)})"
+    if len(call) > 110:
+        call = "    return reference.run(\n" + "".join(f"        {name},\n" for name in names) + "    )"
+    return _KERNEL.format(
+        about="\n".join(f"# {line}".rstrip() for line in about),
+        parameters="\n".join(f"    {name + ',':<{width}}  # {_describe(spec)}" for name, spec in parameters),
+        outputs="\n".join(
+            f"    #   {one_line(name)}: {_describe(spec)}" for name, spec in definition.outputs.items()
+        ),
+        call=call,
+    )
+
+
+def _describe(spec: TensorSpec) -> str:
+    shape = "a Python number," if spec.shape is None else f"[{', '.join(spec.shape)}]"
+    return one_line(f"{shape} {spec.dtype}")
+
+
+def _wrap(text: str) -> list[str]:
+    return [one_line(line) for line in textwrap.wrap(text, 106)]
+
+
+def _identifier(name: str, taken: list[str]) -> str:
+    name = unicodedata.normalize("NFKC", name)  # as Python reads identifiers
+    if not name.isidentifier():
+        name = "_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+    while keyword.iskeyword(name) or name == "__debug__" or name in taken:
+        name += "_"
+    return name

@@ -1,0 +1,310 @@
+import json
+
+import pytest
+
+from entry_samples import (
+    DECODE,
+    KERNEL,
+    PREFILL,
+    config,
+    git,
+    harness,
+    leaderboard,
+    make_dataset,
+    make_entry,
+    make_solution,
+    write,
+)
+from harness.dataset.load import open_dataset
+from harness.formats.files import read_solution
+from harness.formats.result import Environment, Outcome, ReferenceReport
+from harness.submission.pack import find_configs, pack_config
+from harness.submission.resolve import resolve_solutions
+
+SOURCE = "double/solution/python/kernel.py"
+
+
+@pytest.fixture(autouse=True)
+def bare_git(monkeypatch, tmp_path):
+    """No identity, hooks or signing from whoever runs the tests."""
+    monkeypatch.setenv(
+        "GIT_CONFIG_GLOBAL",
+        str(write(tmp_path, {"gitconfig": "[user]\nuseConfigOnly = true\n"}) / "gitconfig"),
+    )
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    for name in ("AUTHOR_NAME", "AUTHOR_EMAIL", "COMMITTER_NAME", "COMMITTER_EMAIL"):
+        monkeypatch.delenv(f"GIT_{name}", raising=False)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return make_dataset(tmp_path / "data", names=("double", "twice"))
+
+
+@pytest.fixture
+def repo(tmp_path):
+    git(tmp_path, "init", "--bare", "--initial-branch=main", "remote.git")
+    git(tmp_path, "init", "--initial-branch=main", "repo")
+    git(tmp_path / "repo", "remote", "add", "origin", tmp_path / "remote.git")
+    return commit(write(tmp_path / "repo", {"README.md": "one\n", "notes.txt": "one\n"}))
+
+
+@pytest.fixture
+def entry(tmp_path):
+    return make_entry(tmp_path / "entry")
+
+
+@pytest.fixture
+def submit(data, repo):
+    return lambda *arguments, tag="v1": harness(
+        "submit", "--repo", repo, "--tag", tag, "--dataset", data, *arguments
+    )
+
+
+class Judge:
+    """Stands in for the worker processes, in tests that are about git."""
+
+    def __init__(self):
+        self.fields, self.jobs, self.meanwhile = {"verdict": "pass", "official": "PASSED"}, [], lambda: None
+
+    def __call__(self, jobs, devices):
+        self.meanwhile()
+        for job in jobs:
+            self.jobs.append(job)
+            reference = ReferenceReport(verdict="pass")
+            results = [
+                job.unjudged(s, reference, Environment()).model_copy(update=self.fields) for s in job.entrants
+            ]
+            yield job, Outcome(reference=reference, results=results)
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    monkeypatch.setattr("harness.cli.sweep.run_jobs", judge := Judge())
+    return judge
+
+
+def commit(repo):
+    git(repo, "add", "--all")
+    git(repo, "commit", "-m", "work")
+    return repo
+
+
+def state(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def tagged(repo, tag="v1"):
+    return git(repo, "ls-tree", "-r", "--name-only", tag).split("\n")
+
+
+def test_from_init_to_a_pushed_tag_that_evaluates(submit, data, tmp_path):
+    assert harness("init", "double", tmp_path / "e", "--dataset", data, "--name", "first").exit_code == 0
+    before = harness("evaluate", tmp_path / "e", "--dataset", data, "--json")
+    done = submit(tmp_path / "e", "--push")
+    assert (before.exit_code, done.exit_code) == (0, 0), before.output + done.output
+    assert "Not verified:\n  - speed" in done.stdout
+    git(tmp_path, "clone", "--branch", "v1", "remote.git", "clone")
+    after = harness("evaluate", tmp_path / "clone", "--dataset", data, "--json")
+    facts = [
+        [(r["verdict"], r["digests"]) for r in json.loads(run.stdout)["results"]] for run in (before, after)
+    ]
+    assert facts[0] == facts[1] and [verdict for verdict, _ in facts[1]] == ["pass", "pass"]
+    (row,) = leaderboard(data)["boards"][0]["rows"]
+    assert (row["solution"], row["rank"]) == ("first", 1)
+
+
+def test_a_kernel_that_needs_a_file_left_behind_stops_it(submit, repo, tmp_path):
+    kernel = "N = int(open(__file__.replace('kernel.py', 'n.txt')).read())\nrun = lambda x: x * N\n"
+    before = state(repo)
+    done = submit(make_entry(tmp_path / "e", {"kernel.py": kernel, "n.txt": "2"}), "--allow-unjudged")
+    assert (done.exit_code, state(repo), "n.txt" in done.stdout) == (1, before, True)
+
+
+def test_bundled_yields_both_contest_entries_as_they_were_evaluated(judge, tmp_path):
+    done = harness("submit", "bundled", "--repo", tmp_path / "new/repo", "--tag", "v1", "--fresh-process")
+    assert (done.exit_code, done.stderr) == (0, "")
+    git(tmp_path, "clone", "--branch", "v1", "new/repo", "clone")
+    packed = [pack_config(path, subfolders=False).solution for path in find_configs(tmp_path / "clone")]
+    assert packed == resolve_solutions(["bundled"], open_dataset("bundled"), [DECODE, PREFILL])
+    assert {job.solutions[0].digest for job in judge.jobs} == {solution.digest for solution in packed}
+    assert all(job.fresh_process for job in judge.jobs)
+    assert {job.settings.iterations for job in judge.jobs if job.definition.name == PREFILL} == {5}
+
+
+def test_half_a_track_is_a_warning_until_the_other_half_joins(judge, repo):
+    first = harness("submit", "bundled", "--definition", DECODE, "--repo", repo, "--tag", "v1")
+    second = harness("submit", "bundled", "--definition", PREFILL, "--repo", repo, "--tag", "v2")
+    assert (first.exit_code, f"half a track: gdn also has {PREFILL}" in first.stderr) == (0, True)
+    assert (second.exit_code, second.stderr, "but not evaluated" in second.stdout) == (0, "", True)
+
+
+def test_other_changes_stay_where_they_are(judge, submit, repo, entry, tmp_path):
+    write(repo, {"README.md": "staged\n", "new.txt": "staged\n"})
+    git(repo, "add", "README.md", "new.txt")
+    write(
+        repo, {"README.md": "unstaged\n", "notes.txt": "unstaged\n", "double/solution/python/draft.py": "x"}
+    )
+    write(repo, {".git/info/exclude": "*.toml\n"})
+    before = [
+        git(repo, *command) for command in (["status", "-uall", "--short"], ["diff"], ["diff", "--cached"])
+    ]
+    assert submit(entry).exit_code == 0
+    assert [
+        git(repo, *command) for command in (["status", "-uall", "--short"], ["diff"], ["diff", "--cached"])
+    ] == before
+    assert git(repo, "diff", "--name-only", "v1~", "v1").split() == ["double/config.toml", SOURCE]
+    assert git(tmp_path / "remote.git", "for-each-ref") == ""
+
+
+@pytest.mark.parametrize("kind", ["untracked", "modified", "staged only", "link"])
+def test_uncommitted_work_in_the_way_is_never_overwritten(judge, submit, repo, entry, tmp_path, kind):
+    if kind in ("modified", "staged only"):
+        assert submit(entry, tag="v0").exit_code == 0
+    if kind == "link":
+        (repo / "double").symlink_to(write(tmp_path / "elsewhere", {"config.toml": "precious"}))
+    else:
+        write(repo, {SOURCE: "precious"})
+    if kind == "staged only":
+        git(repo, "add", SOURCE)
+        write(repo, {SOURCE: KERNEL})
+    before = state(repo)
+    assert (submit(entry).exit_code, state(repo)) == (2, before)
+
+
+def test_a_second_version_replaces_the_first_and_a_repeat_makes_no_commit(judge, submit, repo, tmp_path):
+    assert submit(make_entry(tmp_path / "a", {"kernel.py": KERNEL, "old.py": "x = 1"})).exit_code == 0
+    for tag in ("v2", "v3"):
+        assert submit(make_entry(tmp_path / "b"), tag=tag).exit_code == 0
+    assert tagged(repo, "v2") == ["README.md", "double/config.toml", SOURCE, "notes.txt"]
+    assert (
+        git(repo, "rev-parse", "v2^{}") == git(repo, "rev-parse", "v3^{}") == git(repo, "rev-parse", "main")
+    )
+    assert git(repo, "status", "--short") == ""
+
+
+def test_a_starter_kit_repository_is_submitted_in_place(judge, submit, repo):
+    commit(make_entry(repo, {"kernel.py": KERNEL, "gone.py": "x = 1"}))
+    (repo / "solution/python/gone.py").unlink()
+    write(
+        repo,
+        {
+            "solution/python/kernel.py": KERNEL + "# faster\n",
+            "solution/python/new.py": "x = 1",
+            "notes.txt": "two",
+        },
+    )
+    judge.meanwhile = lambda: write(repo, {"solution/python/kernel.py": "edited during the evaluation"})
+    assert submit(repo).exit_code == 0
+    assert tagged(repo) == [
+        "README.md",
+        "config.toml",
+        "notes.txt",
+        "solution/python/kernel.py",
+        "solution/python/new.py",
+    ]
+    assert git(repo, "show", "v1:solution/python/kernel.py").endswith("# faster")
+    assert git(repo, "diff", "--name-only", "v1").split() == ["notes.txt", "solution/python/kernel.py"]
+
+
+def test_subfolders_travel_in_a_packed_file_or_stop_it(judge, submit, repo, tmp_path):
+    nested = make_entry(
+        tmp_path / "n", {"kernel.py": f"from .lib import util\n{KERNEL}", "lib/util.py": "x = 1"}
+    )
+    both = submit(nested, make_entry(tmp_path / "t", definition="twice"))
+    assert (both.exit_code, "kernel.py:1: lib is imported but not packed" in both.stderr) == (1, True)
+    assert submit(nested).exit_code == 0
+    assert (
+        read_solution(repo / "packed_solution.json")
+        == judge.jobs[0].solutions[0]
+        == pack_config(nested / "config.toml").solution
+    )
+    assert "hides 2 entries" in submit(tmp_path / "t", tag="v2").stderr
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ({"packed_solution.json": make_solution("old").model_dump_json()}, "is stale"),
+        ({"config.toml": config("twice"), "solution/python/kernel.py": KERNEL}, "leftover root config"),
+        (
+            {"v0/config.toml": config(), "v0/solution/python/kernel.py": KERNEL},
+            "more than one entry for double",
+        ),
+        (
+            {"t/config.toml": config("twice", entry_point="run"), "t/solution/python/k.py": KERNEL},
+            '"k.py::run"',
+        ),
+        ({"t/config.toml": config("twice"), "t/solution/python/kernel.py": "import vllm"}, "forbidden"),
+        ({"t/config.toml": "["}, "not valid TOML"),
+    ],
+)
+def test_what_the_repository_already_holds_is_checked_too(judge, submit, repo, entry, files, said):
+    before = state(commit(write(repo, files)))
+    done = submit(entry)
+    assert (done.exit_code, state(repo), judge.jobs) == (1, before, [])
+    assert said in done.stderr and f"error: {repo}/" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("verdict", "official", "status", "status_if_allowed"),
+    [
+        ("fail", "PASSED", 1, 1),
+        ("pass", "INCORRECT_NUMERICAL", 1, 1),
+        ("error", None, 3, 0),
+        ("invalid", None, 3, 0),
+    ],
+)
+def test_only_passes_are_tagged(judge, submit, repo, entry, verdict, official, status, status_if_allowed):
+    judge.fields, before = {"verdict": verdict, "official": official}, state(repo)
+    assert (submit(entry).exit_code, state(repo)) == (status, before)
+    done = submit(entry, "--allow-unjudged")
+    assert (done.exit_code, "workloads, which could" in done.stdout) == (
+        status_if_allowed,
+        not status_if_allowed,
+    )
+
+
+def test_a_dry_run_evaluates_and_touches_nothing(judge, submit, repo, entry, tmp_path):
+    before = state(repo), state(tmp_path / "remote.git")
+    assert submit(entry, "--dry-run", "--push").exit_code == 0
+    assert (state(repo), state(tmp_path / "remote.git"), len(judge.jobs)) == (*before, 2)
+
+
+def test_no_tag_is_moved_here_or_on_the_remote(judge, submit, repo, entry):
+    git(repo, "tag", "v1")
+    git(repo, "push", "origin", "main:refs/tags/v2")
+    before = state(repo)
+    for tag, said in [
+        ("v1", "exists"),
+        ("v1/a", "exists"),
+        ("v2", "exists on origin"),
+        ("--force", "cannot be"),
+        ("a b", "cannot be"),
+    ]:
+        done = submit(entry, "--push", tag=tag)
+        assert (done.exit_code, said in done.stderr, state(repo), judge.jobs) == (2, True, before, [])
+
+
+def test_a_refused_push_keeps_the_tag_and_says_how_to_go_on(judge, submit, repo, entry, tmp_path):
+    git(commit(write(repo, {"theirs.txt": "x"})), "push", "origin", "main")
+    git(repo, "update-ref", "HEAD", "HEAD~")
+    done = submit(entry, "--push")
+    assert (done.exit_code, "git push origin v1" in done.stderr) == (2, True)
+    assert (git(repo, "tag"), git(tmp_path / "remote.git", "tag")) == ("v1", "")
+
+
+def test_a_commit_made_during_the_evaluation_is_kept(judge, submit, repo, entry):
+    judge.meanwhile = lambda: commit(write(repo, {"late.txt": "x"}))
+    assert (submit(entry).exit_code, git(repo, "tag"), "late.txt" in tagged(repo, "HEAD")) == (2, "", True)
+
+
+def test_places_that_cannot_take_a_submission_are_refused(judge, data, repo, entry, tmp_path):
+    commit(write(repo, {"docs/a.md": "x"}))
+    for place, said in [
+        (tmp_path / "remote.git", "bare"),
+        (repo / "docs", "inside a repository"),
+        (repo / "notes.txt", "a file"),
+    ]:
+        done = harness("submit", entry, "--repo", place, "--tag", "v1", "--dataset", data)
+        assert (done.exit_code, said in done.stderr) == (2, True)
