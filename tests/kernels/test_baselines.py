@@ -1,0 +1,39 @@
+"""The FlashInfer and FLA wrappers compute the definitions, afresh on every call."""
+
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+import gdn_oracle as oracle
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=["flashinfer", "fla"])
+def peer(request, monkeypatch):
+    pytest.importorskip(request.param)
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "solution/baselines")
+    return request.param
+
+
+def test_decode(peer):
+    x = oracle.make_inputs((4, 1), 4)
+    expected, states = oracle.decode(**vars(x), scale=0.1)
+    output, state = import_module(f"wrappers.{peer}_decode").run(*vars(x).values(), 0.1)
+    assert oracle.relative_error(output, expected) < 3e-3
+    assert oracle.relative_error(state, states[:, 0]) < 1e-5
+
+
+@pytest.mark.parametrize("lengths", [[70], [100, 1, 200]])
+def test_prefill_follows_new_values_in_the_same_buffers(peer, lengths):
+    x = oracle.make_prefill_inputs(lengths)
+    outputs = (torch.empty_like(x.v), torch.empty_like(x.state)) if peer == "flashinfer" else ()
+    for _ in range(2):
+        results = import_module(f"wrappers.{peer}_prefill").run(*vars(x).values(), 0.1, *outputs) or outputs
+        for actual, expected in zip(results, oracle.prefill(**vars(x), scale=0.1), strict=True):
+            assert oracle.relative_error(actual, expected) < 0.01
+        x.v.normal_()
+        x.a.normal_()
+        x.cu_seqlens[1:-1] += 80
