@@ -7,7 +7,11 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
+    "GatedDeltaNet": "layer",
+    "LayerCache": "layer",
     "chunk_gated_delta_rule": "prefill_api",
+    "gated_delta_rule_decode_pretranspose": "decode",
+    "gated_delta_rule_mtp": "decode",
 }
 
 __all__ = sorted(_HOMES)

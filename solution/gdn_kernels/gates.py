@@ -10,8 +10,11 @@ def log_decay(a, A_log, dt_bias):
     """-exp(A_log) * softplus(a + dt_bias): the log of the factor that the state keeps per token."""
     x = a.to(tl.float32) + dt_bias.to(tl.float32)
     small = tl.exp(-tl.abs(x))
-    # 1 + small rounds away the slow decays, so those take the series of log1p.
-    log1p = tl.where(small < 0.01, small * (1.0 - small * (0.5 - small * (1.0 / 3.0))), tl.log(1.0 + small))
+    # log(1 + small) = 2 atanh(z) with z <= 1/3. The series is exact to fp32, keeps the slow decays that
+    # 1 + small would round away, and is a shorter chain than a logarithm.
+    z = small / (2.0 + small)
+    w = z * z
+    log1p = z * (2.0 + w * (2 / 3 + w * (2 / 5 + w * (2 / 7 + w * (2 / 9 + w * (2 / 11 + w * (2 / 13)))))))
     return -tl.exp(A_log.to(tl.float32)) * (tl.maximum(x, 0.0) + log1p)
 
 

@@ -1,0 +1,127 @@
+"""The layer's causal convolution, fused with its SiLU and the q/k norm."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .recurrent import find_slot, strides_of
+
+
+@triton.jit
+def _find_sequence(cu_seqlens, STRIDE: tl.constexpr, count, tile, BLOCK: tl.constexpr):
+    """Sequence i owns the tiles from cu_seqlens[i] // BLOCK + i on, which always leaves it enough."""
+    low = tl.full((), 0, tl.int64)
+    high = low + count
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(cu_seqlens + middle * STRIDE) // BLOCK + middle <= tile
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return low
+
+
+@triton.jit
+def _load_inputs(x, X: tl.constexpr, history, HISTORY: tl.constexpr, at, wanted, known, KEPT: tl.constexpr):
+    """Rows `at` of a sequence, where rows -KEPT to -1 are its history."""
+    new = tl.load(x + at * X, mask=wanted & (at >= 0), other=0.0)
+    old = tl.load(history + (at + KEPT) * HISTORY, mask=wanted & known & (at < 0), other=0.0)
+    return tl.where(at >= 0, new, old)
+
+
+@triton.jit(do_not_specialize=["total", "sequences", "tokens", "slot_count"])
+def convolve_heads(
+    x,                          # [total, >= C], channels adjacent
+    out,                        # [total, C]
+    weight,                     # [WIDTH, C]
+    history,                    # [slot_count, WIDTH - 1, C]: the latest inputs, oldest first
+    snapshots,                  # [>= sequences, >= tokens, WIDTH - 1, C] or None
+    cu_seqlens,                 # [sequences + 1]; None: every sequence has `tokens` tokens
+    read_slots, write_slots,    # [sequences]
+    total, sequences, tokens, slot_count,
+    X: tl.constexpr, WEIGHT: tl.constexpr, HISTORY: tl.constexpr, SNAPSHOT: tl.constexpr,   # strides
+    TABLES: tl.constexpr, C: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
+    NORMALISED_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEPT_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """out[t] = silu(sum over j of weight[j] * x[t - (WIDTH - 1) + j]), for BLOCK tokens of one head.
+
+    The first NORMALISED_HEADS heads, q and k, are then scaled to unit length. A read slot outside the pool
+    means an empty history in a packed batch, and padding, which writes nothing, in a rectangular one.
+    """
+    KEPT: tl.constexpr = WIDTH - 1
+    tile, head = tl.program_id(0).to(tl.int64) // (C // D), tl.program_id(0) % (C // D)
+    if cu_seqlens is None:
+        sequence = tile // tl.cdiv(tokens, BLOCK)
+        start, length = sequence * tokens, tokens
+        first = tile % tl.cdiv(tokens, BLOCK) * BLOCK
+    else:
+        sequence = _find_sequence(cu_seqlens, TABLES[0], sequences, tile, BLOCK)
+        start = tl.maximum(tl.load(cu_seqlens + sequence * TABLES[0]).to(tl.int64), 0)
+        length = tl.maximum(tl.minimum(tl.load(cu_seqlens + (sequence + 1) * TABLES[0]), total) - start, 0)
+        first = (tile - start // BLOCK - sequence) * BLOCK
+    read, known = find_slot(read_slots, sequence * TABLES[1], slot_count, sequence)
+    write, keep = find_slot(write_slots, sequence * TABLES[2], slot_count, read)
+    if cu_seqlens is None:
+        keep &= known
+
+    channels = (head * D + tl.arange(0, D))[None, :].to(tl.int64)
+    x += start * X + channels
+    history += channels * HISTORY[2]
+    past = history + read * HISTORY[0]
+    t = (first + tl.arange(0, BLOCK))[:, None]
+    inside = (t >= 0) & (t < length)
+    # Loaded in the tile's shape, the weights need no trip through shared memory.
+    weight += tl.broadcast_to(channels * WEIGHT[1], (BLOCK, D))
+    mixed = tl.zeros((BLOCK, D), tl.float32)
+    for j in tl.static_range(WIDTH):
+        tap = _load_inputs(x, X, past, HISTORY[1], t - KEPT + j, inside, known, KEPT)
+        mixed += tap.to(tl.float32) * tl.load(weight + j * WEIGHT[0]).to(tl.float32)
+        if snapshots is not None and j > 0:
+            place = sequence * SNAPSHOT[0] + t * SNAPSHOT[1] + (j - 1) * SNAPSHOT[2] + channels * SNAPSHOT[3]
+            tl.store(snapshots + place, tap, mask=inside & known)
+    mixed *= tl.sigmoid(mixed)
+    if head < NORMALISED_HEADS:
+        mixed *= tl.rsqrt(tl.sum(mixed * mixed, 1, keep_dims=True) + 1e-6)
+    tl.store(out + (start + t) * C + channels, mixed, mask=inside)
+
+    # BLOCK covers the history, so only a sequence's first tile reads it. That tile also replaces it.
+    if first == 0:
+        rows = tl.arange(0, KEPT_BLOCK)[:, None].to(tl.int64)
+        latest = _load_inputs(x, X, past, HISTORY[1], length - KEPT + rows, rows < KEPT, known, KEPT)
+        tl.debug_barrier()
+        tl.store(history + write * HISTORY[0] + rows * HISTORY[1], latest, mask=(rows < KEPT) & keep)
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    history: Tensor,
+    snapshots: Tensor | None,
+    cu_seqlens: Tensor | None,
+    read_slots: Tensor,
+    write_slots: Tensor,
+    head_size: int,
+    normalised_heads: int,
+) -> Tensor:
+    """Convolve the first C columns of x [total, >= C], and move each sequence's history on."""
+    total, sequences, (width, channels) = len(x), len(read_slots), weight.shape
+    out = x.new_empty(total, channels)
+    if sequences == 0:
+        return out
+    tokens = total // sequences
+    kept_block = triton.next_power_of_2(width - 1)
+    if cu_seqlens is None:
+        block = max(kept_block, min(16, triton.next_power_of_2(tokens)))
+        tiles = sequences * triton.cdiv(tokens, block)
+    else:
+        block = max(kept_block, 16)
+        tiles = total // block + sequences
+    with torch.cuda.device_of(x):
+        convolve_heads[(tiles * (channels // head_size),)](
+            x, out, weight, history, snapshots, cu_seqlens, read_slots, write_slots,
+            total, sequences, tokens, len(history),
+            x.stride(0), weight.stride(), history.stride(), strides_of(snapshots, 4),
+            strides_of(cu_seqlens, 1) + read_slots.stride() + write_slots.stride(),
+            channels, head_size, width, normalised_heads, block, kept_block,
+            num_warps=min(4, max(1, block * head_size // 256)),
+        )  # fmt: skip
+    return out

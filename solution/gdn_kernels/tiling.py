@@ -1,0 +1,39 @@
+"""How the recurrent kernel cuts a state among programs. Any choice is right; these are fast on an H100."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Tiling(NamedTuple):
+    rows: int  # of one head's state, per program
+    width: int  # adjacent columns that one row of lanes covers at a time
+    warps: int
+    # Left alone, ptxas saves registers by delaying loads. Usually that costs a second trip to memory.
+    registers: int | None = None
+    # These two shorten the chain of dependent instructions, which is all that a small batch waits for.
+    early_output: bool = False  # from the old state, beside S @ k, at the price of a third dot product
+    narrow_offsets: bool = False  # 32-bit, where every tensor is small enough
+
+
+# One token on an fp32 state, by the most heads in the whole batch.
+ONE_TOKEN = (
+    (64, Tiling(8, 64, 2, 128, True, True)),
+    (128, Tiling(16, 64, 4)),
+    (256, Tiling(32, 64, 4, 128)),
+)
+ONE_TOKEN_LARGE = Tiling(32, 64, 4, 128)
+
+
+def choose_tiling(v: Tensor, key_size: int, state_bytes: int, snapshots: bool) -> Tiling:
+    """`state_bytes` is the size of one element. Updates are in place, so no two threads may share one."""
+    batch, tokens, value_heads, value_size = v.shape
+    if not v.is_cuda:
+        return Tiling(value_size, min(32, key_size), 1)  # The interpreter's cost is per program.
+    if key_size != 128 or value_size < 32:
+        return Tiling(16 if key_size < 128 else 8, min(64, key_size), 1)
+    if state_bytes == 2:
+        return Tiling(32, 128, 4, 168) if tokens == 1 else Tiling(32, 64, 4)
+    if tokens > 1:
+        return Tiling(16, 32, 4) if snapshots else Tiling(32, 32, 2)
+    return next((tiling for most, tiling in ONE_TOKEN if batch * value_heads <= most), ONE_TOKEN_LARGE)
