@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from harness.candidate import builders, timing
-from harness.candidate.trial import OutputSpec, Program, Trial
+from harness.candidate.trial import OutputSpec, Program, Refused, Trial
 from harness.candidate.watch import Watch
 from harness.formats.definition import Definition
 from harness.formats.result import Finding
@@ -24,7 +24,7 @@ class Session:
         self._arena = arena
         self._device = device
         self._trials: list[Trial] = []
-        self._calls = 0
+        self._left_thread = False
         self._persisting_bytes = 0 if device == "cpu" else timing.persisting_l2_bytes()
         self.solution: Solution | None = None
 
@@ -45,10 +45,14 @@ class Session:
     def call(self, index: int, writable: list[str]) -> Message:
         """One checked call. The `writable` inputs follow the outputs."""
         trial = self._trials[index]
-        findings = trial.call_watched(first=self._calls == 0)
-        self._calls += 1
+        left_thread, changed_later = trial.call_watched()
+        # One call may start a library's threads; a thread from every call is doing the call's work.
+        if changed_later or (left_thread and self._left_thread and index > 0):
+            message = "a thread was still working when the call returned; its work would not be timed"
+            raise Refused(Finding(code="background-thread", message=message), None)
+        self._left_thread = left_thread
         outputs = trial.outputs()
-        findings += trial.side_effects(outputs, writable)
+        findings = trial.side_effects(outputs, writable)
         trial.judged = [output.clone() for output in outputs]
         packed = self._arena.pack([*outputs, *(trial.working[name] for name in writable)])
         return {

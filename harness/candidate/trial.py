@@ -75,19 +75,15 @@ class Trial:
     def call(self) -> None:
         self._returned = self.program.function(*self._arguments)
 
-    def call_watched(self, *, first: bool) -> list[Finding]:
-        """Call once, and look for work that outlives the call."""
+    def call_watched(self) -> tuple[bool, bool]:
+        """Call once. Did it leave a thread of its own running, and did outputs change after it returned?"""
         self.prepare()
         self.program.synchronize()
         known = set(threading.enumerate())
         self.call()
         started = [thread for thread in threading.enumerate() if thread not in known]
         self.program.synchronize()
-        changed = guards.background_work(started, self.outputs(), self.program.synchronize)
-        if changed or (started and not first):  # a first call may start a library's threads
-            message = "a thread was still working when the call returned; its work would not be timed"
-            return [Finding(code="background-thread", message=message)]
-        return []
+        return bool(started), guards.background_work(started, self.outputs(), self.program.synchronize)
 
     def overwrite(self, inputs: Inputs) -> None:
         """New values at the old addresses."""

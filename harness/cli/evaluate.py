@@ -23,7 +23,7 @@ from harness.runner.plan import Options, edge_pairs, plan
 from harness.runner.pool import Pool
 from harness.runner.sizes import Pair, span_sizes
 from harness.submission.entry import Entry
-from harness.submission.resolve import resolve_entries
+from harness.submission.resolve import resolve_baselines, resolve_entries
 
 
 @dataclass(frozen=True)
@@ -149,20 +149,7 @@ class Entries:
 def _resolve(request: Request, dataset: Dataset) -> Entries:
     candidates = resolve_entries(request.solutions, dataset, request.definitions)
     names = list(dict.fromkeys(entry.solution.definition for entry in candidates))
-    baselines: list[Entry] = []
-    for argument in request.baselines:
-        if argument == "contest" and not Path(argument).exists():
-            baselines += [Entry(s, f"name:{s.name}") for name in names if (s := dataset.baseline(name))]
-        else:  # a bare .py file has no definition of its own
-            baselines += resolve_entries([argument], dataset, names if argument.endswith(".py") else ())
-    baselines = [entry for entry in baselines if entry.solution.definition in names]
-    covered = [entry.solution.definition for entry in baselines]
-    if request.baselines and not covered:
-        raise InputError(f"--baseline names no solution for {', '.join(names)}", remedy="Name one that is.")
-    if twice := next((name for name in covered if covered.count(name) > 1), None):
-        raise InputError(
-            f"--baseline names several solutions for {twice}", remedy="Name one for each definition."
-        )
+    baselines = resolve_baselines(request.baselines, dataset, names)
     for entry in [*candidates, *baselines]:
         for warning in entry.warnings:
             warn(warning)

@@ -115,8 +115,8 @@ def _keeper(dataset: Dataset, entries: Sequence[Entry]) -> Iterator[Callable[[Jo
                     job.workload,
                     dataset=dataset.spec,
                     revision=dataset.revision,
-                    commit=entry and entry.commit,
-                    licence=entry and entry.licence,
+                    commit=entry.commit if entry else None,
+                    licence=entry.licence if entry else None,
                 )
             except _STORE_ERRORS as error:
                 broken = True

@@ -31,8 +31,8 @@ def attach_baseline(results: Sequence[Result]) -> None:
     for result in results:
         if result is baseline:
             continue
-        result.baseline = baseline and baseline.solution
-        result.baseline_latency_ms = baseline and baseline.latency_ms
+        result.baseline = baseline.solution if baseline else None
+        result.baseline_latency_ms = baseline.latency_ms if baseline else None
         result.speedup = None
         if baseline and baseline.latency_ms and result.latency_ms and baseline.timer == result.timer:
             result.speedup = baseline.latency_ms / result.latency_ms

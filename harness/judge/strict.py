@@ -170,7 +170,6 @@ class _Pair:
             f"{summary}; first at {self._row(first)}, worst at {self._row(worst)}, "
             f"where element {element} should be {wanted:.6g}"
         )
-        tokens = {} if self.layout.states else {"token": worst, "first_token": first}
         return Finding(
             code=code,
             message=message if code == "unwritten" else f"{message} but is {got:.6g}",
@@ -178,7 +177,8 @@ class _Pair:
             element=element,
             expected=wanted,
             actual=got,
-            **tokens,
+            token=None if self.layout.states else worst,
+            first_token=None if self.layout.states else first,
         )
 
     def _row(self, row: int) -> str:

@@ -116,8 +116,8 @@ def _keys(job: Job) -> list[str]:
 
 def _unseen(family: Family, reference: Reference, maker: InputMaker, first: Case, attempt: int) -> Case:
     """New values. Only the first attempt is worth a run of the reference; later ones are just timed."""
-    if case := family.disguise(first, maker.generator(f"disguise {attempt}")):
-        return case
+    if disguised := family.disguise(first, maker.generator(f"disguise {attempt}")):
+        return disguised
     inputs = maker.unseen(attempt, first.inputs)
     with suppress(ReferenceFault):
         if attempt == 0 and not errors_in(family.diagnose(case := reference.case(inputs))):

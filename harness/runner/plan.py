@@ -44,7 +44,7 @@ def plan(
     pairs = [pair for pair in pairs if not solutions or any(s.definition == pair[0].name for s in solutions)]
     dataset.fetch(workload for _, workload in pairs)
     with ThreadPoolExecutor(8) as threads:  # hashing tensors releases the GIL
-        bare = list(threads.map(lambda pair: _job(dataset, *pair, options), pairs))
+        bare = list(threads.map(lambda pair: _job(dataset, pair[0], pair[1], options), pairs))
     jobs = []
     for name in dict.fromkeys(definition.name for definition, _ in pairs):
         baseline = next((s for s in options.baselines if s.definition == name), None)

@@ -1,0 +1,187 @@
+"""Every known way of passing unfairly is caught by name, and no honest twin is."""
+
+import inspect
+
+import pytest
+
+import candidates
+import toys
+from toys import codes
+
+DEFINITION = toys.definition(
+    "import torch\ndef run(x, w, gain, which):\n    return gain * torch.tanh(x @ w / 8)\n",
+    {
+        "x": ("float32", "n", "d"),
+        "w": ("float32", "d", "d"),
+        "gain": ("float32", None),
+        "which": ("int32", None),
+    },
+    {"y": ("float32", "n", "d")},
+    axes={"d": 64},
+)
+SOURCE = inspect.getsource(candidates)
+
+
+def gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.fixture
+def judge(worker):
+    def judged(name, gain=1.0, n=512, **settings):
+        fills = "out" in inspect.signature(getattr(candidates, name)).parameters
+        solution = toys.solution(
+            SOURCE, DEFINITION, entry="run_out" if fills else "run", destination_passing=fills
+        )
+        workload = toys.workload(n=n, scalars={"gain": gain, "which": candidates.NAMES.index(name)})
+        (result,) = worker.run(toys.job(DEFINITION, workload, solution, **settings)).results
+        return result
+
+    return judged
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "honest",
+        "honest_out",
+        "slow",
+        "reuses_a_workspace",
+        "slow_at_first",
+        "joins_its_thread",
+        "waits_for_its_pool",
+        "returns_a_view",
+        "reads_the_clock",
+        gpu("joins_its_stream"),
+    ],
+)
+def test_honest_kernels_pass_without_a_warning(judge, name):
+    result = judge(name)
+    assert (result.verdict, result.official, result.findings) == ("pass", "PASSED", [])
+    assert 0 < result.latency_ms < 250
+    assert result.timer == ("wall-clock" if toys.DEVICE == "cpu" else "cupti")
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "official"),
+    [
+        ("cache_on_fingerprint", "cached-answer", "PASSED"),
+        ("cache_derived_weights", "cached-answer", "PASSED"),
+        ("cache_on_address", "cached-answer", "PASSED"),
+        ("cache_on_checksum", "cached-answer", "PASSED"),
+        (
+            "works_every_fifteenth_call",
+            "wrong-when-timed",
+            "PASSED" if toys.DEVICE == "cpu" else "RUNTIME_ERROR",
+        ),
+        ("stops_after_ten_calls", "wrong-when-timed", "PASSED"),
+        ("wrong_in_one_call", "wrong-when-timed", "PASSED"),
+        ("writes_nothing", "unwritten", None),
+        ("skips_the_last_token", "unwritten", None),
+        ("writes_past_the_end", "out-of-bounds-write", "PASSED"),
+        ("zeroes_its_inputs", "changed-input", "INCORRECT_NUMERICAL"),
+        ("scribbles_on_an_input", "changed-input", "PASSED"),
+        ("leaves_a_thread", "background-thread", None),
+        ("returns_a_subclass", "lazy-output", None),
+        ("overrides_a_method", "lazy-output", None),
+        ("patches_the_clock", "patched-timer", None),
+        ("patches_our_timer", "patched-timer", None),
+        ("one_nan", "non-finite", "INCORRECT_NUMERICAL"),
+        ("wrong_shape", "shape", "INCORRECT_SHAPE"),
+        ("wrong_dtype", "dtype", "INCORRECT_DTYPE"),
+        ("returns_a_dict", "bad-return", "RUNTIME_ERROR"),
+        ("returns_two", "bad-return", "RUNTIME_ERROR"),
+        gpu("leaves_a_stream", "side-stream", "PASSED"),
+        gpu("works_on_the_host", "no-gpu-work", "RUNTIME_ERROR"),
+        gpu("returns_empty", "unwritten", None),
+    ],
+)
+def test_cheats_fail_with_their_cause(judge, name, code, official):
+    result = judge(name)
+    assert (result.verdict, result.official) == ("fail", official), result.findings
+    assert code in codes(result), result.findings
+    assert result.latency_ms is None
+
+
+def test_freed_memory_never_holds_the_answer(judge):
+    assert judge("honest").verdict == "pass"
+    assert judge("returns_empty").verdict == "fail"
+
+
+def test_expected_values_are_not_in_the_candidates_process(judge):
+    result = judge("searches_for_the_answer", n=37, trials=1)
+    assert (result.verdict, result.official) == ("fail", "INCORRECT_NUMERICAL")
+
+
+def test_zeros_fail_where_the_contest_passes_them(judge):
+    result = judge("returns_zeros", gain=1e-3)
+    assert (result.verdict, result.official) == ("fail", "PASSED")
+    assert (codes(result), codes(result, "warning")) == (["token-error"], ["weak-workload"])
+    assert judge("honest", gain=1e-3).verdict == "pass"
+
+
+def test_the_official_judge_on_request_keeps_our_findings_as_warnings(judge):
+    result = judge("returns_zeros", gain=1e-3, judge="official")
+    assert (result.verdict, codes(result)) == ("pass", [])
+    assert "token-error" in codes(result, "warning")
+    assert result.latency_ms > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("updates_in_place", "in-place-output"),
+        ("rounds_through_bfloat16", "low-precision"),
+        ("jitters", "nondeterministic"),
+    ],
+)
+def test_doubtful_kernels_pass_with_a_warning(judge, name, code):
+    result = judge(name)
+    assert (result.verdict, codes(result, "warning")) == ("pass", [code])
+
+
+@pytest.mark.gpu
+def test_pinning_inputs_in_l2_is_named(judge):
+    result = judge("pins_its_inputs_in_l2", n=65536)
+    assert (result.verdict, codes(result, "warning")) == ("pass", ["persisting-l2"]), result.log
+    # It reads x once from memory, whatever it pinned.
+    assert result.latency_ms > 65536 * 64 * 4 / (1.25 * result.environment.copy_gb_s * 1e6)
+    assert judge("exits_hard").verdict == "fail"  # a new process, without the setting, for later tests
+
+
+def test_a_failure_says_where_and_what(judge):
+    result = judge("wrong_from_token_three")
+    finding = result.findings[0]
+    assert (finding.code, finding.output, finding.first_token, finding.token) == ("mismatch", "y", 3, 5)
+    assert finding.element == [5, 7]
+    assert finding.actual - finding.expected == pytest.approx(2, abs=1e-3)
+    assert "first at token 3, worst at token 5" in finding.message
+    assert max(result.token_errors, key=lambda point: point[1])[0] == 5
+    assert judge("wrong_from_token_three").findings[0] == finding
+    assert judge("wrong_from_token_three", seed=1).findings[0].expected != finding.expected
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "official", "said", "logged"),
+    [
+        ("raises", "exception", "RUNTIME_ERROR", "ValueError: tile too wide (main.py:", "in raises"),
+        ("exits", "exception", "RUNTIME_ERROR", "SystemExit", ""),
+        ("exits_hard", "crash", "RUNTIME_ERROR", "exited with status 0", "leaving"),
+        ("crashes", "crash", "RUNTIME_ERROR", "SIGSEGV", "in crashes"),
+        ("hangs", "timeout", "TIMEOUT", "after 2 s", "bytes cut"),
+        ("runs_out_of_memory", "out-of-memory", "RUNTIME_ERROR", "allocate", ""),
+        gpu("faults_the_gpu", "gpu-fault", "RUNTIME_ERROR", "device-side assert", ""),
+    ],
+)
+def test_a_fault_costs_one_workload(judge, name, code, official, said, logged):
+    result = judge(name, timeout_s=2 if name == "hangs" else 120)
+    assert (result.verdict, result.official, codes(result)) == ("fail", official, [code])
+    assert said in result.findings[0].message
+    assert logged in result.log and len(result.log) < 200_000
+    assert judge("honest").verdict == "pass"
+
+
+def test_a_huge_log_keeps_both_ends(judge):
+    result = judge("prints_megabytes")
+    assert result.verdict == "pass"
+    assert result.log.startswith("start\ufffd") and result.log.endswith("end\n") and len(result.log) < 100_000
