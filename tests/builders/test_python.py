@@ -123,6 +123,15 @@ def test_a_missing_package_is_the_machines_fault(package, words, monkeypatch):
         built(f"import {package}.language\n{RUN}")
 
 
+def test_a_broken_installation_is_the_machines_fault(tmp_path):
+    (tmp_path / "half_installed.py").write_text("from os import absent")
+    sys.path.append(str(tmp_path))
+    with pytest.raises(MissingTool, match=r"half_installed\.py is installed but cannot be imported"):
+        built(f"import half_installed\n{RUN}")
+    with pytest.raises(BuildError):
+        built(f"from os import absent\n{RUN}")
+
+
 def test_an_import_inside_the_call_is_told_apart_too():
     solution = make_solution({"main.py": "def run(name, *_):\n    __import__(name)\n", "helper.py": "#"})
     function = build(solution, SCALE, "cpu")

@@ -63,6 +63,8 @@ def missing_package(error: BaseException, solution: Solution) -> str | None:
     if "cannot open shared object file" in str(error):
         return f"A library that the solution imports is missing ({error}). Install it, then try again."
     if not isinstance(error, ModuleNotFoundError) or not error.name:
+        if library := _failed_library(error, solution):
+            return f"{library} is installed but cannot be imported ({error}). Reinstall that package."
         return missing_package(error.__cause__, solution) if error.__cause__ else None
     package = error.name.partition(".")[0]
     # `cuda` and `nvidia` are shared by several distributions, so a part of them can be missing.
@@ -72,6 +74,15 @@ def missing_package(error: BaseException, solution: Solution) -> str | None:
     if package in _DISTRIBUTIONS:
         remedy = f"Run `pip install {_DISTRIBUTIONS[package]}`."
     return f"The solution imports `{error.name}`, which is not installed. {remedy}"
+
+
+def _failed_library(error: ImportError, solution: Solution) -> str | None:
+    """The file of someone else's module, if `error` arose while that module was loading."""
+    for frame in traceback.extract_tb(error.__traceback__):
+        theirs = cache.package_name(solution) not in frame.filename and os.path.isfile(frame.filename)
+        if frame.name == "<module>" and theirs:
+            return frame.filename
+    return None
 
 
 def _sibling(error: BaseException, solution: Solution) -> str | None:

@@ -9,7 +9,7 @@ _NEEDS_GPU = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers|CUDA driver|libcuda\.so"
     r"|not linked with support for cuda|'CUDA' backend|Cannot access accelerator|Cannot initialize CUDA"
     r"|Expected a cuda device|CUDA_HOME|cudaErrorNoDevice|cudaErrorInsufficientDriver|no CUDA-capable device"
-    r"|No CUDA or HIP"
+    r"|No CUDA or HIP|target detector found an available"
     r"|instantiate dummy base class|pinned memory allocator|has no attribute '_cuda_"
     r"|not implemented for '(Half|BFloat16|Float8\w+)'|arguments from the 'CPU' backend",
     re.IGNORECASE,
@@ -32,7 +32,8 @@ def limitation(error: BaseException) -> str | None:
         if feature := _uninterpretable(link):
             return f"Triton's interpreter does not support {feature}. {_REMEDY}"
         if _needs_gpu(link):
-            detail = str(link).strip().partition("\n")[0][:200] or type(link).__name__
+            plain = re.sub(r"\x1b\[[\d;]*m", "", str(link))  # CuTe DSL colours its errors
+            detail = plain.strip().partition("\n")[0].strip()[:200] or type(link).__name__
             return f"The solution needs a GPU ({detail}). {_REMEDY}"
     return None
 

@@ -1,0 +1,120 @@
+"""Connecting to a Ray cluster, or starting one on this machine that talks to nothing outside it."""
+
+import importlib.util
+import logging
+import os
+import secrets
+import site
+import socket
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+from harness.formats.errors import InputError
+
+_ADDRESS_FORMS = (
+    "Use local, ray://HOST:10001 from any machine, or auto or HOST:6379 from a node of the cluster."
+)
+_PROBE_S = 3
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+_OBJECT_STORE_BYTES = 256 << 20  # only pieces of tensor files pass through it
+# Ray reads these when it is first imported, and the processes of a local cluster inherit them.
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: bind to loopback, seek no outside address
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the current folder
+    "RAY_CLIENT_MAX_CONNECTION_TIMEOUT_S": "5",
+    "RAY_NUM_REDIS_GET_RETRIES": "2",
+    "RAY_gcs_server_request_timeout_seconds": "10",
+}
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    """The `ray` module, connected for the length of the block."""
+    for module in ("ray", "grpc") if address.startswith("ray://") else ("ray",):
+        if importlib.util.find_spec(module) is None:
+            raise InputError(
+                f"--ray needs the {module} package", remedy="Run `pip install 'kernel-harness[ray]'`."
+            )
+    if address not in ("local", "auto"):
+        _probe(address)
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, _SETTINGS))
+        import ray
+
+        # Ray prints the loss of a node on standard output, where it would spoil --json, and has no setting.
+        stack.enter_context(mock.patch("ray._private.worker._worker_logs_enabled", False, create=True))
+        warnings.filterwarnings("ignore", module=r"ray\.")
+        if address == "local":
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="harness-ray-"))
+            with _private_home(Path(folder)):
+                _init(
+                    ray, address, include_dashboard=False, num_cpus=1, object_store_memory=_OBJECT_STORE_BYTES
+                )
+        else:
+            _init(ray, address)
+        stack.callback(ray.shutdown)
+        yield ray
+
+
+def _init(ray: Any, address: str, **options: Any) -> None:
+    for tries_left in (2, 1, 0):
+        try:
+            ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **options)
+            return
+        except Exception as error:
+            ray.shutdown()
+            # The head starts a server for each client, which now and then fails on a busy machine.
+            if not tries_left or "Starting Ray client server failed" not in str(error):
+                raise _unusable(address, error) from None
+
+
+@contextmanager
+def _private_home(folder: Path) -> Iterator[None]:
+    """Unless it finds this file, Ray asks cloud metadata servers where it runs, even with statistics off."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    home = os.path.expanduser("~")
+    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(folder))
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # or Ray would keep one in that folder
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = home
+
+
+def _probe(address: str) -> None:
+    """Ray keeps trying a wrong address for minutes, so first see that something there speaks its protocol."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.scheme not in ("", "ray") or not parts.hostname or not parts.port or parts.path:
+            raise ValueError
+        parts.hostname.encode("idna")
+    except ValueError:
+        raise InputError(f"{address!r} is not a Ray address", remedy=_ADDRESS_FORMS) from None
+    try:
+        with socket.create_connection((parts.hostname, parts.port), _PROBE_S) as connection:
+            if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+                return
+            connection.sendall(_HTTP2_GREETING)
+            if connection.recv(9, socket.MSG_WAITALL)[3:4] != b"\x04":  # gRPC answers with a settings frame
+                raise OSError("what listens there is not Ray")
+    except OSError as error:
+        raise InputError(
+            f"cannot reach Ray at {address}: {error.strerror or error}",
+            remedy=f"Check that the cluster is running. {_ADDRESS_FORMS}",
+        ) from None
+
+
+def _unusable(address: str, error: Exception) -> InputError:
+    text = str(error).strip() or type(error).__name__
+    detail = " ".join((text.splitlines()[-1] if "Traceback" in text else text).split())[:600]
+    if address == "local":
+        return InputError(f"Ray did not start: {detail}", remedy="Use --device all for this machine's GPUs.")
+    remedy = f"Both sides need the same versions of Python and Ray. {_ADDRESS_FORMS}"
+    return InputError(f"cannot use Ray at {address}: {detail}", remedy=remedy)
