@@ -1,5 +1,6 @@
 """One small operator, out = x * factor, written in every language."""
 
+from dataset_samples import harness_json, write
 from harness.formats.definition import Definition
 from harness.formats.solution import Solution
 
@@ -91,3 +92,14 @@ def make_solution(sources, language="python", name="sample", **spec):
             "sources": [{"path": path, "content": content} for path, content in sources.items()],
         }
     )
+
+
+def evaluate(folder, solutions, *options, size=100):
+    """`harness evaluate` on one workload: its exit status, and its results by solution name."""
+    inputs = {"x": {"type": "random"}, "factor": {"type": "scalar", "value": 1.5}}
+    line = {"definition": SCALE.name, "workload": {"uuid": "only", "axes": {"n": size}, "inputs": inputs}}
+    write(folder / "data/definitions/elementwise/scale.json", SCALE.model_dump_json())
+    write(folder / "data/workloads/elementwise/scale.jsonl", [line])
+    files = [write(folder / f"{solution.name}.json", solution.model_dump_json()) for solution in solutions]
+    status, report = harness_json("evaluate", *files, "--dataset", folder / "data", *options)
+    return status, {result["solution"]: result for result in report["results"]}
