@@ -9,7 +9,6 @@ from typing import Literal
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError, suggest
 from harness.formats.workload import Workload
-from harness.leaderboard.evidence import failed
 from harness.leaderboard.ranking import relative_noise
 from harness.leaderboard.standings import Board, Row
 from harness.store.records import Measurement
@@ -97,19 +96,18 @@ def _pairs(board: Board, first: Row, second: Row) -> list[Pair]:
     pairs = []
     for position in sorted(first.cells.keys() | second.cells.keys()):
         a, b = first.cells.get(position), second.cells.get(position)
-        pair = Pair(board.workloads[position], a, b, None, None)
-        if (
-            a
-            and b
-            and a.latency_ms
-            and b.latency_ms
-            and all(c.verdict == "pass" and not failed(c) for c in (a, b))
-        ):
-            noise_ms = a.latency_ms * relative_noise(a) + b.latency_ms * relative_noise(b)
-            gain_ms = a.latency_ms - b.latency_ms
-            faster: Literal["a", "b", "tie"] = (
-                "tie" if abs(gain_ms) <= noise_ms else "b" if gain_ms > 0 else "a"
+        a_ms, b_ms = first.times.get(position), second.times.get(position)
+        if a and b and a_ms and b_ms:
+            tied = abs(a_ms - b_ms) <= a_ms * relative_noise(a) + b_ms * relative_noise(b)
+            pairs.append(
+                Pair(
+                    board.workloads[position],
+                    a,
+                    b,
+                    a_ms / b_ms,
+                    "tie" if tied else "b" if b_ms < a_ms else "a",
+                )
             )
-            pair = Pair(pair.workload, a, b, a.latency_ms / b.latency_ms, faster)
-        pairs.append(pair)
+        else:
+            pairs.append(Pair(board.workloads[position], a, b, None, None))
     return pairs

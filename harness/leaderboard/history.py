@@ -1,5 +1,6 @@
 """The store's results and a dataset's own traces, read as one."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,39 +9,51 @@ from harness.formats.result import Result
 from harness.formats.solution import Solution
 from harness.formats.trace import Trace
 from harness.store import Store
-from harness.store.convert import result_of
-from harness.store.records import Snapshot
+from harness.store.convert import context_of, figures_of, identity_of, result_of
+from harness.store.records import Measurement, Subject, Version
 
 
 class History:
     """The dataset's traces have negative ids, and are never written to the store."""
 
-    def __init__(self, stored: Store, traces: Store) -> None:
-        self._stored, self._traces = stored, traces
-        ours, theirs = stored.snapshot(), traces.snapshot()
-        negated = [
-            m._replace(id=-m.id, solution=-m.solution, workload=-m.workload, context=-m.context)
-            for m in theirs.measurements
-        ]
-        self.snapshot = Snapshot(
-            ours.solutions | {-number: value for number, value in theirs.solutions.items()},
-            ours.workloads | {-number: value for number, value in theirs.workloads.items()},
-            ours.contexts | {-number: value for number, value in theirs.contexts.items()},
-            negated + ours.measurements,
-        )
+    def __init__(self, store: Store, dataset: Dataset) -> None:
+        self._store, self._traces = store, dataset.traces()
+        self.snapshot = snapshot = store.snapshot()
+        solutions: dict[Version, int] = {}
+        workloads: dict[Subject, int] = {}
+        contexts: dict[str, int] = {}
+        for index, trace in enumerate(self._traces):
+            assert trace.evaluation is not None
+            number = ~index
+            version, subject = identity_of(trace)
+            context = contexts.setdefault(trace.evaluation.environment.model_dump_json(), number)
+            if context == number:
+                snapshot.contexts[number] = context_of(trace, dataset.label)
+            keys = (
+                number,
+                solutions.setdefault(version, number),
+                workloads.setdefault(subject, number),
+                context,
+            )
+            snapshot.measurements.append(Measurement(*keys, **figures_of(trace)))
+        snapshot.solutions.update((number, version) for version, number in solutions.items())
+        snapshot.workloads.update((number, subject) for subject, number in workloads.items())
 
     def result(self, result_id: int) -> Result:
-        record = (self._traces if result_id < 0 else self._stored).details(abs(result_id))
+        record = self._traces[~result_id] if result_id < 0 else self._store.details(result_id)
         return result_of(record) if isinstance(record, Trace) else record
 
     def solution(self, solution_id: int) -> Solution | None:
-        return None if solution_id < 0 else self._stored.solution(solution_id)
+        return None if solution_id < 0 else self._store.solution(solution_id)
 
 
 @contextmanager
 def open_history(dataset: Dataset) -> Iterator[History]:
-    with Store.open(create=False) as stored, Store.in_memory() as traces:
-        with traces.batch():
-            for trace in dataset.traces():
-                traces.add_trace(trace, dataset.label)
-        yield History(stored, traces)
+    collecting = gc.isenabled()
+    gc.disable()  # the rows hold no cycles, and the collector would walk them again and again
+    try:
+        with Store.open(create=False) as store:
+            yield History(store, dataset)
+    finally:
+        if collecting:
+            gc.enable()

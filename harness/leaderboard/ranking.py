@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from statistics import fmean, geometric_mean, median
 
 from harness.contest.rules import TRACKS
@@ -64,10 +65,10 @@ def rank(
             f"Left out: {counted(len(foreign), 'result')} for definitions that this dataset lacks, "
             f"from {', '.join(places[:3])}{' and more' * (len(places) > 3)}. Choose a dataset with --dataset."
         )
+    # A kernel that was not asked for would look as if nobody had entered it.
+    tracks = [t for t in _tracks(boards) if not definitions or t.denominators.keys() <= set(definitions)]
     solutions = [s for s in (*dataset.solutions.values(), *expected) if s.definition in names]
-    return Leaderboard(
-        dataset.label, dataset.revision, boards, _tracks(boards), _unmeasured(solutions, boards), notes
-    )
+    return Leaderboard(dataset.label, dataset.revision, boards, tracks, _unmeasured(solutions, boards), notes)
 
 
 def _bench_order(bench: Bench) -> tuple[bool, bool, str, str]:
@@ -79,7 +80,7 @@ def _board(name: str, bench: Bench, rows: list[Row], dataset: Dataset, baseline:
     for row in rows:
         _judge(row, len(workloads))
     contest_baseline = dataset.baseline(name)
-    needed = {position for row in rows if not row.failures for position in _times(row)}
+    needed = set().union(*(row.times for row in rows if not row.failures))
     choices = _denominators(rows, baseline, contest_baseline)
     denominator = next(choice for choice in choices if needed <= choice.latency_ms.keys())
     notes = []
@@ -95,19 +96,29 @@ def _board(name: str, bench: Bench, rows: list[Row], dataset: Dataset, baseline:
 
 
 def _judge(row: Row, workload_count: int) -> None:
-    cells = row.cells
-    verdicts = Counter(cell.verdict for cell in cells.values())
-    row.failures = sorted(position for position, cell in cells.items() if failed(cell))
-    row.passed = verdicts["pass"] + verdicts["fail"] - len(row.failures)
+    verdicts: Counter[str] = Counter()
+    statuses: Counter[str | None] = Counter()
+    for (verdict, official), count in Counter(
+        map(attrgetter("verdict", "official"), row.cells.values())
+    ).items():
+        verdicts[verdict] += count
+        if verdict in ("pass", "fail"):
+            statuses[official] += count
+    for position, cell in row.cells.items():
+        if failed(cell):
+            row.failures.append(position)
+        elif cell.latency_ms and cell.verdict == "pass":
+            row.times[position] = cell.latency_ms
+    row.failures.sort()
+    row.passed = statuses.total() - len(row.failures)
     row.verdict = next(
         (verdict for verdict in ("fail", "pass", "error", "invalid") if verdicts[verdict]), None
     )
     if not row.strict and row.verdict == "pass":
         row.verdict = None
-    statuses = Counter(cell.official for cell in cells.values() if cell.verdict in ("pass", "fail"))
     refusals = (status for status, _ in statuses.most_common() if status not in ("PASSED", None))
     row.official = next(refusals, "PASSED" if set(statuses) == {"PASSED"} else None)
-    timed = len(_times(row))
+    timed = len(row.times)
     if row.custom:
         row.status = "custom"
         row.notes.append(f"not the contest's settings: {row.custom}")
@@ -125,14 +136,6 @@ def _judge(row: Row, workload_count: int) -> None:
     row.notes += [f"{counted(count, 'workload')} {what}" for what, count in unjudged.items() if count]
 
 
-def _times(row: Row) -> dict[int, float]:
-    return {
-        position: cell.latency_ms
-        for position, cell in row.cells.items()
-        if cell.latency_ms and cell.verdict == "pass" and cell.official in ("PASSED", None)
-    }
-
-
 def _denominators(rows: list[Row], asked: Solution | None, contest: Solution | None) -> Iterator[Denominator]:
     """In order of preference. The last covers every workload that a sound row has a time for."""
 
@@ -145,7 +148,7 @@ def _denominators(rows: list[Row], asked: Solution | None, contest: Solution | N
     for row in (*rows_of(asked), *official, *(row for row in newest if row.was_baseline)):
         # The contest divides by its baseline's time whatever our own judge thinks of it.
         times = {p: c.latency_ms for p, c in row.cells.items() if c.latency_ms and c.official == "PASSED"}
-        yield Denominator("contest-baseline" if row in official else "baseline", row.name, times)
+        yield Denominator("contest-baseline" if row in official else "baseline", row, times)
     references: dict[int, list[float]] = defaultdict(list)
     for row in rows:
         for position, cell in row.cells.items():
@@ -162,7 +165,7 @@ def _denominators(rows: list[Row], asked: Solution | None, contest: Solution | N
     ):  # only a ranked row may set a ranked score
         best: dict[int, float] = {}
         for row in rows:
-            for position, time in _times(row).items() if row.status in statuses and not row.failures else ():
+            for position, time in row.times.items() if row.status in statuses and not row.failures else ():
                 if time < best.get(position, float("inf")):
                     best[position] = time
         fastest |= best
@@ -173,7 +176,7 @@ def _score(row: Row, denominator: Denominator) -> None:
     if row.failures:
         row.score = 0.0 if row.status == "failed" else None
         return
-    if not (times := _times(row)):
+    if not (times := row.times):
         return
     speedups = [denominator.latency_ms[position] / time for position, time in times.items()]
     row.mean_latency_ms = fmean(times.values())

@@ -29,6 +29,7 @@ class Row:
     solution_id: int
     custom: str  # how its settings differ from the contest's
     cells: dict[int, Measurement] = field(default_factory=dict)  # the result that counts
+    times: dict[int, float] = field(default_factory=dict)  # of those that passed, in ms
     stale: list[Measurement] = field(default_factory=list)  # with no current result in their place
     newest: int = 0  # the id of its last result
     was_baseline: bool = False
@@ -61,8 +62,12 @@ class Denominator:
     """The time that each of a row's times is divided into."""
 
     kind: Literal["contest-baseline", "baseline", "reference", "fastest"]
-    name: str | None
+    row: Row | None  # the baseline's
     latency_ms: dict[int, float]
+
+    @property
+    def name(self) -> str | None:
+        return self.row.name if self.row else None
 
     def __str__(self) -> str:
         return {

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from harness.leaderboard.evidence import failed
 from harness.leaderboard.standings import Board
 from harness.report.text import duration
 
@@ -59,18 +58,14 @@ def latency_chart(board: Board) -> Chart | None:
         return Series(label, style, points)
 
     denominator, drawn = board.denominator, []
-    sound = [
-        row for row in board.rows if not row.failures and row.mean_latency_ms and row.name != denominator.name
-    ]
+    sound = [row for row in board.rows if row.times and not row.failures and row is not denominator.row]
     for number, row in enumerate(sound[:COLOURS]):
-        cells = row.cells.items()
-        times = {p: c.latency_ms for p, c in cells if c.latency_ms and c.verdict == "pass" and not failed(c)}
-        drawn.append(series(row.label, f"colour-{number}", times))
+        drawn.append(series(row.label, f"colour-{number}", row.times))
     if denominator.kind != "fastest":
         label = f"{denominator.name} (baseline)" if denominator.name else "reference"
         drawn.append(series(label, "baseline", denominator.latency_ms))
     floors = {
-        p: cell.floor_ms for row in reversed(board.rows) for p, cell in row.cells.items() if cell.floor_ms
+        p: cell.floor_ms for row in board.rows[:COLOURS] for p, cell in row.cells.items() if cell.floor_ms
     }
     drawn.append(series("floor: a copy of the same bytes", "floor", floors))
     return _chart("Latency against size", axis or "workload", drawn, (960, 340), duration, log_x=bool(axis))

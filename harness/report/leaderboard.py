@@ -33,6 +33,7 @@ _CSV_COLUMNS = (
     "digest",
     "author",
 )
+_NO_BASELINE = " With no baseline measured, this is not the contest's score."
 _STYLES = {"complete": "", "failed": "red", "partial": "yellow", "custom": "yellow", "stale": "dim"}
 
 
@@ -43,13 +44,15 @@ def bench_text(bench: Bench) -> str:
 
 
 def denominator_text(denominator: Denominator) -> str:
-    caveat = "" if denominator.name else " With no baseline measured, this is not the contest's score."
+    caveat = "" if denominator.name else _NO_BASELINE
     return f"Score: mean speedup over {denominator}.{caveat}"
 
 
 def track_text(board: TrackBoard) -> str:
-    used = dict.fromkeys(str(denominator) for denominator in board.denominators.values() if denominator)
-    return f"Score: mean of an entrant's best kernel scores, 0 if not entered. Against {'; '.join(used)}."
+    used = [denominator for denominator in board.denominators.values() if denominator]
+    against = " and ".join(dict.fromkeys(denominator.name or str(denominator) for denominator in used))
+    caveat = "" if all(denominator.name for denominator in used) else _NO_BASELINE
+    return f"Score: mean of an entrant's best scores against {against}; 0 for a kernel not entered.{caveat}"
 
 
 def rank_text(row: Row | TrackRow) -> str:
@@ -168,6 +171,7 @@ def _board_sheet(board: Board, top: int) -> Sheet:
     ]
     caption = [bench_text(board.bench), denominator_text(board.denominator)]
     sheet = Sheet(board.definition.name, caption, columns, {"#", *columns[3:8]}, notes=list(board.notes))
+    sheet.optional = ("author", "±", "mean time")
     for row in board.rows[:top]:
         noise = "-" if row.noise is None or not row.score else f"{row.noise / row.score:.0%}"
         cells = [

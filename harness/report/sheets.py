@@ -3,13 +3,18 @@
 import csv
 import io
 import re
+import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import click
+from rich.cells import cell_len, set_cell_size
+
 from harness.report.text import one_line
 
+_LEAST_WIDTH = 19  # the longest official status
 _FORMULA = re.compile(r"\s*[=+\-@]")
 _MARKDOWN = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|(?<=\w):(?=//)|(?<=www)\.")
 
@@ -20,8 +25,9 @@ class Sheet:
     caption: list[str]
     columns: list[str]
     right: set[str]  # the columns that hold numbers
+    optional: tuple[str, ...] = ()  # the columns that a narrow terminal loses, in that order
     rows: list[list[str]] = field(default_factory=list)
-    styles: list[str] = field(default_factory=list)  # a terminal style for each row
+    styles: list[str] = field(default_factory=list)  # for each row: a colour, "dim" or nothing
     notes: list[str] = field(default_factory=list)
 
     def add(self, cells: list[str], style: str = "") -> None:
@@ -30,28 +36,41 @@ class Sheet:
 
 
 def print_sheets(sheets: Iterable[Sheet]) -> None:
-    from rich import box  # slow to import, and other formats do without it
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    blocks = []
+    for sheet in sheets:
+        lines = [click.style(one_line(sheet.title), bold=True)]
+        lines += [click.style(one_line(line), dim=True) for line in sheet.caption]
+        lines += _table(sheet, width) if sheet.rows else []
+        blocks.append("\n".join([*lines, *map(one_line, sheet.notes)]))
+    click.echo("\n\n".join(blocks))
 
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
-    for number, sheet in enumerate(sheets):
-        if number:
-            console.print()
-        console.print(Text(one_line(sheet.title), style="bold"))
-        for line in sheet.caption:
-            console.print(Text(one_line(line), style="dim"))
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for column in sheet.columns:
-            numeric = column in sheet.right
-            table.add_column(Text(one_line(column)), justify="right" if numeric else "left", overflow="fold")
-        for row, style in zip(sheet.rows, sheet.styles, strict=True):
-            table.add_row(*(Text(one_line(cell)) for cell in row), style=style)
-        if sheet.rows:
-            console.print(table)
-        for line in sheet.notes:
-            console.print(Text(one_line(line)))
+
+def _table(sheet: Sheet, width: int) -> Iterator[str]:
+    """Where it is too wide, it loses its optional columns, then the middle of its widest text."""
+    rows = [[one_line(cell) for cell in row] for row in (sheet.columns, *sheet.rows)]
+    widths = {number: max(cell_len(row[number]) for row in rows) for number in range(len(sheet.columns))}
+
+    def excess() -> int:
+        return sum(widths.values()) + 2 * (len(widths) - 1) - width
+
+    for name in sheet.optional:
+        if excess() > 0:
+            del widths[sheet.columns.index(name)]
+    while excess() > 0 and widths[widest := max(widths, key=widths.__getitem__)] > _LEAST_WIDTH:
+        widths[widest] -= 1
+    for row, style in zip(rows, ["head", *sheet.styles], strict=True):
+        cells = [_fit(row[n], size, sheet.columns[n] in sheet.right) for n, size in widths.items()]
+        colour = style if style in ("red", "green", "yellow") else None
+        yield click.style("  ".join(cells).rstrip(), fg=colour, dim=style == "dim", underline=style == "head")
+
+
+def _fit(text: str, width: int, right: bool) -> str:
+    if cell_len(text) > width:  # the end is kept, since it holds the digest
+        tail = set_cell_size(text[::-1], width // 2)[::-1]
+        return f"{set_cell_size(text, width - width // 2 - 1)}…{tail}"
+    padding = " " * (width - cell_len(text))
+    return padding + text if right else text + padding
 
 
 def markdown(sheets: Iterable[Sheet]) -> str:

@@ -1,34 +1,54 @@
 """Between our results and official traces."""
 
 import math
+from typing import Any
 
-from harness.formats.result import Environment, Finding, Result
+from harness.formats.result import Result
 from harness.formats.trace import Correctness, Evaluation, Performance, Trace, TraceEnvironment
 from harness.formats.workload import Workload
 from harness.report.text import printable
+from harness.store.records import Context, Subject, Version
+
+
+def identity_of(trace: Trace) -> tuple[Version, Subject]:
+    """Without digests: a trace holds neither source nor tensors."""
+    workload = trace.workload
+    subject = Subject(trace.definition, "", workload.uuid, "", workload.model_dump_json())
+    return Version(trace.solution or "", trace.definition, "", None), subject
+
+
+def figures_of(trace: Trace) -> dict[str, Any]:
+    """What ranking needs of a Result. A trace holds the official verdict alone, so ours repeats it."""
+    evaluation = _evaluation(trace)
+    times = evaluation.performance or Performance()
+    return {
+        "verdict": "pass" if evaluation.status == "PASSED" else "fail",
+        "official": evaluation.status,
+        "latency_ms": _time(times.latency_ms),
+        "spread_ms": None,
+        "floor_ms": None,
+        "reference_latency_ms": _time(times.reference_latency_ms),
+        "timestamp": evaluation.timestamp,
+        "edge_case": None,
+    }
+
+
+def context_of(trace: Trace, source: str) -> Context:
+    environment = _evaluation(trace).environment
+    libs = environment.libs
+    return Context(
+        origin="imported", hardware=environment.hardware, timer=libs.get("timer"), libs=libs, dataset=source
+    )
 
 
 def result_of(trace: Trace) -> Result:
-    """A trace holds the official verdict alone, so ours repeats it."""
-    evaluation = trace.evaluation
-    assert evaluation is not None and trace.solution is not None
-    errors, times = evaluation.correctness, evaluation.performance or Performance()
-    passed = evaluation.status == "PASSED"
     return Result(
-        solution=trace.solution,
+        solution=trace.solution or "",
         definition=trace.definition,
         workload=trace.workload.uuid,
         axes=trace.workload.axes,
-        verdict="pass" if passed else "fail",
-        official=evaluation.status,
-        findings=[] if passed else [Finding(code="imported", message=f"the trace says {evaluation.status}")],
-        latency_ms=_time(times.latency_ms),
-        reference_latency_ms=_time(times.reference_latency_ms),
-        max_absolute_error=errors.max_absolute_error if errors else None,
-        max_relative_error=errors.max_relative_error if errors else None,
-        environment=Environment(hardware=evaluation.environment.hardware, libs=evaluation.environment.libs),
-        timestamp=evaluation.timestamp,
-        log=evaluation.log,
+        log=_evaluation(trace).log,
+        **figures_of(trace),
     )
 
 
@@ -60,6 +80,11 @@ def trace_of(result: Result, workload: Workload) -> Trace | None:
     return Trace(
         definition=result.definition, workload=workload, solution=result.solution, evaluation=evaluation
     )
+
+
+def _evaluation(trace: Trace) -> Evaluation:
+    assert trace.evaluation is not None, "a bare workload is not a result"
+    return trace.evaluation
 
 
 def _time(milliseconds: float) -> float | None:

@@ -13,7 +13,7 @@ from harness.formats.result import Digests, Result
 from harness.formats.solution import Solution
 from harness.formats.trace import Trace
 from harness.formats.workload import Workload
-from harness.store.convert import result_of
+from harness.store.convert import context_of, figures_of, identity_of
 from harness.store.database import connect, transaction
 from harness.store.records import Context, Measurement, Snapshot, Subject, Version
 
@@ -34,12 +34,6 @@ class Store:
         if create:
             path.parent.mkdir(parents=True, exist_ok=True)
         with connect(path if create or path.exists() else None) as connection:
-            yield cls(connection)
-
-    @classmethod
-    @contextmanager
-    def in_memory(cls) -> Iterator[Self]:
-        with connect(None) as connection:
             yield cls(connection)
 
     def batch(self) -> AbstractContextManager[None]:
@@ -71,25 +65,28 @@ class Store:
             commit=commit,
             licence=licence,
         )
+        digests = result.digests
+        version = Version(
+            solution.name, result.definition, digests.solution or solution.digest, solution.author
+        )
+        subject = Subject(
+            result.definition, digests.definition, workload.uuid, digests.workload, workload.model_dump_json()
+        )
+        figures = {field: getattr(result, field) for field in Measurement._fields[4:]}
         with self.batch():
-            self._append(result, solution, workload, context, _json(result), None)
+            row = self._append(version, solution.model_dump_json(), subject, context, figures)
+            self._insert("details", result=row, body=_json(result))
 
     def add_trace(self, trace: Trace, source: str) -> bool:
         """False if the store holds this very trace already."""
-        result, body = result_of(trace), trace.model_dump_json()
-        key = _digest(body)
-        environment = result.environment
-        context = Context(
-            origin="imported",
-            hardware=environment.hardware,
-            timer=environment.libs.get("timer"),
-            libs=environment.libs,
-            dataset=source,
-        )
+        body = trace.model_dump_json()
+        key = _digest(json.dumps(json.loads(body), sort_keys=True))
+        version, subject = identity_of(trace)
         with self.batch():
             if self._sql.execute("SELECT 1 FROM details WHERE trace_key = ?", (key,)).fetchone():
                 return False
-            self._append(result, None, trace.workload, context, body, key)
+            row = self._append(version, None, subject, context_of(trace, source), figures_of(trace))
+            self._insert("details", result=row, trace_key=key, body=body)
         return True
 
     def find(self, digests: Digests, hardware: str, solution: str, workload: str) -> Result | None:
@@ -130,37 +127,19 @@ class Store:
 
     def _append(
         self,
-        result: Result,
-        solution: Solution | None,
-        workload: Workload,
+        version: Version,
+        source: str | None,
+        subject: Subject,
         context: Context,
-        body: str,
-        trace_key: str | None,
-    ) -> None:
-        solution_id = self._intern(
-            "solutions",
-            name=solution.name if solution else result.solution,
-            definition=result.definition,
-            digest=(result.digests.solution or solution.digest) if solution else "",
-            author=solution and solution.author,
-            body=solution and solution.model_dump_json(),
-        )
-        workload_id = self._intern(
-            "workloads",
-            definition=result.definition,
-            definition_digest=result.digests.definition,
-            uuid=workload.uuid,
-            digest=result.digests.workload,
-            body=workload.model_dump_json(),
-        )
-        row = self._insert(
+        figures: dict[str, Any],
+    ) -> int:
+        return self._insert(
             "results",
-            solution=solution_id,
-            workload=workload_id,
+            solution=self._intern("solutions", **version._asdict(), body=source),
+            workload=self._intern("workloads", **subject._asdict()),
             context=self._intern("contexts", body=_json(context)),
-            **{field: getattr(result, field) for field in Measurement._fields[4:]},
+            **figures,
         )
-        self._insert("details", result=row, trace_key=trace_key, body=body)
 
     def _intern(self, table: str, **columns: Any) -> int:
         key = _digest("\0".join(value or "" for value in columns.values()))

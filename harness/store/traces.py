@@ -12,6 +12,8 @@ from harness.formats.workload import Workload
 from harness.store.convert import trace_of
 from harness.store.results import Store
 
+_BATCH = 2000  # traces in a transaction, so that a running evaluation never waits long to store its own
+
 
 @dataclass
 class Imported:
@@ -46,20 +48,21 @@ def import_traces(files: Sequence[Path], store: Store) -> Imported:
             outcome.problems.append(
                 InputError("the file is empty", path=file, remedy="Name a file of results.")
             )
-        with store.batch():
-            for line, trace in lines:
-                if isinstance(trace, InputError):
-                    outcome.problems.append(trace)
-                elif not (trace.solution and trace.evaluation):
-                    cause, remedy = (
-                        "a workload, not a result",
-                        'A result has a "solution" and an "evaluation".',
-                    )
-                    outcome.problems.append(InputError(cause, path=file, line=line, remedy=remedy))
-                elif store.add_trace(trace, str(file.absolute())):
-                    outcome.added += 1
-                else:
-                    outcome.known += 1
+        traces = []
+        for line, record in lines:
+            if isinstance(record, InputError):
+                outcome.problems.append(record)
+            elif record.solution and record.evaluation:
+                traces.append(record)
+            else:
+                cause, remedy = "a workload, not a result", 'A result has a "solution" and an "evaluation".'
+                outcome.problems.append(InputError(cause, path=file, line=line, remedy=remedy))
+        source = str(file.absolute())
+        for start in range(0, len(traces), _BATCH):
+            with store.batch():
+                added = [store.add_trace(trace, source) for trace in traces[start : start + _BATCH]]
+            outcome.added += added.count(True)
+            outcome.known += added.count(False)
     return outcome
 
 

@@ -2,9 +2,12 @@ import csv
 import io
 import json
 
+import click
 import pytest
+from rich.cells import cell_len
 
 from entry_samples import DECODE, PREFILL, harness, leaderboard, make_dataset, make_solution, record, write
+from harness.cli.main import cli
 
 
 @pytest.fixture
@@ -186,6 +189,7 @@ def test_a_track_is_the_mean_of_an_authors_best_kernels(tmp_path):
         ("peer", 3, 1),
         ("unfinished", None, None),
     ]
+    assert leaderboard(data, "--definition", DECODE)["tracks"] == []
 
 
 def test_unmeasured_solutions_and_other_datasets_are_named(data, tmp_path):
@@ -215,6 +219,16 @@ def test_names_stay_text_in_every_format(data):
     assert {"'=1+1", "<script>"} < {row["solution"] for row in table} and len(table) == len(names)
     text = harness("leaderboard", "--dataset", data, "--markdown").stdout
     assert "<script>" not in text and r"\[red\]" in text and r"a\|b" in text
+
+
+def test_a_narrow_terminal_keeps_the_figures_and_the_digest(data, monkeypatch, capsys):
+    record(data, solution := make_solution("核" * 60), [1, 1])
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    cli(["leaderboard", "--dataset", str(data)], standalone_mode=False)
+    line = click.unstyle(capsys.readouterr().out.splitlines()[-1])
+    assert cell_len(line) <= 80 and f"@{solution.digest[:8]}" in line
+    assert line.split()[-6:] == ["1.00", "1.00", "2/2", "pass", "PASSED", "complete"]
 
 
 def test_compare_two_solutions_or_two_versions(tmp_path):

@@ -47,6 +47,7 @@ def test_traces_go_in_once_and_come_out_equal(tmp_path):
     ]
     write(tmp_path, {"t.jsonl": jsonl(*records)})
     assert "Imported 3 results; 0 already" in harness("traces", "import", tmp_path / "t.jsonl").stdout
+    write(tmp_path, {"t.jsonl": "\r\n".join(json.dumps(record, sort_keys=True) for record in records)})
     assert "Imported 0 results; 3 already" in harness("traces", "import", tmp_path / "t.jsonl").stdout
     assert exported() == records
     assert harness("traces", "export", "--out", tmp_path / "t.jsonl").exit_code == 2
