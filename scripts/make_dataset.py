@@ -1,7 +1,7 @@
 """Write the bundled Gated DeltaNet dataset, or a full-size suite of the same operators.
 
 python scripts/make_dataset.py                 # definitions/, workloads/ and blob/ of this checkout
-python scripts/make_dataset.py --full FOLDER   # sizes worth timing on a GPU, about 200 MB
+python scripts/make_dataset.py --full FOLDER   # sizes worth timing on a GPU, about 170 MB
 """
 
 import argparse

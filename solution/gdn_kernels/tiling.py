@@ -9,7 +9,7 @@ class Tiling(NamedTuple):
     rows: int  # of one head's state, per program
     width: int  # adjacent columns that one row of lanes covers at a time
     warps: int
-    # Left alone, ptxas saves registers by delaying loads. Usually that costs a second trip to memory.
+    # Left alone, ptxas may save registers by delaying loads, which costs a second trip to memory.
     registers: int | None = None
     # These two shorten the chain of dependent instructions, which is all that a small batch waits for.
     early_output: bool = False  # from the old state, beside S @ k, at the price of a third dot product
@@ -18,11 +18,10 @@ class Tiling(NamedTuple):
 
 # One token on an fp32 state, by the most heads in the whole batch.
 ONE_TOKEN = (
-    (64, Tiling(8, 64, 2, 128, True, True)),
-    (128, Tiling(16, 64, 4)),
-    (256, Tiling(32, 64, 4, 128)),
+    (64, Tiling(8, 64, 2, registers=128, early_output=True, narrow_offsets=True)),
+    (256, Tiling(32, 32, 4, registers=64, narrow_offsets=True)),  # every program is resident at once
 )
-ONE_TOKEN_LARGE = Tiling(32, 64, 4, 128)
+ONE_TOKEN_LARGE = Tiling(32, 64, 2)
 
 
 def choose_tiling(v: Tensor, key_size: int, state_bytes: int, snapshots: bool) -> Tiling:

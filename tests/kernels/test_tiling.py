@@ -1,0 +1,19 @@
+"""The tilings that only a GPU picks, checked without one."""
+
+from itertools import product
+from types import SimpleNamespace
+
+from gdn_kernels.checks import HEAD_SIZES
+from gdn_kernels.tiling import choose_tiling
+
+
+def test_every_gpu_tiling_divides_the_state_and_gives_each_thread_its_own_elements():
+    sizes = product((1, 9, 33, 300), (1, 4), HEAD_SIZES, HEAD_SIZES, (2, 4), (False, True))
+    for batch, tokens, value_size, key_size, state_bytes, snapshots in sizes:
+        v = SimpleNamespace(shape=(batch, tokens, 8, value_size), is_cuda=True)
+        tiling = choose_tiling(v, key_size, state_bytes, snapshots)
+        per_warp = 32 * 16 // state_bytes
+        assert value_size % tiling.rows == 0
+        assert key_size % tiling.width == 0
+        assert tiling.width <= per_warp
+        assert tiling.rows * tiling.width >= tiling.warps * per_warp
