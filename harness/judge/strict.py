@@ -13,6 +13,7 @@ from harness.judge.official import outside_tolerance
 from harness.judge.tensors import as_bits, as_numbers, as_rows, dtype_name, poison_bits, row_slices
 
 _PLOTTED_POINTS = 256
+_FLOOR = 1e-3
 _NARROW_ROW = (
     32  # a row of fewer elements can be near zero by chance, so it is measured against a typical one
 )
@@ -48,7 +49,7 @@ def check_output(layout: Layout, actual: Tensor, expected: Tensor, settings: Set
     pair = _Pair(layout, actual, expected)
     counts = pair.count(lambda x, y: _faults(x, y, settings))  # [kind, row]
     unwritten, nonfinite, mismatched = counts.sum(dim=1).tolist()
-    errors = row_errors(pair.actual, pair.expected)
+    errors = row_errors(pair.actual, pair.expected, 1.0 if pair.expected.shape[1] < _NARROW_ROW else _FLOOR)
     worst = errors.max().item()
 
     def report(code: str, kind: int, what: str) -> list[Finding]:
@@ -92,11 +93,11 @@ def check_form(name: str, actual: Tensor, expected: Tensor) -> Finding | None:
     return None
 
 
-def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+def row_errors(actual: Tensor, expected: Tensor, floor: float = _FLOOR) -> Tensor:
     """Relative L2 error of each row of [rows, width] tensors; infinite where non-finite values differ.
 
     An absolute tolerance passes zeros when outputs are small; this does not. A row that should be zero,
-    or nearly, is measured against a thousandth of a typical row.
+    or nearly, is measured against `floor` times a typical row.
     """
     gaps, norms = [], []
     for rows in row_slices(expected):
@@ -105,7 +106,7 @@ def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
         norms.append(y.nan_to_num(0.0, 0.0, 0.0).norm(dim=1))
     gap, norm = torch.cat(gaps), torch.cat(norms)
     typical = norm.where(norm > 0, math.nan).nanmedian().nan_to_num(1e-30)
-    return gap / norm.maximum(typical * (1.0 if expected.shape[1] < _NARROW_ROW else 1e-3))
+    return gap / norm.maximum(typical * floor)
 
 
 def _equal(x: Tensor, y: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A run's results for a terminal."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import click
@@ -119,7 +120,9 @@ def _table(group: Sequence[Result], breakdown: bool) -> Iterator[str]:
 
 
 def _short_name(result: Result) -> str:
-    return one_line(result.workload if result.edge_case or len(result.workload) < 24 else result.workload[:8])
+    return (
+        result.workload[:8] if re.fullmatch(r"[0-9a-f-]{32,}", result.workload) else one_line(result.workload)
+    )
 
 
 def _number(value: float | None, style: str) -> str:
