@@ -1,4 +1,4 @@
-"""`harness dataset`: pull, list, check, diff and lock."""
+"""`harness dataset`. Subcommands import what only they need, to keep `list` quick."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,15 +9,11 @@ import click
 from harness.cli import options
 from harness.cli.dataset_common import finish, verbose_option
 from harness.cli.output import replacing
-from harness.dataset.diff import diff
 from harness.dataset.fit import fit
 from harness.dataset.load import Dataset, Pairs, open_dataset
-from harness.dataset.lock import lock_text, open_revisions, require_lock_target
-from harness.dataset.snapshot import Snapshot
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
 from harness.report.dataset_common import as_text, identity, problems_json, strict_json
-from harness.report.dataset_diff import diff_json, diff_lines
 from harness.report.dataset_listing import listing_json, listing_lines
 from harness.report.text import counted, size
 
@@ -79,7 +75,7 @@ def pull(
     else:
         held = f"{counted(len(pairs), 'workload')} with {counted(len(files), 'tensor file')} ({size(total)})"
         pin = f"To pin this revision: --dataset {dataset.spec}"
-        last = pin if dataset.is_remote else "It is not on the hub, so there was nothing to download."
+        last = pin if dataset.is_remote else "Nothing to download: only hf:OWNER/NAME is on the hub."
         click.echo(as_text([f"{dataset.label}: {held}", f"in {dataset.root}", last]))
     finish(problems)
 
@@ -134,7 +130,7 @@ def check(
     timeout_s: float | None,
 ) -> None:
     """Report every fault in one pass. Without --run, none of the dataset's code is executed."""
-    from harness.dataset.check import check as find_faults  # NumPy is slow to import
+    from harness.dataset.check import check as find_faults
     from harness.report.dataset_faults import fault_lines, faults_json
 
     dataset = _open(argument, flag)
@@ -167,6 +163,10 @@ def diff_(
     old: str, new: str, definitions: tuple[str, ...], exit_code: bool, verbose: bool, as_json: bool
 ) -> None:
     """Say what changed between two revisions, and which of it matters. Either may be a lock file."""
+    from harness.dataset.diff import diff
+    from harness.dataset.lock import open_revisions
+    from harness.report.dataset_diff import diff_json, diff_lines
+
     before, after, _ = open_revisions(old, new, definitions)
     found = diff(before, after)
     click.echo(strict_json(diff_json(found)) if as_json else as_text(diff_lines(found, verbose)))
@@ -206,13 +206,14 @@ def lock(
     It holds fingerprints, the references' statistics, and each SOLUTION's verdicts and times.
     """
     from harness.cli.observe import Observer, resolve_entrants
+    from harness.dataset.lock import lock_text, require_lock_target, whole_snapshot
 
     if no_run and solutions:
         raise click.UsageError("A SOLUTION cannot be recorded with --no-run.")
     require_lock_target(out)
     dataset = open_dataset(spec)
     entrants = resolve_entrants(solutions, dataset)
-    snapshot = _whole_snapshot(dataset, definitions)
+    snapshot = whole_snapshot(dataset, [d.name for d in _selection(dataset, definitions, ())[0]])
     with replacing(out) as file:
         if not no_run:
             observer = Observer(devices, seed or 0, timeout_s)
@@ -241,19 +242,6 @@ def lock(
             )
         click.echo(as_text(lines))
     finish(skipped)
-
-
-def _whole_snapshot(dataset: Dataset, definitions: tuple[str, ...]) -> Snapshot:
-    """With every tensor read. A lock with gaps would hide later changes in them."""
-    chosen, pairs = _selection(dataset, definitions, ())
-    if dataset.problems:
-        raise dataset.problems[0]
-    dataset.fetch(workload for _, workload in pairs)
-    for pair in pairs:
-        dataset.blobs(*pair)
-    snapshot = Snapshot.of(dataset, [definition.name for definition in chosen])
-    snapshot.read_tensors(snapshot.entries)
-    return snapshot
 
 
 def _open(argument: str | None, flag: str | None) -> Dataset:

@@ -10,7 +10,7 @@ import numpy as np
 from harness.dataset.constraints import broken_constraints, unknown_names
 from harness.dataset.fit import fit
 from harness.dataset.load import Dataset, Pairs
-from harness.dataset.records import Place
+from harness.dataset.records import Place, files_under
 from harness.dataset.tensor_files import StoredTensor
 from harness.formats import python_source
 from harness.formats.definition import Definition
@@ -74,6 +74,10 @@ def check(dataset: Dataset, definitions: list[Definition], pairs: Pairs) -> Chec
     for problem in dataset.problems:
         place = Place(Path(problem.path or dataset.root), problem.line)
         faults.append(_fault(place, "record", problem.cause, problem.remedy))
+    for path in files_under(dataset.root / "workloads", []):
+        if path.suffix == ".jsonl" and path.is_file() and not path.stat().st_size:
+            remedy = "Restore its workloads, or remove it."
+            faults.append(_fault(Place(path), "empty-file", "the file is empty", remedy, fatal=False))
     for definition in definitions:
         faults += _definition_faults(definition, dataset.records.definition_places[definition.name])
     dataset.fetch(workload for _, workload in pairs)

@@ -3,12 +3,13 @@
 import ast
 import difflib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from harness.dataset.matching import Match, match_workloads
 from harness.dataset.snapshot import Entry, Snapshot
+from harness.dataset.wording import listed, size_ranges, span, type_of
 from harness.formats import python_source
 from harness.formats.definition import Axis, Definition, TensorSpec
 
@@ -92,29 +93,6 @@ def diff(old: Snapshot, new: Snapshot) -> Diff:
         if old.solutions.get(name) != new.solutions.get(name)
     }
     return Diff(old, new, parts, solutions)
-
-
-def size_ranges(axes: Iterable[Mapping[str, int]]) -> dict[str, tuple[int, int]]:
-    """The smallest and largest value of each axis."""
-    ranges: dict[str, tuple[int, int]] = {}
-    for sizes in axes:
-        for name, size in sizes.items():
-            low, high = ranges.get(name, (size, size))
-            ranges[name] = min(low, size), max(high, size)
-    return ranges
-
-
-def span(bounds: tuple[int, int]) -> str:
-    return str(bounds[0]) if bounds[0] == bounds[1] else f"{bounds[0]}..{bounds[1]}"
-
-
-def type_of(spec: TensorSpec) -> str:
-    return spec.dtype if spec.shape is None else f"{spec.dtype}[{', '.join(spec.shape)}]"
-
-
-def listed(words: Iterable[str]) -> str:
-    *most, last = words
-    return f"{', '.join(most)} and {last}" if most else last
 
 
 def _definition_changes(old: Definition, new: Definition) -> Iterator[Change]:

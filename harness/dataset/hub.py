@@ -2,19 +2,20 @@
 
 import contextlib
 import functools
-import glob
 import hashlib
 import os
 import posixpath
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, snapshot_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, ProgressColumn, TextColumn, TimeRemainingColumn
 
 from harness.formats.errors import InputError, suggest
 
@@ -59,12 +60,7 @@ class Hub:
                     cause = f"{file.path} is over the limit of {MAX_BLOB_BYTES >> 30} GiB a tensor file"
                     raise InputError(cause, path=self._asked, remedy="Select other workloads.")
             if files:
-                megabytes = sum(file.size for file in files) / 1e6
-                _say(f"Downloading {len(files)} of {self.repo}'s tensor files ({megabytes:,.1f} MB)")
-                try:
-                    self._download([glob.escape(file.path) for file in files], self.commit)
-                finally:  # whatever did arrive is taken on trust from now on
-                    self._verify(files)
+                self._fetch_all(files)
 
     def fetch_traces(self) -> None:
         try:
@@ -113,31 +109,39 @@ class Hub:
         return None
 
     def _download(self, patterns: list[str], revision: str, local_files_only: bool = False) -> Path:
-        folder = snapshot_download(
-            self.repo,
-            repo_type="dataset",
-            revision=revision,
-            allow_patterns=patterns,
-            local_files_only=local_files_only,
-            tqdm_class=_Progress,
-        )
+        with _progress() as progress:
+            progress.add_task(f"Reading {self.repo}", total=None)
+            folder = snapshot_download(
+                self.repo,
+                repo_type="dataset",
+                revision=revision,
+                allow_patterns=patterns,
+                local_files_only=local_files_only,
+            )
         return Path(folder)
 
-    def _verify(self, files: list[RepoFile]) -> None:
-        """The client compares only sizes."""
-        damaged = []
-        for file in files:
-            local = self.root / file.path
-            if file.lfs and local.exists():
-                with local.open("rb") as stream:
-                    if hashlib.file_digest(stream, "sha256").hexdigest() != file.lfs.sha256:
-                        damaged.append(local)
-        for local in damaged:
+    def _fetch_all(self, files: list[RepoFile]) -> None:
+        total = sum(file.size for file in files)
+        _say(f"Downloading {len(files)} of {self.repo}'s tensor files ({total / 1e6:,.1f} MB)")
+        threads = ThreadPoolExecutor(8)
+        try:
+            with _progress(DownloadColumn(), TimeRemainingColumn()) as progress:
+                task = progress.add_task("", total=total)
+                for done in as_completed([threads.submit(self._fetch_one, file) for file in files]):
+                    progress.advance(task, done.result().size)
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def _fetch_one(self, file: RepoFile) -> RepoFile:
+        local = Path(hf_hub_download(self.repo, file.path, repo_type="dataset", revision=self.commit))
+        with local.open("rb") as stream:  # the client compares only sizes
+            intact = not file.lfs or hashlib.file_digest(stream, "sha256").hexdigest() == file.lfs.sha256
+        if not intact:
             local.resolve().unlink(missing_ok=True)
             local.unlink(missing_ok=True)
-        if damaged:
-            cause = f"the download of {damaged[0].relative_to(self.root)} is damaged: its SHA-256 is wrong"
+            cause = f"the download of {file.path} is damaged: its SHA-256 is not the hub's"
             raise InputError(cause, path=self._asked, remedy="It has been removed. Run the command again.")
+        return file
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -198,12 +202,20 @@ class Hub:
         return suggest(self._revision, names, f"Name a commit, a branch or a tag{such_as}.")
 
 
-class _Progress(tqdm):
-    """On a terminal, and only once a download has taken a moment."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        options |= {"delay": 0.5, "leave": False, "disable": options.get("disable") or None}
-        super().__init__(*arguments, **options)
+@contextlib.contextmanager
+def _progress(*columns: ProgressColumn) -> Iterator[Progress]:
+    """One bar, on a terminal only, in place of the client's several."""
+    console = Console(stderr=True)
+    silence = not are_progress_bars_disabled() and constants.HF_HUB_DISABLE_PROGRESS_BARS is None
+    if silence:
+        disable_progress_bars()
+    try:
+        columns = (TextColumn("{task.description}"), BarColumn(), *columns)
+        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+            yield bar
+    finally:
+        if silence:
+            enable_progress_bars()
 
 
 def _inside(path: str) -> str:

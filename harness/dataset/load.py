@@ -44,6 +44,7 @@ class Dataset:
         self.solutions = self.records.solutions
         self.problems = self.records.problems
         self._hub = hub
+        self._pointers: dict[str, str | None] = {}
 
     @property
     def is_remote(self) -> bool:
@@ -93,13 +94,19 @@ class Dataset:
         """The file for a path as a workload writes it."""
         if self._hub:
             return self._hub.locate(path)
+        if path.isascii():
+            return self.root / path
         # macOS and archives may store an accent in the other of Unicode's two forms.
         spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
         return self.root / next((form for form in spellings if os.path.exists(self.root / form)), path)
 
     def file_digest(self, path: str) -> str | None:
         """A tensor file's SHA-256, where the hub or a Git LFS pointer tells it for free."""
-        return self._hub.file_digest(path) if self._hub else lfs_pointer_digest(self.locate(path))
+        if self._hub:
+            return self._hub.file_digest(path)
+        if path not in self._pointers:
+            self._pointers[path] = lfs_pointer_digest(self.locate(path))
+        return self._pointers[path]
 
     def place(self, definition: Definition, workload: Workload) -> Place:
         return self.records.workload_places.get((definition.name, workload.uuid), Place(self.root))

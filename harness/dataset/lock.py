@@ -6,7 +6,7 @@ from typing import Any, Final, Literal, Self
 
 from pydantic import Field, model_validator
 
-from harness.dataset.load import open_dataset
+from harness.dataset.load import Dataset, open_dataset
 from harness.dataset.snapshot import Entry, Snapshot
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
@@ -36,7 +36,7 @@ class Lock(Model):
             raise ValueError(
                 "not a lock file\nName a dataset's folder, or a file from `harness dataset lock`."
             )
-        if data.get("version", VERSION) != VERSION:
+        if str(data.get("version", VERSION)) != str(VERSION):
             raise ValueError(
                 f"this release reads lock files of version {VERSION} only\nUpgrade kernel-harness."
             )
@@ -61,6 +61,17 @@ def require_lock_target(path: Path) -> None:
     """Other tools' files end in .lock too, and must not be lost."""
     if path.is_file() and path.stat().st_size and FORMAT not in read_text(path)[:1000]:
         raise InputError("exists and is not one of our lock files", path=path, remedy="Choose another --out.")
+
+
+def whole_snapshot(dataset: Dataset, names: list[str]) -> Snapshot:
+    """With every tensor read. Raises otherwise, since a lock with gaps would hide later changes in them."""
+    if dataset.problems:
+        raise dataset.problems[0]
+    snapshot = Snapshot.of(dataset, names)
+    snapshot.read_tensors(snapshot.entries)
+    for entry in snapshot.entries:
+        dataset.blobs(*snapshot.pair(entry))
+    return snapshot
 
 
 def lock_text(snapshot: Snapshot, only: list[str], seed: int) -> str:
@@ -121,4 +132,5 @@ def _condensed(entry: Entry) -> Entry:
     if entry.observed is None:
         return entry
     outputs = {name: profile.condensed(STD_RUNS) for name, profile in entry.observed.outputs.items()}
-    return entry.model_copy(update={"observed": entry.observed.model_copy(update={"outputs": outputs})})
+    update = {"outputs": outputs, "warnings": dict.fromkeys(entry.observed.warnings, "")}
+    return entry.model_copy(update={"observed": entry.observed.model_copy(update=update)})

@@ -40,7 +40,7 @@ class Observation(Model):
     verdict: Literal["pass", "invalid", "error"]
     codes: list[str] = Field(default_factory=list)  # of the findings that decided the verdict
     cause: str = ""
-    warnings: list[str] = Field(default_factory=list)  # codes
+    warnings: dict[str, str] = Field(default_factory=dict)  # code -> message
     random: bool = False  # its outputs are samples
     generator: str | None = None  # what drew the random inputs, if there are any
     outputs: dict[str, OutputProfile] = Field(default_factory=dict)
@@ -58,7 +58,7 @@ def observe_reference(report: ReferenceReport, generator: str | None) -> Observa
         verdict=report.verdict,
         codes=sorted({finding.code for finding in report.findings if finding.severity == "error"}),
         cause=_cause(report.findings),
-        warnings=sorted({finding.code for finding in report.findings if finding.severity == "warning"}),
+        warnings={f.code: f.message for f in report.findings if f.severity == "warning"},
         random=report.random,
         generator=generator,
         outputs={statistics.output: _profile(statistics) for statistics in report.statistics},

@@ -18,7 +18,6 @@ _ROW_FACTOR = 10  # one token has fewer values to average its rounding over
 _OTHER_DATA = 0.5  # other inputs always move the outputs, so only a change of scale is news
 _TIME_SHARE = {"cupti": 0.05, "cuda-events": 0.1}
 _WALL_CLOCK_SHARE = 0.5
-DIVERGES = "reference-diverges"
 
 Effect = Literal["regression", "fixed", "note", "unjudged"]
 
@@ -80,14 +79,13 @@ def _headline(matches: list[Match]) -> str | None:
     before, after = _state([match.old for match in matches]), _state([match.new for match in matches])
     if after is None:
         return None
-    if before is None:
-        return f"the reference is {after[0]} ({after[1]})"
-    if before[0] == after[0]:
-        return f"the reference is still {after[0]} ({after[1]}; before, {before[1]})"
-    return f"the reference went from {before[0]} to {after[0]} (before, {before[1]}; now, {after[1]})"
+    if before is None or before[0] == after[0]:
+        return f"the reference is {'still ' if before else ''}{after[0]} (on {after[1]} workloads)"
+    return f"the reference went from {before[0]} to {after[0]} (on {before[1]} and {after[1]} workloads)"
 
 
 def _state(entries: list[Entry | None]) -> tuple[str, str] | None:
+    """The commonest way in which the reference is invalid, or else "valid"; and on how many workloads."""
     judged = [
         entry.observed for entry in entries if entry and entry.observed and entry.observed.verdict != "error"
     ]
@@ -96,11 +94,11 @@ def _state(entries: list[Entry | None]) -> tuple[str, str] | None:
     states = Counter(_word(observation) for observation in judged if observation.verdict == "invalid")
     states = states or Counter(valid=len(judged))
     word, count = states.most_common(1)[0]
-    return word, f"{word} on {count} of {len(judged)} workloads"
+    return word, f"{count} of {len(judged)}"
 
 
 def _word(observation: Observation) -> str:
-    return "diverging" if DIVERGES in observation.codes else "invalid"
+    return "diverging" if "reference-diverges" in observation.codes else "invalid"
 
 
 def _events(match: Match, tolerance: float) -> Iterator[Event]:
@@ -132,9 +130,9 @@ def _reference_events(
     elif old and old.verdict == "invalid":
         yield Event("became-valid", "fixed", f"before: {old.cause}")
     elif old:
-        for code in new.warnings:
+        for code, warning in new.warnings.items():
             if code not in old.warnings:
-                yield Event("new-warning", "note", code)
+                yield Event("new-warning", "note", warning or code)
         moves = [] if old.random or new.random else list(_moves(match, old, new, tolerance))
         drawn_apart = old.generator and new.generator and old.generator != new.generator
         if drawn_apart and any(event.effect == "regression" for event in moves):

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from harness.dataset.load import Dataset
 from harness.dataset.observation import Observation
-from harness.dataset.tensor_files import read_header, tensor_digest
+from harness.dataset.tensor_files import StoredTensor, read_header, tensor_digest
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError
 from harness.formats.fields import Model
@@ -85,14 +85,14 @@ class Snapshot:
             return
         self.dataset.fetch(self.pair(entry)[1] for entry in entries)
         for entry in entries:
-            headers = {}
-            for name, source in self.sources(entry).items():
-                with contextlib.suppress(InputError, KeyError):
-                    if source.path not in headers:
-                        headers[source.path] = read_header(self.dataset.locate(source.path), source.path)
-                    entry.tensors[name] = tensor_digest(headers[source.path][source.tensor_key])[
-                        :DIGEST_LENGTH
-                    ]
+            sources = self.sources(entry)
+            headers: dict[str, dict[str, StoredTensor]] = {source.path: {} for source in sources.values()}
+            for path in headers:
+                with contextlib.suppress(InputError):
+                    headers[path] = read_header(self.dataset.locate(path), path)
+            for name, source in sources.items():
+                if tensor := headers[source.path].get(source.tensor_key):
+                    entry.tensors[name] = tensor_digest(tensor)[:DIGEST_LENGTH]
 
 
 def _entry(definition: Definition, workload: Workload) -> Entry:

@@ -55,7 +55,11 @@ def read_solution(path: AnyPath) -> Solution:
 
 def read_jsonl(path: AnyPath, model: type[M]) -> Iterator[tuple[int, M | InputError]]:
     """Each line's number with its record or its fault. Raises only if the whole file is unreadable."""
-    for number, line in enumerate(_read_leniently(path, MAX_JSONL_BYTES).split("\n"), 1):
+    text = _read_leniently(path, MAX_JSONL_BYTES)
+    if _is_one_document(text):
+        remedy = "Write one record a line, with no indentation and no enclosing [ ]."
+        raise InputError("this is one JSON document, not JSONL", path=path, line=1, remedy=remedy)
+    for number, line in enumerate(text.split("\n"), 1):
         line = line.lstrip("\ufeff")  # files that were joined carry a mark each
         if line.strip():
             try:
@@ -114,7 +118,9 @@ def nearest_path(path: Path) -> Path | None:
     for part in Path(str(path).replace("\\", "/")).parts:
         if not os.path.exists(found / part):
             try:
-                near = get_close_matches(part, os.listdir(found), n=1, cutoff=0.7)
+                # Long names share long stems, so the allowance is a few characters and not a share.
+                cutoff = max(0.7, 1 - 3 / len(part))
+                near = get_close_matches(part, os.listdir(found), n=1, cutoff=cutoff)
             except (OSError, ValueError):
                 return None
             if not near:
@@ -122,6 +128,14 @@ def nearest_path(path: Path) -> Path | None:
             part = near[0]
         found /= part
     return None if found == path else found
+
+
+def _is_one_document(text: str) -> bool:
+    """Read as JSONL, such a file would give a fault for each of its lines and name the cause in none."""
+    try:
+        return bool(re.match(r"\s*(\[|\{ *\n)", text)) and bool(from_json(text))
+    except (ValueError, TypeError):
+        return False
 
 
 def _read_leniently(path: AnyPath, limit: int) -> str:
@@ -182,7 +196,7 @@ def _explain(details: ErrorDetails) -> tuple[str, str]:
         choices = context.get("expected") or context["expected_tags"]
         found = context.get("tag", found)
         message = f"should be one of {choices}, not {_quote(found)}"
-        remedy = suggest(str(found), re.findall(r"'([^']*)'", choices))
+        remedy = suggest(str(found).lower(), re.findall(r"'([^']*)'", choices))
     elif details["type"] in ("model_type", "dict_type", "model_attributes_type"):
         message = f"should be an object with keys, not {_quote(found)}"
     elif details["type"] in ("string_too_short", "too_short"):

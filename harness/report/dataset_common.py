@@ -3,10 +3,8 @@
 import json
 import math
 from collections.abc import Container, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
-from harness.dataset.load import Dataset
-from harness.dataset.snapshot import Snapshot
 from harness.formats.errors import InputError
 from harness.report.text import one_line
 
@@ -31,7 +29,15 @@ def _finite(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def identity(source: Dataset | Snapshot) -> dict[str, Any]:
+class Revision(Protocol):
+    @property
+    def label(self) -> str: ...
+
+    @property
+    def revision(self) -> str | None: ...
+
+
+def identity(source: Revision) -> dict[str, Any]:
     return {"dataset": source.label, "revision": source.revision}
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from harness.dataset.diff import size_ranges, span, type_of
 from harness.dataset.load import Dataset, Pairs
+from harness.dataset.wording import size_ranges, span, type_of
 from harness.formats.definition import Definition, TensorSpec
 from harness.formats.workload import Workload
 from harness.report.dataset_common import columns, identity, problems_json, wrapped

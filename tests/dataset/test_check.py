@@ -67,6 +67,8 @@ def test_every_fault_is_found_in_one_pass(tmp_path):
         "definitions/short.json": (definition(name="short", reference="def run(x): 0"), "cannot be called"),
         "definitions/typo.json": (definition(name="typo", constraints=["row > 0"]), "Did you mean rows?"),
         "workloads/misnamed.json": ("{}", "must end in .jsonl"),
+        "workloads/empty.jsonl": ("", "is empty"),
+        "workloads/array.jsonl": ('[\n{"a": 1}\n]', "not JSONL"),
         "solutions/lost.json": (solution(definition="nothing"), 'no definition "nothing"'),
         "traces/bad.jsonl": ("[]", "should be an object"),
     }

@@ -14,8 +14,10 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, file_download
 
-from dataset_samples import harness, harness_json, tensors, trace, workload, write, write_dataset
+from dataset_samples import harness, harness_json, solution, tensors, trace, workload, write, write_dataset
 from harness.dataset.load import open_dataset
+from harness.formats.errors import InputError
+from harness.store import Store
 
 OLD, NEW = "1" * 40, "2" * 40
 REPO = "hf:team/contest"
@@ -32,10 +34,10 @@ class Hub(ThreadingHTTPServer):
         self.refusal = None  # (status, headers) for every request
         self.spoil = None  # what happens to a tensor file on its way
 
-    def blobs(self, method=None):
+    def blobs(self):
         """Those asked for, as "commit's first digit/name"."""
         pattern = r"/resolve/(\d)\d+/blob/(.*)\.safetensors"
-        found = (re.search(pattern, path) for verb, path in self.asked if method in (None, verb))
+        found = (re.search(pattern, path) for _, path in self.asked)
         return {f"{match[1]}/{match[2]}" for match in found if match}
 
     def stop(self):
@@ -144,6 +146,22 @@ def test_two_revisions_are_pulled_with_only_the_needed_blobs(hub):
     [file] = dataset.blobs(*dataset.select(prefixes=["bbb"])[0]).values()
     assert os.path.islink(file)
     assert Path(file).read_bytes() == (hub.folders[OLD] / "blob/bbb.safetensors").read_bytes()
+
+
+def test_evaluate_fetches_its_selection_and_records_the_commit(hub, tmp_path):
+    mine = write(tmp_path / "mine.json", solution())
+    result = harness("evaluate", mine, "--dataset", f"{REPO}@february", "--workload", "aaa")
+    assert (result.exit_code, hub.blobs()) == (0, {"1/aaa"})
+    with Store.open() as store:
+        assert [context.revision for context in store.snapshot().contexts.values()] == [OLD]
+
+
+def test_a_rate_limit_among_the_blobs_is_explained(hub):
+    dataset = open_dataset(REPO)
+    dataset.fetch(dataset.workloads["scale_w8"][:1])
+    hub.refusal = 429, {}
+    with pytest.raises(InputError, match="rate limit was reached"):
+        dataset.fetch(dataset.workloads["scale_w8"])
 
 
 def test_diff_downloads_only_what_the_listing_cannot_settle(hub):

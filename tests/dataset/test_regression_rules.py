@@ -57,7 +57,7 @@ ONE_TOKEN = (1.0,) * 21 + (2.0,) + (1.0,) * 10
         (seen(), seen("error"), 3, ["not-judged"]),
         (seen("error"), seen("invalid"), 1, ["not-compared", "new-invalid"]),
         (seen("invalid"), seen("invalid"), 0, ["still-invalid"]),
-        (seen(), seen(warnings=["weak-workload"]), 0, ["new-warning"]),
+        (seen(), seen(warnings={"weak-workload": ""}), 0, ["new-warning"]),
         (seen(), seen(solution={"verdict": "fail"}), 1, ["fails"]),
         (seen(solution={"verdict": "fail"}), seen(solution={}), 0, ["now-passes"]),
         (seen(solution={"verdict": "fail"}), seen(solution={"verdict": "fail"}), 0, ["still-fails"]),

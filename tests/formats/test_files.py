@@ -71,6 +71,12 @@ def test_a_pipe_is_refused_rather_than_waited_for(tmp_path):
     assert "not a file" in fault(read_json, tmp_path / "a.json").cause
 
 
+def test_another_workloads_file_is_not_suggested(tmp_path):
+    write(tmp_path / "gdn_decode_qk4_v8_d128_k_last_901e5104.safetensors", "")
+    error = fault(read_json, tmp_path / "gdn_decode_qk4_v8_d128_k_last_c4349ccd.safetensors")
+    assert "Did you mean" not in error.remedy
+
+
 def test_a_mistyped_path_suggests_the_nearest(tmp_path):
     path = write(tmp_path / "entries/kernel.json", "{}")
     assert fault(read_json, tmp_path / "entires/kernal.json").remedy == f"Did you mean {path}?"
