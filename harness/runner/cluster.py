@@ -159,8 +159,8 @@ class RayPool:
     def _dismiss(self, slots: list[_Slot]) -> None:
         slots = [slot for slot in slots if slot.actor is not None]
         with suppress(Exception):  # the cluster may be gone, and its actors with it
-            if closing := [slot.actor.close.remote() for slot in slots if slot.started or slot.call is None]:
-                self._ray.wait(closing, num_returns=len(closing), timeout=5)
+            if closing := [slot.actor.close.remote() for slot in slots]:
+                self._ray.wait(closing, num_returns=len(closing), timeout=3)
             for slot in slots:
                 self._ray.kill(slot.actor)
         for slot in slots:

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ class Actor:
 
     def start(self, code: bytes, device: str, environment: dict[str, str]) -> str | None:
         """Start a worker from the driver's own code. Returns what this node lacks, if anything."""
+        with self._running:
+            return self._start(code, device, environment)
+
+    def _start(self, code: bytes, device: str, environment: dict[str, str]) -> str | None:
         os.environ.update(environment)
         zipfile.ZipFile(io.BytesIO(code)).extractall(self._path("code"))
         sys.path.insert(0, str(self._path("code")))
@@ -27,8 +32,6 @@ class Actor:
             from harness.runner.worker import Worker
         except ImportError as error:
             return str(error)
-        from importlib.util import find_spec
-
         if missing := [
             name for name in ("torch", "numpy", "safetensors", "platformdirs") if not find_spec(name)
         ]:
@@ -58,12 +61,13 @@ class Actor:
                 Path(file).unlink(missing_ok=True)
 
     def close(self) -> None:
-        """May be called while a job runs."""
+        """May be called while `start` or `run` is under way."""
         if self._worker:
             self._worker.interrupt()
-            with self._running:
+        with self._running:
+            if self._worker:
                 self._worker.close()
-        self._folder.cleanup()
+            self._folder.cleanup()
 
     def _path(self, name: str) -> Path:
         return Path(self._folder.name, name)

@@ -274,7 +274,8 @@ def test_a_kernel_made_by_a_factory_sees_its_closure():
 
     @triton.jit
     def fill(out, START: tl.constexpr = 2):
-        tl.store(out + tl.arange(0, size), min(tl.arange(0, size) + START.value, 4))
+        start, most = START.value, 4
+        tl.store(out + tl.arange(0, size), min(tl.arange(0, size) + start, most.to(tl.int64)))
 
     out = empty(4)
     fill[(1,)](out)

@@ -60,7 +60,10 @@ class _Rewriter(ast.NodeTransformer):
         return _call(_value_of, node.value) if node.attr == "value" else node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        node.value = _call(_assigned, self.visit(node.value))
+        if isinstance(node.value, ast.Tuple) and isinstance(node.targets[0], ast.Tuple):
+            node.value.elts = [_call(_assigned, self.visit(value)) for value in node.value.elts]
+        else:
+            node.value = _call(_assigned, self.visit(node.value))
         return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
