@@ -98,7 +98,7 @@ def command(
     commit = repository.commit_and_tag(
         layout.changes, layout.written, tag, f"Submit {tag}\n\n{listing}", solutions[0].author
     )
-    say(f"Tagged {commit[:12]} as {tag} in {repo}.")
+    say(f"Tagged {commit[:12]} as {tag} in {repository.root}")
     if push:
         repository.push(remote, tag)
         say(f"Pushed to {remote}. If the repository is private, flashinfer-bot needs read access to it.")

@@ -80,16 +80,17 @@ def error_chart(token_errors: Sequence[tuple[int, float]], limit: float) -> Char
     ) or [1.0]
     top = min(max(sizes), 1e30)
     bottom = max(min(sizes), top * 1e-9)
-    finite: list[Point] = []
-    other: list[Point] = []
+    points: dict[str, list[Point]] = {"error": [], "exact": [], "nonfinite": []}
     for token, error in token_errors:
-        height = min(max(error, bottom / 3), top) if math.isfinite(error) else top * 3
-        (finite if math.isfinite(error) else other).append((token, height, f"token {token}: {error:.3g}"))
+        kind = "nonfinite" if not math.isfinite(error) else "error" if error > 0 else "exact"
+        height = {"nonfinite": top * 3, "exact": bottom / 10}.get(kind) or min(max(error, bottom), top)
+        points[kind].append((token, height, f"token {token}: {error:.3g}"))
     ends = (min(token_errors)[0], max(token_errors)[0])
     bar: list[Point] = [(token, limit, f"limit {limit:g}") for token in (ends[0] - 0.5, ends[1] + 0.5)]
     drawn = [
-        Series("relative error", "error", finite),
-        Series("not finite", "nonfinite", other),
+        Series("relative error", "error", points["error"]),
+        Series("no error (off the scale)", "exact", points["exact"]),
+        Series("not finite (off the scale)", "nonfinite", points["nonfinite"]),
         Series(f"limit, {limit:g}", "floor", bar if limit in sizes else []),
     ]
     return _chart("Relative error per token", "token", drawn, (960, 220), "{:.2g}".format, log_x=False)

@@ -8,7 +8,7 @@ from harness.leaderboard.comparison import Comparison, Pair
 from harness.leaderboard.evidence import failed
 from harness.report.leaderboard import bench_text, ratio_text
 from harness.report.sheets import Sheet, csv_text
-from harness.report.text import duration
+from harness.report.text import counted, duration
 from harness.store.records import Measurement
 
 _STYLES = {"a": "red", "b": "green", "tie": "", None: "dim"}
@@ -32,6 +32,11 @@ def sheet(comparison: Comparison) -> Sheet:
         f"B is faster on {wins['b']}, slower on {wins['a']} and tied on {wins['tie']} of the dataset's "
         f"{len(board.workloads)} workloads. Geometric mean speedup: {ratio_text(comparison.geomean)}."
     )
+    table.notes += [
+        f"{side} fails {counted(len(row.failures), 'workload')}, so it scores 0."
+        for side, row in (("A", a), ("B", b))
+        if row.failures
+    ]
     table.notes += [f"{row.label}: {note}" for row in (a, b) for note in row.notes]
     return table
 

@@ -1,6 +1,5 @@
 """Between our results and official traces."""
 
-import math
 from typing import Any
 
 from harness.formats.result import Result
@@ -88,5 +87,5 @@ def _evaluation(trace: Trace) -> Evaluation:
 
 
 def _time(milliseconds: float) -> float | None:
-    """The format writes 0 for a time that was not taken."""
-    return milliseconds if 0 < milliseconds < math.inf else None
+    """The format writes 0 for a time that was not taken. Under a picosecond or over years, neither was it."""
+    return milliseconds if 1e-9 < milliseconds < 1e12 else None

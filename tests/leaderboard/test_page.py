@@ -87,7 +87,9 @@ def test_charts_put_times_between_the_baseline_and_the_floor(page):
     assert heights == sorted(heights)
     chart.get_by_role("button", name="quick").click()
     assert not chart.locator("g.colour-0").is_visible()
-    assert [page.locator(f".failure g.{name} circle").count() for name in ("error", "nonfinite")] == [3, 1]
+    assert [
+        page.locator(f".failure g.{name} circle").count() for name in ("error", "exact", "nonfinite")
+    ] == [2, 1, 1]
 
 
 def test_it_follows_the_systems_theme_until_told_otherwise_and_fits_a_phone(page):

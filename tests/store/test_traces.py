@@ -76,6 +76,14 @@ def test_imported_rows_rank_apart_by_their_latest_trace_until_a_workload_changes
     assert leaderboard(data)["boards"][1]["rows"][0]["status"] == "stale"
 
 
+@pytest.mark.parametrize("latency_ms", [0, 1e-320, math.inf])
+def test_a_trace_with_no_real_time_is_not_ranked(data, tmp_path, latency_ms):
+    untimed = trace(4, performance={"latency_ms": latency_ms, "reference_latency_ms": 1e-320})
+    write(data, {"traces/t.jsonl": jsonl(trace(2), untimed)})
+    (row,) = leaderboard(data, "--html", tmp_path / "page.html")["boards"][0]["rows"]
+    assert (row["rank"], row["notes"]) == (None, ["1 workload passed with no time"])
+
+
 def test_the_official_models_load_what_we_export(data, tmp_path):
     official = pytest.importorskip("flashinfer_bench.data")
     record(data, make_solution("a", source="old"), [9, 9])

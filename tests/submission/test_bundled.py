@@ -32,4 +32,4 @@ def test_the_official_builder_builds_our_packed_entries_and_they_run(name, tmp_p
     outputs = [torch.full_like(inputs[key], torch.nan, device=device) for key in ("v", "state")]
     run(*arguments, *outputs)
     for actual, wanted in zip(outputs, expected, strict=True):
-        assert gdn_oracle.relative_error(actual.cpu(), wanted.cpu()) < 0.01
+        assert gdn_oracle.relative_error(actual.cpu(), wanted.cpu().view_as(actual)) < 0.01
