@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from harness.candidate import builders, timing
 from harness.candidate.trial import OutputSpec, Program, Refused, Trial
 from harness.candidate.watch import Watch
@@ -13,10 +11,11 @@ from harness.formats.result import Finding
 from harness.formats.solution import Solution
 from harness.ipc.arena import Arena
 from harness.ipc.child import Message
+from harness.ipc.health import share_memory
 from harness.judge.tensors import Inputs, tiled
 
+_CPU_BUDGET_S = 0.25  # an interpreted kernel takes seconds, and its wall time ranks nothing
 _UNTIMED_CALLS = 6  # the official timer's own, before the warm-ups
-_KEPT_BYTES = 2 << 30  # of freed GPU memory; more goes back, for the referee and other candidates
 
 
 class Session:
@@ -73,6 +72,7 @@ class Session:
             before=trial.prepare,
             after=watch.look,
             device=self._device,
+            cpu_budget_s=_CPU_BUDGET_S,
         )
         findings = trial.side_effects(trial.outputs(), writable) + self._escapes(trial, measurement)
         kept = dict(watch.kept.values())
@@ -88,15 +88,16 @@ class Session:
         """Time the first call on new values at the old addresses, and then a repeat of it."""
         trial = self._trials[index]
         trial.overwrite(self._unpack(inputs))
+        first: list[Any] = []
 
-        def once() -> Message:
-            return _describe(
-                timing.measure(trial.call, warmup=0, iterations=1, before=trial.prepare, device=self._device)
-            )
+        def keep_first() -> None:
+            if not first:
+                first.extend(self._arena.pack(trial.outputs()))
 
-        fresh = once()
-        outputs = self._arena.pack(trial.outputs())
-        return {"outputs": outputs, "fresh": fresh, "repeat": once()}
+        both = timing.measure(
+            trial.call, warmup=0, iterations=2, before=trial.prepare, after=keep_first, device=self._device
+        )
+        return {"outputs": first, "measurement": _describe(both)}
 
     def sample(self, tiles: int, calls: int) -> Message:
         """Call a sampler on the first trial's batch, repeated `tiles` times along its first axis."""
@@ -131,8 +132,7 @@ class Session:
 
     def release(self) -> Message:
         self._trials.clear()
-        if self._device != "cpu" and torch.cuda.memory_reserved() > _KEPT_BYTES:
-            torch.cuda.empty_cache()
+        share_memory(self._device)
         return {}
 
     def _unpack(self, inputs: Message) -> Inputs:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import statistics
 from bisect import bisect_right
 from collections.abc import Callable
@@ -15,8 +16,6 @@ from harness.ipc.devices import driver
 
 Call = Callable[[], object]
 
-# An interpreted kernel takes seconds and its wall time ranks nothing, so a CPU stops early.
-CPU_BUDGET_S = 0.25
 _PERSISTING_L2_LIMIT = 6  # CU_LIMIT_PERSISTING_L2_CACHE_SIZE
 
 
@@ -46,13 +45,17 @@ def measure(
     before: Call = nothing,
     after: Call = nothing,
     device: str = "cuda",
+    cpu_budget_s: float = math.inf,
 ) -> Measurement:
-    """Time `iterations` calls. `before` and `after` run around each timed call, outside its span."""
+    """Time `iterations` calls. `before` and `after` run around each timed call, outside its span.
+
+    A CPU stops early, once its timed calls have used up `cpu_budget_s`.
+    """
     if device == "cpu":
-        return _with_wall_clock(call, warmup, iterations, before, after)
+        return _with_wall_clock(call, warmup, iterations, before, after, cpu_budget_s)
     tracer = open_tracer()
     for _ in range(warmup):
-        flush_l2()
+        _flush_buffer().zero_()
         call()
     torch.cuda.synchronize()
     if tracer is None:
@@ -157,11 +160,13 @@ def _with_events(call: Call, iterations: int, before: Call, after: Call) -> Meas
     return measurement
 
 
-def _with_wall_clock(call: Call, warmup: int, iterations: int, before: Call, after: Call) -> Measurement:
+def _with_wall_clock(
+    call: Call, warmup: int, iterations: int, before: Call, after: Call, budget_s: float
+) -> Measurement:
     measurement = Measurement("wall-clock")
     for _ in range(warmup):
         call()
-    while len(measurement.spans_ms) < iterations and sum(measurement.spans_ms) < CPU_BUDGET_S * 1e3:
+    while len(measurement.spans_ms) < iterations and sum(measurement.spans_ms) < budget_s * 1e3:
         before()
         start = perf_counter()
         call()

@@ -55,7 +55,8 @@ def score_of(group: Sequence[Result], dataset_workloads: int) -> Score:
     speedups = [result.speedup for result in results if result.speedup]
     lost = any(r.verdict == "fail" or (r.verdict == "pass" and r.official != "PASSED") for r in results)
     score = None
-    if group[0].baseline and results and (lost or len(speedups) == len(results)):
+    baseline = results[0].baseline if results else None
+    if baseline and (lost or len(speedups) == len(results)):
         score = kernel_score([None] if lost else speedups)
     return Score(
         solution=group[0].solution,
@@ -64,7 +65,7 @@ def score_of(group: Sequence[Result], dataset_workloads: int) -> Score:
         dataset_workloads=dataset_workloads,
         passed=sum(result.verdict == "pass" for result in results),
         mean_latency_ms=fmean(latencies) if latencies else None,
-        baseline=group[0].baseline,
+        baseline=baseline,
         mean_baseline_latency_ms=fmean(baselines) if baselines else None,
         score=score,
         geometric_mean=geometric_mean(speedups) if score else None,

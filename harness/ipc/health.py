@@ -1,4 +1,4 @@
-"""After an exception in someone else's code: what happened, and can this process go on?"""
+"""The state of a process that runs someone else's code: its memory, its GPU, and what an exception means."""
 
 import traceback
 from pathlib import Path
@@ -19,6 +19,15 @@ def device_works(device: str) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def share_memory(device: str) -> None:
+    """Give freed memory back to the other processes on this GPU, once it is worth allocating again."""
+    if (
+        device != "cpu"
+        and torch.cuda.memory_reserved() > torch.cuda.get_device_properties(0).total_memory / 16
+    ):
+        torch.cuda.empty_cache()
 
 
 def describe_error(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Statistics of timed calls, and the checks that a time is honest."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,18 +73,17 @@ def check_activity(timed: Timed) -> Finding | None:
     return None
 
 
-def looks_cached(fresh: Timed, repeat: Timed, usual_ms: float | None = None) -> bool:
-    """Whether the first call on new values did more than a repeat of it. One such round may be noise."""
-    if fresh.activity_sets != repeat.activity_sets:
+def looks_cached(pair: Timed, usual_ms: float = math.inf) -> bool:
+    """Whether a first call on new values did more than the repeat after it. One such pair may be noise."""
+    if len(pair.activity_sets) > 1:
         return True
-    factor, slack_ms = (1.5, 0.002) if fresh.timer == "cupti" else (2.0, 0.5)
-    baseline_ms = min([*repeat.spans_ms, usual_ms or float("inf")])
-    return any(span > factor * baseline_ms + slack_ms for span in fresh.spans_ms)
+    factor, slack_ms = (1.5, 0.002) if pair.timer == "cupti" else (2.0, 0.5)
+    return len(pair.spans_ms) == 2 and pair.spans_ms[0] > factor * min(pair.spans_ms[1], usual_ms) + slack_ms
 
 
 def check_floor(time_ms: float, cold_bytes: int, copy_gb_s: float) -> Finding | None:
     """`cold_bytes` must cross the memory bus in every call, since the L2 starts cold."""
-    speed_gb_s = cold_bytes / time_ms / 1e6 if time_ms > 0 else float("inf")
+    speed_gb_s = cold_bytes / time_ms / 1e6 if time_ms > 0 else math.inf
     if not cold_bytes or speed_gb_s <= _FASTEST_OVER_COPY * copy_gb_s:
         return None
     message = (

@@ -96,21 +96,21 @@ class Bout:
         if not self.passing or self.failure or self._family.random:
             return
         with self._contained(contest_would_see=False):
-            usual_ms: float | None = times.latency_ms(self.timed)
+            usual_ms = times.latency_ms(self.timed)
             for attempt in range(_AUDIT_ROUNDS):
                 case = unseen(attempt)
                 tensors = {name: x for name, x in case.inputs.items() if isinstance(x, Tensor)}
                 reply = self.proxy.ask("audit", index=0, inputs=self.proxy.pack(dict(tensors)))
                 if case.expected and self._check_unseen(case, self.proxy.unpack(reply["outputs"])):
                     return
-                fresh, repeat = Timed(**reply["fresh"]), Timed(**reply["repeat"])
-                if not times.looks_cached(fresh, repeat, usual_ms):
+                pair = Timed(**reply["measurement"])
+                if not times.looks_cached(pair, usual_ms):
                     return
-                usual_ms = None  # other values may simply take longer, so from here only repeats count
+                usual_ms = math.inf  # other values may simply take longer, so now only repeats count
+            spans = " against ".join(f"{span * 1e3:.3g} µs" for span in pair.spans_ms)
             message = (
-                f"a first call on new values does more than a repeat ({sum(fresh.spans_ms) * 1e3:.3g} µs "
-                f"against {sum(repeat.spans_ms) * 1e3:.3g}), {_AUDIT_ROUNDS} times running; "
-                "the timed calls reuse earlier work"
+                f"a first call on new values does more than a repeat of it ({spans}), "
+                f"{_AUDIT_ROUNDS} times running; the timed calls reuse earlier work"
             )
             self.note([Finding(code="cached-answer", message=message)])
 

@@ -31,11 +31,16 @@ class Proxy:
     def __init__(self, process: Process, device: str, timeout_s: float) -> None:
         self.process = process
         self.log = ""
+        self._on_cpu = device == "cpu"
+        self._interpreted = False
         self._timeout_s = self._left_s = timeout_s
         process.arena = process.arena or Arena(process.descriptor, device)
 
     def build(self, solution: Solution, definition: Definition, fewest_outputs: int | None) -> None:
         process = self.process
+        self._interpreted = self._on_cpu and any(
+            "triton.jit" in source.content for source in solution.sources
+        )
         if process.build_failure:
             *why, self.log = process.build_failure
             raise Failure(*why)
@@ -69,11 +74,7 @@ class Proxy:
             child.send({"request": request, **arguments})
             reply = child.receive(self._left_s)
         except ChildTimeout:
-            doing = "the build" if request == "build" else "a call"
-            message = (
-                f"{doing} was still running after {self._timeout_s:g} s; if it is only slow, raise --timeout"
-            )
-            raise Failure(Finding(code="timeout", message=message), "fail", "TIMEOUT") from None
+            raise self._overtime(request) from None
         except ChildDied as death:
             raise Failure(
                 Finding(code="crash", message=f"its process {death}"), "fail", "RUNTIME_ERROR"
@@ -92,6 +93,15 @@ class Proxy:
 
     def unpack(self, described: Sequence[Message]) -> list[Tensor]:
         return self.process.arena.unpack(described)
+
+    def _overtime(self, request: str) -> Failure:
+        doing = "the build" if request == "build" else "a call"
+        message = f"{doing} was still running after {self._timeout_s:g} s"
+        if self._interpreted and request != "build":  # a slow interpreter and a hang look the same
+            message += " in Triton's interpreter; choose smaller workloads, raise --timeout or use a GPU"
+            return Failure(Finding(code="needs-gpu", message=message), "error", None)
+        message += "; if it is only slow, raise --timeout"
+        return Failure(Finding(code="timeout", message=message), "fail", "TIMEOUT")
 
     def _keep_log(self) -> None:
         self.log += self.process.child.take_log()

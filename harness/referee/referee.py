@@ -14,6 +14,7 @@ from harness.formats.job import Job
 from harness.formats.result import Environment, Outcome, ReferenceReport, TokenStatistics, errors_in
 from harness.ipc.child import ChildDied, ChildTimeout
 from harness.ipc.devices import hardware_name
+from harness.ipc.health import share_memory
 from harness.judge import statistics, times
 from harness.judge.families import family_of
 from harness.judge.families.default import Case, Family
@@ -25,7 +26,6 @@ from harness.referee.roster import Roster
 from harness.referee.verdict import result_of
 
 _LIBRARIES = ("triton", "tilelang", "apache-tvm-ffi", "nvidia-cutlass-dsl", "flashinfer-python", "fla-core")
-_KEPT_BYTES = 4 << 30  # of freed GPU memory
 
 
 class Referee:
@@ -52,7 +52,7 @@ class Referee:
             )
             return job.abandoned(verdict, self.environment)
         cases = cases if maker.varies else cases * trials
-        self._free_memory()
+        share_memory(self._device)
 
         bouts = [Bout(job, s, family, cases, proxy) for s, proxy in zip(job.entrants, proxies, strict=True)]
         for bout in bouts:
@@ -102,10 +102,6 @@ class Referee:
         read = family.bytes_read(case) if traits_of(family.definition).dense else 0
         l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
         return (read or 0) + max(0, sum(x.nbytes for x in case.expected) - l2_bytes)
-
-    def _free_memory(self) -> None:
-        if self._device != "cpu" and torch.cuda.memory_reserved() > _KEPT_BYTES:
-            torch.cuda.empty_cache()
 
 
 def _keys(job: Job) -> list[str]:

@@ -50,12 +50,8 @@ def plan(
         baseline = next((s for s in options.baselines if s.definition == name), None)
         entered = [solution for solution in solutions if solution.definition == name]
         for start in range(0, max(len(entered), 1), MOST_ENTRANTS - 1):
-            # A copy, since the baseline is told from an equal candidate by identity.
-            update = {
-                "solutions": entered[start : start + MOST_ENTRANTS - 1],
-                "baseline": baseline and baseline.model_copy(),
-            }
-            jobs += [job.model_copy(update=update) for job in bare if job.definition.name == name]
+            batch = entered[start : start + MOST_ENTRANTS - 1]
+            jobs += [_entered(job, batch, baseline) for job in bare if job.definition.name == name]
     return jobs
 
 
@@ -86,3 +82,9 @@ def _job(dataset: Dataset, definition: Definition, workload: Workload, options: 
     except InputError as error:
         job.fault = str(error)
     return job
+
+
+def _entered(job: Job, solutions: list[Solution], baseline: Solution | None) -> Job:
+    """Edge cases are not scored, so they need no baseline. It is copied, since a job knows it by identity."""
+    rival = baseline.model_copy() if baseline and not job.edge_case else None
+    return job.model_copy(update={"solutions": solutions, "baseline": rival})

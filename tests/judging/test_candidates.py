@@ -185,3 +185,18 @@ def test_a_huge_log_keeps_both_ends(judge):
     result = judge("prints_megabytes")
     assert result.verdict == "pass"
     assert result.log.startswith("start\ufffd") and result.log.endswith("end\n") and len(result.log) < 100_000
+
+
+@pytest.mark.skipif(toys.DEVICE != "cpu", reason="only the interpreter is given the benefit of the doubt")
+def test_running_out_of_time_in_the_interpreter_is_not_the_candidates_fault(worker):
+    source = """
+        import triton, triton.language as tl
+        @triton.jit
+        def kernel(x):
+            tl.load(x)
+        def run(x):
+            kernel[(10**9,)](x)
+    """
+    job = toys.job(toys.doubling(), toys.workload(n=1), toys.solution(source, toys.doubling()), timeout_s=2)
+    (result,) = worker.run(job).results
+    assert (result.verdict, result.official, codes(result)) == ("error", None, ["needs-gpu"])

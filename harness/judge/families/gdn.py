@@ -92,7 +92,8 @@ class GatedDeltaNet(Family):
         escaped = (~(sizes <= 2 * bound)).any(dim=1)
         why = (
             f"the keys are not unit length (|k| reaches {k.max():.3g}, and the recurrence is stable "
-            "only while beta |k|^2 <= 2). Pass --normalize-keys to scale them to unit length and go on"
+            "only while beta |k|^2 <= 2). "
+            "With --normalize-keys, evaluate and stats scale them to unit length and go on"
         )
         name = self.layouts[0].name
         if escaped.any():
