@@ -1,0 +1,140 @@
+"""Time whole runs of `harness evaluate`, as a user waits for them.
+
+    python scripts/bench_sweep.py DATASET [sweep] [tie] [repeat] [official] [scaling]
+
+sweep     our entries with an empty reference cache, with a full one, and with --quick
+tie       our entries against themselves, as candidate and as baseline
+repeat    five sweeps against FlashInfer: how far the scores differ
+official  ten prefill workloads, beside flashinfer-bench's `run` with the contest's settings
+scaling   time and peak memory for 30 and 300 small workloads; needs no GPU and ignores DATASET
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic, sleep
+from typing import Any
+
+import psutil
+
+from harness.dataset.load import open_dataset
+
+PREFILL = "gdn_prefill_qk4_v8_d128_k_last"
+HARNESS = [sys.executable, "-m", "harness"]
+
+
+def evaluate(*arguments: object) -> tuple[float, dict[str, Any]]:
+    """Seconds from start to exit, and the JSON. Everything must pass."""
+    start = monotonic()
+    done = subprocess.run([*HARNESS, "evaluate", *map(str, arguments), "--json"], stdout=subprocess.PIPE)
+    if done.returncode:
+        sys.exit(f"evaluate {arguments} exited with {done.returncode}")
+    return monotonic() - start, json.loads(done.stdout)
+
+
+def clear_references() -> None:
+    subprocess.run(
+        [*HARNESS, "cache", "clear", "references", "digests"], check=True, stdout=subprocess.DEVNULL
+    )
+
+
+def sweep(dataset: Path, _work: Path) -> None:
+    evaluate("bundled", "--dataset", "bundled")  # compiles the kernels
+    clear_references()
+    for label, flags in (("empty cache", []), ("full cache", []), ("--quick", ["--quick"])):
+        seconds, document = evaluate("bundled", "--dataset", dataset, *flags)
+        print(f"{label}: {document['summary']['total']} workloads in {seconds:.1f} s")
+
+
+def tie(dataset: Path, _work: Path) -> None:
+    """The two swap places from trial to trial, so one run covers both orders."""
+    _, document = evaluate("bundled", "--dataset", dataset, "--baseline", "bundled")
+    speedups = [result["speedup"] for result in document["results"]]
+    scores = [f"{score['score']:.4f}" for score in document["summary"]["scores"]]
+    print(f"against itself: scores {', '.join(scores)}; workloads {min(speedups):.3f} to {max(speedups):.3f}")
+
+
+def repeat(dataset: Path, _work: Path) -> None:
+    runs = [
+        evaluate("bundled", "--dataset", dataset, "--baseline", "bundled:flashinfer")[1] for _ in range(5)
+    ]
+    for group in zip(*(run["summary"]["scores"] for run in runs), strict=True):
+        scores = [score["score"] for score in group]
+        listed = " ".join(f"{score:.3f}" for score in scores)
+        print(f"{group[0]['definition']}: scores {listed}, range {max(scores) / min(scores) - 1:.1%}")
+
+
+def official(dataset: Path, work: Path) -> None:
+    opened = open_dataset(str(dataset))
+    ordered = sorted(opened.workloads[PREFILL], key=lambda workload: workload.axes["total_seq_len"])
+    chosen = ordered[4::10]  # the middle of each tenth
+    write_dataset(work, opened.definitions[PREFILL].model_dump(), [w.model_dump() for w in chosen])
+    (work / "blob").symlink_to(opened.root / "blob")
+    packed = work / "solutions" / "ours.json"
+    packed.parent.mkdir()
+    entry = Path(__file__).parents[1] / "solution" / "gdn_prefill.toml"
+    subprocess.run([*HARNESS, "pack", entry, "--out", packed], check=True, stdout=subprocess.DEVNULL)
+    clear_references()
+    empty, full = (evaluate(packed, "--dataset", work)[0] for _ in range(2))
+    print(f"tokens {[w.axes['total_seq_len'] for w in chosen]}: ours {empty:.1f} s empty, {full:.1f} s full")
+    program = [sys.executable, "-c", "from flashinfer_bench.cli.main import cli; cli()"]
+    settings = ["--warmup-runs", "1", "--iterations", "5", "--num-trials", "3"]
+    start = monotonic()
+    subprocess.run([*program, "run", "--local", work, *settings], check=True)
+    theirs = monotonic() - start
+    passed = sum(line.count('"PASSED"') for file in work.glob("traces/**/*.jsonl") for line in file.open())
+    print(f"official: {passed} passed in {theirs:.1f} s, {theirs / empty:.1f}x and {theirs / full:.1f}x ours")
+
+
+def scaling(_dataset: Path, work: Path) -> None:
+    tensor = {"shape": ["n"], "dtype": "float32"}
+    source = "def run(x):\n    return x * 2\n"
+    definition = {"name": "double", "op_type": "toy", "axes": {"n": {"type": "var"}}, "reference": source}
+    (work / "double.py").write_text(source)
+    for count in (30, 300):
+        workloads = [{"uuid": f"w{i}", "axes": {"n": 250_000 + i % 30}, "inputs": {}} for i in range(count)]
+        write_dataset(work, definition | {"inputs": {"x": tensor}, "outputs": {"y": tensor}}, workloads)
+        command = [*HARNESS, "evaluate", work / "double.py", "--definition", "double", "--dataset", work]
+        start, peak = monotonic(), 0
+        run = psutil.Popen([*map(str, command), "--device", "cpu"], stdout=subprocess.DEVNULL)
+        while run.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_info().rss for p in [run, *run.children(recursive=True)]))
+            sleep(0.1)
+        print(
+            f"{count} workloads: {monotonic() - start:.1f} s, peak {peak / 1e6:.0f} MB, exit {run.returncode}"
+        )
+
+
+def write_dataset(root: Path, definition: dict[str, Any], workloads: Sequence[dict[str, Any]]) -> None:
+    for part in ("definitions", "workloads"):
+        shutil.rmtree(root / part, ignore_errors=True)
+        (root / part).mkdir()
+    (root / "definitions" / "one.json").write_text(json.dumps(definition))
+    lines = (
+        json.dumps({"definition": definition["name"], "workload": workload}) + "\n" for workload in workloads
+    )
+    (root / "workloads" / "one.jsonl").write_text("".join(lines))
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (sweep, tie, repeat, official, scaling)}
+    if len(sys.argv) < 2 or not parts.keys() >= set(sys.argv[2:]):
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["HARNESS_HOME"] = str(
+            Path(folder, "home")
+        )  # the user's own store and cache stay as they are
+        for name in sys.argv[2:] or parts:
+            Path(folder, name).mkdir()
+            parts[name](Path(sys.argv[1]).absolute(), Path(folder, name))
+
+
+if __name__ == "__main__":
+    main()
