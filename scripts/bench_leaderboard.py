@@ -1,6 +1,6 @@
 """Time `harness leaderboard` on a store of made-up results, in a folder that is then deleted.
 
-python scripts/benchmark_leaderboard.py [--results 100000]
+python scripts/bench_leaderboard.py [--results 100000]
 """
 
 import argparse
