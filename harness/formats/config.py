@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, ValidationError, field_validator
 
-from harness.formats.errors import InputError, suggest
+from harness.formats.errors import InputError, paste_remedy, suggest
 from harness.formats.fields import FilePath, Model, Name
 from harness.formats.files import invalid, read_text
 from harness.formats.solution import Binding, Language
@@ -96,15 +96,19 @@ def _value(value: str | bool | list[str]) -> str:
 
 
 def _parse(text: str, path: Path) -> dict[str, Any]:
+    if not text.strip():
+        raise InputError("the file is empty", path=path, remedy="`harness init` writes one to start from.")
     try:
         return tomllib.loads(text)
     except RecursionError:
         raise InputError("not valid TOML: nested too deeply", path=path, remedy="Write it again.") from None
     except ValueError as error:
         place = re.fullmatch(r"(.*) \(at line (\d+), column (\d+)\)", str(error), re.DOTALL)
+        rest = text.split("\n")[int(place[2]) - 1][int(place[3]) - 1 :] if place else ""
         raise InputError(
             f"not valid TOML: {place[1]} at column {place[3]}" if place else f"not valid TOML: {error}",
             path=path,
             line=int(place[2]) if place else text.rstrip().count("\n") + 1,
-            remedy='Write each setting once, as key = "text" or key = true, with "/" in paths.',
+            remedy=paste_remedy(rest)
+            or 'Write each setting once, as key = "text" or key = true, with "/" in paths.',
         ) from None

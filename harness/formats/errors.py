@@ -1,5 +1,6 @@
 """The one error that users see in place of a traceback."""
 
+import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 from os import PathLike
@@ -32,3 +33,13 @@ def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
     """A remedy that names the nearest choice, or `otherwise` when none is near."""
     nearest = get_close_matches(word, list(choices), n=1, cutoff=0.6)
     return f"Did you mean {nearest[0]}?" if nearest else otherwise
+
+
+def paste_remedy(rest: str) -> str | None:
+    """For a syntax error at the start of `rest` that came with text pasted from a page or a chat."""
+    if rest.startswith("```"):
+        return "Remove the ``` lines: they are Markdown, not part of the file."
+    if rest[:1].isascii():
+        return None
+    character = f"U+{ord(rest[0]):04X} {unicodedata.name(rest[0], '')}".rstrip()
+    return f"The character there is {character}. Type it again with plain spaces and straight quotes."

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
-from harness.formats.errors import InputError, suggest
+from harness.formats.errors import InputError, paste_remedy, suggest
 from harness.formats.solution import Solution
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -82,6 +82,10 @@ def parse_json(text: str, path: AnyPath, first_line: int = 1) -> Any:
             cause, remedy = "nested more than 200 levels deep", "No record needs that; write it again."
         elif cause.startswith("EOF"):
             remedy = "The record ends early. Was it cut short, or is a JSONL record spread over lines?"
+        elif place:
+            # The parser counts columns in bytes.
+            written = text.split("\n", line)[line - 1].encode()
+            remedy = paste_remedy(written[max(int(place[3]) - 1, 0) :].decode(errors="ignore")) or remedy
         line += first_line - 1
         raise InputError(f"not valid JSON: {cause}", path=path, line=line, remedy=remedy) from None
 
@@ -194,7 +198,8 @@ def _explain(details: ErrorDetails) -> tuple[str, str]:
             message, remedy = message.rsplit("\n", 1)
     elif details["type"] in ("literal_error", "union_tag_invalid"):
         choices = context.get("expected") or context["expected_tags"]
-        found = context.get("tag", found)
+        if "tag" in context:
+            field, found = f"{field}.type", found["type"]
         message = f"should be one of {choices}, not {_quote(found)}"
         remedy = suggest(str(found).lower(), re.findall(r"'([^']*)'", choices))
     elif details["type"] in ("model_type", "dict_type", "model_attributes_type"):

@@ -4,17 +4,9 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from harness.formats.settings import Record, Settings
+from harness.formats.trace import Status
 
 Verdict = Literal["pass", "fail", "invalid", "error"]
-Status = Literal[
-    "PASSED",
-    "INCORRECT_SHAPE",
-    "INCORRECT_DTYPE",
-    "INCORRECT_NUMERICAL",
-    "RUNTIME_ERROR",
-    "COMPILE_ERROR",
-    "TIMEOUT",
-]
 
 
 class Finding(Record):

@@ -4,6 +4,7 @@ import os
 import pytest
 
 from dataset_samples import POINTER, definition, workload, write
+from harness.formats.config import ConfigFile
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError
 from harness.formats.files import MAX_FILE_BYTES, read_json, read_jsonl, read_model, read_text
@@ -59,6 +60,29 @@ def test_faults_in_a_json_file_name_their_line(tmp_path):
 )
 def test_unreadable_json(tmp_path, content, words):
     assert words in fault(read_json, write(tmp_path / "a.json", content)).cause
+
+
+@pytest.mark.parametrize(
+    "read, content, line, words",
+    [
+        (read_json, '```json\n{"a": 1}\n```', 1, "Markdown"),
+        (read_json, '{\n"éé":\u00a01}', 2, "NO-BREAK SPACE"),
+        (read_json, "{\u201ca\u201d: 1}", 1, "LEFT DOUBLE QUOTATION MARK"),
+        (read_json, '{"é": 1,\n}', 2, "no trailing commas"),
+        (ConfigFile, "```toml\n[build]\n```", 1, "Markdown"),
+        (ConfigFile, '[build]\nlanguage\u00a0= "cuda"', 2, "NO-BREAK SPACE"),
+        (ConfigFile, "[build]\nlanguage = \u201ccuda\u201d", 2, "LEFT DOUBLE QUOTATION MARK"),
+        (ConfigFile, "\n", None, "harness init"),
+    ],
+)
+def test_what_came_with_pasted_text_is_named(tmp_path, read, content, line, words):
+    error = fault(read, write(tmp_path / "a", content))
+    assert (error.line, words in error.remedy) == (line, True)
+
+
+def test_a_wrong_input_type_is_quoted_as_written(tmp_path):
+    [(_, error)] = read_jsonl(write(tmp_path / "w.jsonl", [workload("a", 1, x={"type": None})]), Trace)
+    assert error.cause.startswith("workload.inputs.x.type: should be") and error.cause.endswith("not null")
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):
