@@ -26,8 +26,8 @@ def command(
     """Compare the stored results of A and B, workload by workload. Nothing is run.
 
     Each is a solution's NAME (its latest version), NAME~1 (the version before), NAME@DIGEST as the
-    leaderboard shows it, or a SOLUTION as `harness evaluate` takes it. A name alone compares its last two
-    versions.
+    leaderboard shows it, or a SOLUTION as `harness evaluate` takes it. A alone is compared with its version
+    before.
     """
     if second is None:
         first, second = f"{first}~1", first

@@ -65,7 +65,8 @@ class Hub:
     def fetch_traces(self) -> None:
         try:
             with self._explained():
-                self._download(["traces/*"], self.commit)
+                # With the records, which are cached: the client complains when nothing matches.
+                self._download([*RECORDS, "traces/*"], self.commit)
         except InputError:
             if not (self.root / "traces").is_dir():
                 raise

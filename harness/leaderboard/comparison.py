@@ -1,5 +1,6 @@
 """Two solutions, or two versions of one, workload by workload."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,32 +55,40 @@ def compare(
 
 
 def _select(text: str, boards: list[Board], dataset: Dataset, definitions: Sequence[str]) -> list[Row | None]:
-    """Each board's row for NAME, NAME@DIGEST, NAME~N or a SOLUTION argument."""
+    """Each board's row for NAME, NAME@DIGEST, NAME~N, SOLUTION or SOLUTION~N."""
     names = {row.name for board in boards for row in board.rows}
-    parts = None if text in names else re.fullmatch(r"(.+)(?:@([0-9a-f]{4,})|~(\d{1,9}))", text, re.DOTALL)
+    literal = text in names or os.path.exists(text)
+    parts = None if literal else re.fullmatch(r"(.+)(?:@([0-9a-f]{4,})|~(\d{1,9}))", text, re.DOTALL)
     name, prefix, age = (parts[1], parts[2] or "", int(parts[3] or 0)) if parts else (text, "", 0)
     if name in names:
+        meant = {name}
         matches = [
             [r for r in board.rows if r.name == name and r.digest.startswith(prefix)] for board in boards
         ]
     else:
         try:
-            solutions = resolve_solutions([text], dataset, definitions)
+            solutions = resolve_solutions([text if prefix else name], dataset, definitions)
         except InputError as error:
             if error.cause != "no such solution":
                 raise
             remedy = suggest(name, names, "`harness leaderboard` lists the solutions that have results.")
-            raise InputError(f'no stored solution or file is named "{text}"', remedy=remedy) from None
-        digests = {solution.digest for solution in solutions}
-        matches, age = [[row for row in board.rows if row.digest in digests] for board in boards], 0
+            raise InputError(f'no stored solution or file is named "{name}"', remedy=remedy) from None
+        meant, digests = {s.name for s in solutions}, {s.digest for s in solutions}
+        matches = [_lineage(board.rows, digests) for board in boards]
     chosen = [_version(rows, age) for rows in matches]
     if not any(chosen):
-        versions = dict.fromkeys(row.label for board in boards for row in board.rows if row.name == name)
+        versions = dict.fromkeys(row.label for board in boards for row in board.rows if row.name in meant)
         remedy = (
             f"These have results: {', '.join(list(versions)[:10])}." if versions else "Evaluate it first."
         )
         raise InputError(f"{text} has no stored results on {dataset.label}", remedy=remedy)
     return chosen
+
+
+def _lineage(rows: list[Row], digests: set[str]) -> list[Row]:
+    """The rows with this source, and the versions of their names that were evaluated before them."""
+    newest = {row.name: row.newest for row in sorted(rows, key=lambda r: r.newest) if row.digest in digests}
+    return [row for row in rows if row.name in newest and row.newest <= newest[row.name]]
 
 
 def _version(rows: list[Row], age: int) -> Row | None:

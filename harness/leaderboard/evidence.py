@@ -4,6 +4,7 @@ import contextlib
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
 from harness.contest.rules import settings_for
 from harness.dataset.load import Dataset
@@ -55,8 +56,7 @@ def gather(
 
     benches: dict[Bench, list[Row]] = defaultdict(list)
     for (name, digest, (origin, hardware, custom)), group in groups.items():
-        if origin == "imported":
-            group.sort(key=lambda m: m.timestamp)
+        ordered = origin != "imported" or _sort_by_time(group)
         used = {m.context for m in group}
         # A failure names no timer, and holds whichever timer is used on that hardware.
         own: set[str | None] = {contexts[number].timer for number in used} - {None}
@@ -70,12 +70,24 @@ def gather(
                 name, digest, known.author if known else versions[last.solution].author, last.solution, custom
             )
             row.newest, row.was_baseline = last.id, any(contexts[n].role == "baseline" for n in used)
+            if not ordered and len({m.workload for m in mine}) < len(mine):
+                row.notes.append("a timestamp is not ISO 8601, so each workload's last line counts")
             _fill(row, mine, positions, strict)
             _keep_stale(row, mine, positions, subjects, dataset.workloads[definition.name])
             _note_sources(row, contexts, dataset)
             if row.cells or row.stale:
                 benches[Bench(origin, hardware, timer)].append(row)
     return benches
+
+
+def _sort_by_time(traces: list[Measurement]) -> bool:
+    """False, leaving them as they were read, if one has no clear time: the format allows any text."""
+    try:
+        times = {m.id: datetime.fromisoformat(m.timestamp) for m in traces}
+    except ValueError:
+        return False
+    traces.sort(key=lambda m: times[m.id].replace(tzinfo=times[m.id].tzinfo or UTC))
+    return True
 
 
 def _open_timers(timers: set[str], origin: str) -> Iterable[str | None]:

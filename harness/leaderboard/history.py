@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from harness.dataset.load import Dataset
+from harness.formats.errors import InputError
 from harness.formats.result import Result
 from harness.formats.solution import Solution
 from harness.formats.trace import Trace
@@ -17,7 +18,7 @@ class History:
     """The dataset's traces have negative ids, and are never written to the store."""
 
     def __init__(self, store: Store, dataset: Dataset) -> None:
-        self._store, self._traces = store, dataset.traces()
+        self._store, self._traces = store, _traces_within_reach(dataset)
         self.snapshot = snapshot = store.snapshot()
         solutions: dict[Version, int] = {}
         workloads: dict[Subject, int] = {}
@@ -45,6 +46,17 @@ class History:
 
     def solution(self, solution_id: int) -> Solution | None:
         return None if solution_id < 0 else self._store.solution(solution_id)
+
+
+def _traces_within_reach(dataset: Dataset) -> list[Trace]:
+    """Stored results can be ranked even if the hub's traces cannot be fetched."""
+    try:
+        return dataset.traces()
+    except InputError as error:
+        dataset.problems.append(
+            InputError(f"its traces: {error.cause}", path=error.path, remedy=error.remedy)
+        )
+        return []
 
 
 @contextmanager

@@ -156,6 +156,30 @@ def test_evaluate_fetches_its_selection_and_records_the_commit(hub, tmp_path):
         assert [context.revision for context in store.snapshot().contexts.values()] == [OLD]
 
 
+def test_a_submission_is_ranked_beside_the_hubs_traces_until_its_tensors_change(hub, tmp_path, caplog):
+    mine, february = write(tmp_path / "mine.json", solution()), f"{REPO}@february"
+    done = harness("submit", mine, "--dataset", february, "--repo", tmp_path / "repo", "--tag", "v1")
+    assert done.exit_code == 0, done.output
+
+    def rows(spec):
+        status, found = harness_json("leaderboard", "--dataset", spec)
+        return status, {board["origin"]: board["rows"][0]["status"] for board in found["boards"]}
+
+    assert (rows(february), caplog.text) == ((0, {"measured": "complete"}), "")
+    assert rows(REPO) == (0, {"measured": "stale", "imported": "partial"})
+    assert "2/d [1]" not in hub.blobs()
+    hub.stop()
+    assert rows(february) == (0, {"measured": "complete"})
+
+
+def test_traces_out_of_reach_do_not_stop_the_ranking(hub):
+    harness("dataset", "pull", REPO, "--definition", "scale_w8")
+    hub.token = "hf_revoked"
+    done = harness("leaderboard", "--dataset", REPO, "--json")
+    assert (done.exit_code, json.loads(done.stdout)["boards"]) == (3, [])
+    assert "its traces: this dataset is gated" in done.stderr
+
+
 def test_a_rate_limit_among_the_blobs_is_explained(hub):
     dataset = open_dataset(REPO)
     dataset.fetch(dataset.workloads["scale_w8"][:1])

@@ -248,9 +248,14 @@ def test_compare_two_solutions_or_two_versions(tmp_path):
     expected = [(4, "b"), (1 / 1.01, "tie"), (0.5, "a"), (None, None)]
     assert compare("mine") == expected
     assert compare(f"mine@{old.digest[:8]}", "mine") == compare(tmp_path / "old.json", "mine~0") == expected
+    assert compare(write(tmp_path, {"new.json": new.model_dump_json()}) / "new.json") == expected
     assert compare("theirs", "mine")[:2] == [(2, "b"), (None, None)]
     assert "faster on 1, slower on 1 and tied on 1" in harness("compare", "mine", "--dataset", data).stdout
     assert len(harness("compare", "mine", "--dataset", data, "--csv").stdout.splitlines()) == 5
-    for arguments, said in [(["theirs"], "no stored results"), (["mien", "theirs"], "Did you mean mine?")]:
+    for arguments, said in [
+        ([tmp_path / "old.json"], "These have results: mine@"),
+        (["theirs"], "no stored results"),
+        (["mien", "theirs"], "Did you mean mine?"),
+    ]:
         done = harness("compare", *arguments, "--dataset", data)
         assert (done.exit_code, said in done.stderr) == (2, True)

@@ -76,6 +76,20 @@ def test_imported_rows_rank_apart_by_their_latest_trace_until_a_workload_changes
     assert leaderboard(data)["boards"][1]["rows"][0]["status"] == "stale"
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "latency_ms", "noted"),
+    [
+        ("2026-01-01T09:00:00-08:00", "2026-01-01T12:00:00Z", 1, False),
+        ("2026-01-01 13:00:00", "2026-01-01T12:00:00+00:00", 1, False),
+        ("31/01/2026", "01/02/2026", 2, True),
+    ],
+)
+def test_the_latest_trace_is_found_by_its_time_and_not_its_spelling(data, first, second, latency_ms, noted):
+    lines = jsonl(trace(2, 1.0, timestamp=first), trace(2, 2.0, timestamp=second))
+    (row,) = leaderboard(write(data, {"traces/t.jsonl": lines}))["boards"][0]["rows"]
+    assert (row["mean_latency_ms"], "ISO 8601" in str(row["notes"])) == (latency_ms, noted)
+
+
 @pytest.mark.parametrize("latency_ms", [0, 1e-320, math.inf])
 def test_a_trace_with_no_real_time_is_not_ranked(data, tmp_path, latency_ms):
     untimed = trace(4, performance={"latency_ms": latency_ms, "reference_latency_ms": 1e-320})
