@@ -103,7 +103,10 @@ def command(
         repository.push(remote, tag)
         say(f"Pushed to {remote}. If the repository is private, flashinfer-bot needs read access to it.")
     else:
-        say(f"To send it to the contest: {shlex.join(['git', '-C', str(repo), 'push', remote, tag])}")
+        say("To send it to the contest:")
+        if remote not in repository.remotes():
+            say(f"  {shlex.join(['git', '-C', str(repo), 'remote', 'add', remote, 'URL'])}")
+        say(f"  {shlex.join(['git', '-C', str(repo), 'push', remote, tag])}")
 
 
 def _entries(arguments: Sequence[str], dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:

@@ -50,13 +50,16 @@ class Repository:
                 raise InputError(f'the tag "{name}" already exists', path=self.root, remedy=remedy)
         if remote is None:
             return
-        if remote not in (remotes := self._lines("remote")):
+        if remote not in (remotes := self.remotes()):
             advice = suggest(
                 remote, remotes, f"Add it with `git remote add {remote} URL`, or leave out --push."
             )
             raise InputError(f'there is no remote "{remote}" to push to', path=self.root, remedy=advice)
         if git(self.root, "ls-remote", "--tags", "--", remote, f"refs/tags/{tag}"):
             raise InputError(f'the tag "{tag}" already exists on {remote}', path=self.root, remedy=remedy)
+
+    def remotes(self) -> list[str]:
+        return self._lines("remote")
 
     def committed(self, path: str) -> bytes:
         return git(self.root, "cat-file", "blob", self.tracked[path][1])

@@ -308,3 +308,10 @@ def test_places_that_cannot_take_a_submission_are_refused(judge, data, repo, ent
     ]:
         done = harness("submit", entry, "--repo", place, "--tag", "v1", "--dataset", data)
         assert (done.exit_code, said in done.stderr) == (2, True)
+
+
+def test_the_way_to_push_starts_with_a_remote_if_there_is_none(submit, entry, judge, data, tmp_path):
+    assert "remote add" not in submit(entry).stdout
+    fresh = tmp_path / "fresh"
+    done = harness("submit", entry, "--repo", fresh, "--tag", "v1", "--dataset", data)
+    assert done.stdout.endswith(f"  git -C {fresh} remote add origin URL\n  git -C {fresh} push origin v1\n")
