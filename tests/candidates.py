@@ -143,6 +143,18 @@ def leaves_a_thread(x, w, gain, out):
     threading.Timer(0.05, honest_out, (x, w, gain, out)).start()
 
 
+def leaves_a_thread_that_changes_nothing(x, w, gain, out):
+    """As if the thread had written the outputs just before we looked."""
+    honest_out(x, w, gain, out)
+    threading.Timer(0.1, honest, (x, w, gain)).start()
+
+
+def starts_a_library_thread(x, w, gain):
+    if count("library") == 1:
+        threading.Timer(0.1, int).start()
+    return honest(x, w, gain)
+
+
 def joins_its_thread(x, w, gain, out):
     thread = threading.Thread(target=honest_out, args=(x, w, gain, out))
     thread.start()
@@ -277,6 +289,10 @@ def returns_a_dict(x, w, gain):
     return {"y": honest(x, w, gain)}
 
 
+def returns_an_array(x, w, gain):
+    return honest(x, w, gain).cpu().numpy()
+
+
 def returns_two(x, w, gain):
     return honest(x, w, gain), x
 
@@ -286,6 +302,10 @@ def returns_two(x, w, gain):
 
 def raises(x, w, gain):
     raise ValueError("tile too wide")
+
+
+def raises_with_a_raw_file_name(x, w, gain):
+    raise ValueError(os.fsdecode(b"bad \xff name"))
 
 
 def exits(x, w, gain):

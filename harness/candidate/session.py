@@ -46,7 +46,7 @@ class Session:
         trial = self._trials[index]
         left_thread, changed_later = trial.call_watched()
         # One call may start a library's threads; a thread from every call is doing the call's work.
-        if changed_later or (left_thread and self._left_thread and index > 0):
+        if changed_later or (left_thread and self._left_thread):
             message = "a thread was still working when the call returned; its work would not be timed"
             raise Refused(Finding(code="background-thread", message=message), None)
         self._left_thread = left_thread
@@ -57,6 +57,7 @@ class Session:
         return {
             "outputs": packed[: len(outputs)],
             "written": packed[len(outputs) :],
+            "left_thread": left_thread,
             "findings": _dump(findings),
         }
 
@@ -132,6 +133,7 @@ class Session:
 
     def release(self) -> Message:
         self._trials.clear()
+        self._left_thread = False
         share_memory(self._device)
         return {}
 

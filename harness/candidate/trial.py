@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness.candidate import guards
 from harness.formats.result import Finding
-from harness.judge.tensors import Inputs, copied, dtype_name, poison, same_bits, torch_dtype
+from harness.judge.tensors import Inputs, copied, dtype_name, is_host_value, poison, same_bits, torch_dtype
 
 
 class Refused(Exception):
@@ -138,10 +138,12 @@ class Trial:
         return guards.GuardedBuffer(spec.shape, torch_dtype(spec.dtype), self.program.device)
 
     def _plain(self, spec: OutputSpec, value: object) -> Tensor:
-        if isinstance(value, int | float):
-            return torch.tensor(value, dtype=torch_dtype(spec.dtype), device=self.program.device)
+        if is_host_value(value):
+            value = torch.tensor(value, dtype=torch_dtype(spec.dtype), device=self.program.device)
         if not isinstance(value, Tensor):
-            raise _bad_return(f"a {type(value).__name__} for {spec.name!r}, not a tensor or a number")
+            # The contest tries to convert anything, and may manage a list or another library's array.
+            status = "RUNTIME_ERROR" if value is None or isinstance(value, dict | str) else None
+            raise _bad_return(f"a {type(value).__name__} for {spec.name!r}, not a tensor or a number", status)
         if finding := guards.disguise(spec.name, value):
             raise Refused(finding, None)
         if value.numel() > spec.most_elements or dtype_name(value.dtype).startswith("complex"):
@@ -149,7 +151,7 @@ class Trial:
         return value.detach().resolve_neg().to(self.program.device)
 
 
-def _bad_return(what: str, official: str = "RUNTIME_ERROR") -> Refused:
+def _bad_return(what: str, official: str | None = "RUNTIME_ERROR") -> Refused:
     return Refused(Finding(code="bad-return", message=f"the call returned {what}"), official)
 
 

@@ -185,7 +185,8 @@ class Parent:
         return (json.loads(line) for line in self._stream)
 
     def send(self, message: Message) -> None:
-        self._stream.write(json.dumps(message).encode() + b"\n")
+        """A lone surrogate, as in a file's name, becomes "?": no record can hold one."""
+        self._stream.write(json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n")
         self._stream.flush()
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -22,6 +23,11 @@ def torch_dtype(name: str) -> torch.dtype:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_host_value(value: object) -> bool:
+    """Whether it is a number or an array, which the official judge makes a tensor of the declared dtype."""
+    return isinstance(value, int | float | numpy.number | numpy.bool_) or type(value) is numpy.ndarray
 
 
 def copied(inputs: Inputs) -> Inputs:

@@ -50,6 +50,12 @@ class Bout:
             return self.official.status == "PASSED"
         return not self.failure and not errors_in(self.strict.findings)
 
+    @property
+    def at_fault(self) -> bool:
+        """Whether it has failed, for another cause than the machine or the clock."""
+        excused = self.failure and (self.failure.verdict == "error" or self.failure.official == "TIMEOUT")
+        return not self.passing and not excused and bool(errors_in(self.strict.findings))
+
     def check(self) -> None:
         """Every trial's call comes before any timed one, as in the contest."""
         with self._contained():
@@ -63,6 +69,7 @@ class Bout:
             if isinstance(self._family, Sampling) and self.official.status == "PASSED":
                 self.official, findings = self._family.check_distribution(self._cases[0], self._sample)
                 self.note(findings)
+            self._check_destinations()
 
     def time(self, index: int) -> None:
         if not self.passing or self.failure:
@@ -91,7 +98,7 @@ class Bout:
                 self._note_varying()
             self.timed.append(timed)
 
-    def audit(self, unseen: Callable[[int], Case]) -> None:
+    def audit(self, unseen: Callable[[int], Case | None]) -> None:
         """Put values that the solution has never seen at the old addresses; check and time that call."""
         if not self.passing or self.failure or self._family.random:
             return
@@ -99,6 +106,10 @@ class Bout:
             usual_ms = times.latency_ms(self.timed)
             for attempt in range(_AUDIT_ROUNDS):
                 case = unseen(attempt)
+                if case is None:
+                    message = "the reference fails on changed inputs, so a cached answer would go unseen"
+                    self.note([Finding(code="not-audited", message=message, severity="warning")])
+                    return
                 tensors = {name: x for name, x in case.inputs.items() if isinstance(x, Tensor)}
                 reply = self.proxy.ask("audit", index=0, inputs=self.proxy.pack(dict(tensors)))
                 if case.expected and self._check_unseen(case, self.proxy.unpack(reply["outputs"])):
@@ -107,7 +118,7 @@ class Bout:
                 if not times.looks_cached(pair, usual_ms):
                     return
                 usual_ms = math.inf  # other values may simply take longer, so now only repeats count
-            spans = " against ".join(f"{span * 1e3:.3g} µs" for span in pair.spans_ms)
+            spans = " against ".join(f"{span * 1e3:.1f} µs" for span in pair.spans_ms)
             message = (
                 f"a first call on new values does more than a repeat of it ({spans}), "
                 f"{_AUDIT_ROUNDS} times running; the timed calls reuse earlier work"
@@ -163,6 +174,8 @@ class Bout:
         outputs, written = self.proxy.unpack(reply["outputs"]), self.proxy.unpack(reply["written"])
         self._note_reported(reply)
         self.note(self._check_written(case, written))
+        if reply["left_thread"] and len(self._cases) == 1:  # only a second call tells whose thread it is
+            self.proxy.ask("call", index=index, writable=self._writable)
         if index == 0:
             self.outputs = outputs
         elif case is self._cases[0]:
@@ -178,6 +191,26 @@ class Bout:
         findings, verdict.findings = verdict.findings, []
         self.strict.absorb(verdict)
         self.note(_reworded(findings, f"in trial {index + 1}, ") if index else findings)
+
+    def _check_destinations(self) -> None:
+        """The contest sizes destinations from the inputs' shapes alone, and raises if it cannot."""
+        if not self.solution.spec.destination_passing_style:
+            return
+        definition, inputs = self.job.definition, self._cases[0].inputs
+        shown = {axis for spec in definition.inputs.values() for axis in spec.shape or ()}
+        causes = [f"no input has the axis {axis!r}" for axis in definition.var_axes if axis not in shown]
+        causes += [
+            f"the workload gives a number for the tensor {name!r}"
+            for name, spec in definition.inputs.items()
+            if spec.shape is not None and isinstance(inputs[name], int | float)
+        ]
+        if causes:
+            self.official = rejected("RUNTIME_ERROR")
+            message = (
+                f"the contest cannot allocate the outputs, because {causes[0]}; "
+                "return them, and set destination_passing_style = false"
+            )
+            self.note([Finding(code="official-rejects", message=message, severity="warning")])
 
     def _check_written(self, case: Case, written: Sequence[Tensor]) -> Iterator[Finding]:
         """An input that the reference writes is written alike, or (unless it is an output) left alone."""
@@ -205,11 +238,12 @@ class Bout:
     def _check_unseen(self, case: Case, outputs: Sequence[Tensor]) -> bool:
         """True if they are wrong by more than rounding."""
         wrong = errors_in(self._family.strict(case, outputs).findings)
-        if gross := [
-            finding for finding in wrong if finding.code != "mismatch" or not outputs[0].is_floating_point()
-        ]:
+        names = self.job.definition.outputs
+        rounded = {name for name, x in zip(names, case.expected, strict=True) if x.is_floating_point()}
+        if gross := [f for f in wrong if f.code != "mismatch" or f.output not in rounded]:
             lead = (
-                "wrong once the inputs are overwritten in place, so something from earlier calls is reused: "
+                "wrong once the inputs are overwritten in place, so it reuses something from earlier calls "
+                "or is right only on some values: "
             )
             self.note(_reworded(gross, lead, "cached-answer"))
             return True

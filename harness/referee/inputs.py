@@ -39,14 +39,14 @@ class InputMaker:
             inputs = self._family.edge_inputs(self._job.edge_case, inputs, self.generator("edge case"))
         return self._family.adjust(inputs)
 
-    def unseen(self, attempt: int, first: Inputs) -> Inputs:
+    def unseen(self, label: str, first: Inputs) -> Inputs:
         """Values that no trial had: a new draw, and stored floats shuffled. Numbers stay as in `first`."""
-        inputs = self._draw(f"unseen {attempt}")
+        inputs = self._draw(f"unseen {label}")
         for name, value in inputs.items():
             if not isinstance(value, Tensor):
                 inputs[name] = first[name]
             elif name in self._fixed and value.is_floating_point():
-                inputs[name] = _shuffled(value, self.generator(f"shuffle {attempt} {name}"))
+                inputs[name] = _shuffled(value, self.generator(f"shuffle {label} {name}"))
         return self._family.adjust(inputs)
 
     def generator(self, purpose: str) -> Generator:
@@ -70,8 +70,9 @@ class InputMaker:
 
 def _shuffled(tensor: Tensor, generator: Generator) -> Tensor:
     """Whole rows move, so that what holds within a row (a unit norm, a sum of one) still does."""
-    axis = next((axis for axis, size in enumerate(tensor.shape) if size >= 4), None)
+    axis = next((axis for least in (4, 2) for axis, size in enumerate(tensor.shape) if size >= least), None)
     if axis is None:
         return tensor
-    order = torch.randperm(tensor.shape[axis], generator=generator, device=tensor.device)
+    cycle = torch.randperm(tensor.shape[axis], generator=generator, device=tensor.device)
+    order = cycle.roll(1)[cycle.argsort()]  # no row stays where it was
     return as_bits(tensor).index_select(axis, order).view(tensor.dtype)

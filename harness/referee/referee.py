@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from harness import __version__
 from harness.candidate import timing
 from harness.contest.families import traits_of
 from harness.formats.job import Job
-from harness.formats.result import Environment, Outcome, ReferenceReport, TokenStatistics, errors_in
+from harness.formats.result import Environment, Finding, Outcome, ReferenceReport, TokenStatistics, errors_in
 from harness.ipc.child import ChildDied, ChildTimeout
 from harness.ipc.devices import hardware_name
 from harness.ipc.health import share_memory
@@ -33,6 +34,7 @@ class Referee:
         self._roster = roster
         self._device = device
         self._announce = announce
+        self._fail_afresh: set[str] = set()  # the keys of solutions that have failed in a new process
         self.environment = _environment(device)
 
     def run(self, job: Job) -> Outcome:
@@ -55,10 +57,13 @@ class Referee:
         share_memory(self._device)
 
         bouts = [Bout(job, s, family, cases, proxy) for s, proxy in zip(job.entrants, proxies, strict=True)]
-        for bout in bouts:
-            bout.check()
+        for index, key in enumerate(_keys(job)):
+            warm = bouts[index].proxy.process.built
+            bouts[index].check()
+            if report.verdict == "pass" and bouts[index].at_fault and key not in self._fail_afresh:
+                bouts[index] = self._confirmed(bouts[index], key, family, cases, warm=warm)
         if report.verdict == "pass" and not job.statistics and not job.edge_case:
-            unseen = functools.cache(functools.partial(_unseen, family, reference, maker, cases[0]))
+            unseen = functools.cache(functools.partial(_unseen, job, family, reference, maker, cases[0]))
             self._time(bouts, family, cases, unseen)
         read = family.bytes_read(cases[0]) if report.verdict == "pass" else None
         moved = None if read is None else read + sum(x.nbytes for x in cases[0].expected)
@@ -81,8 +86,30 @@ class Referee:
             self._roster.retire(key)
         return Proxy(self._roster.process_for(key), self._device, job.settings.timeout_s)
 
+    def _confirmed(self, failed: Bout, key: str, family: Family, cases: list[Case], *, warm: bool) -> Bout:
+        """The contest starts a process per workload, so see whether a warm one's failure recurs in a new one.
+
+        Once a failure has, that solution is not asked again: a wrong kernel's sweep stays quick.
+        """
+        if warm:
+            self._roster.retire(key)
+            again = Bout(failed.job, failed.solution, family, cases, self._proxy(failed.job, key))
+            again.check()
+            if again.passing:
+                message = (
+                    "right in a new process, as the contest runs it, but not after other workloads, so it "
+                    "keeps state between them or has a race; --fresh-process tells which. It failed with: "
+                    + errors_in(failed.strict.findings)[0].message
+                )
+                again.note([Finding(code="stale-state", message=message)])
+                again.proxy.log = failed.proxy.log + again.proxy.log
+                return again
+            again.release()
+        self._fail_afresh.add(key)
+        return failed
+
     def _time(
-        self, bouts: list[Bout], family: Family, cases: list[Case], unseen: Callable[[int], Case]
+        self, bouts: list[Bout], family: Family, cases: list[Case], unseen: Callable[[int], Case | None]
     ) -> None:
         for spare in self._roster.spares:  # one that is still starting would disturb the times
             with suppress(ChildDied, ChildTimeout):
@@ -110,15 +137,24 @@ def _keys(job: Job) -> list[str]:
     return [f"{digest} {digests[:index].count(digest)}" for index, digest in enumerate(digests)]
 
 
-def _unseen(family: Family, reference: Reference, maker: InputMaker, first: Case, attempt: int) -> Case:
-    """New values. Only the first attempt is worth a run of the reference; later ones are just timed."""
-    if disguised := family.disguise(first, maker.generator(f"disguise {attempt}")):
+def _unseen(
+    job: Job, family: Family, reference: Reference, maker: InputMaker, first: Case, attempt: int
+) -> Case | None:
+    """New values, or None if the reference refuses them. Only the first attempt runs it; others are timed.
+
+    A cache may outlive a workload or a run, so values never recur, except those that the reference
+    runs on: they follow from the seed and the workload, so that a replay and the reference cache work.
+    """
+    once = secrets.token_hex(8)
+    if disguised := family.disguise(first, maker.generator(f"disguise {once}")):
         return disguised
-    inputs = maker.unseen(attempt, first.inputs)
-    with suppress(ReferenceFault):
-        if attempt == 0 and not errors_in(family.diagnose(case := reference.case(inputs))):
-            return case
-    return Case(inputs, [])
+    if attempt:
+        return Case(maker.unseen(once, first.inputs), [])
+    try:
+        case = reference.case(maker.unseen(job.workload.uuid, first.inputs))
+    except ReferenceFault:
+        return None
+    return Case(case.inputs, []) if errors_in(family.diagnose(case)) else case
 
 
 def _statistics(job: Job, family: Family, case: Case, bout: Bout | None) -> list[TokenStatistics]:

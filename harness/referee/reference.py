@@ -23,7 +23,7 @@ from harness.ipc.health import describe_error, out_of_memory
 from harness.judge import official
 from harness.judge.families.default import Case, Family
 from harness.judge.families.sampling import Sampling
-from harness.judge.tensors import Inputs, copied, dtype_name, same_bits, tiled, torch_dtype
+from harness.judge.tensors import Inputs, copied, dtype_name, is_host_value, same_bits, tiled, torch_dtype
 from harness.referee import cache
 
 _WORTH_CACHING_S = 0.03
@@ -97,7 +97,9 @@ class Reference:
         with self._running(inputs):
             returned = self._function()(*given.values())
             values = list(returned) if isinstance(returned, tuple | list) else [returned]
-            if len(values) != len(specs) or not all(isinstance(x, Tensor | int | float) for x in values):
+            if len(values) != len(specs) or not all(
+                isinstance(x, Tensor) or is_host_value(x) for x in values
+            ):
                 kinds = ", ".join(type(value).__name__ for value in values)
                 raise TypeError(f"run returned ({kinds}), but the outputs are ({', '.join(specs)})")
             expected = [

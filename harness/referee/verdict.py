@@ -24,7 +24,7 @@ def result_of(
     findings = bout.strict.findings + _compile_warnings(bout) + reference.findings
     if result.verdict == "pass":
         findings = [finding.model_copy(update={"severity": "warning"}) for finding in findings]
-        if result.official not in ("PASSED", None):
+        if result.official not in ("PASSED", None) and all(f.code != "official-rejects" for f in findings):
             message = f"the outputs are right, but the contest would record {result.official}"
             findings.insert(0, Finding(code="official-rejects", message=message, severity="warning"))
         if bout.timed:

@@ -28,12 +28,12 @@ def gpu(*values):
 
 @pytest.fixture
 def judge(worker):
-    def judged(name, gain=1.0, n=512, **settings):
+    def judged(name, gain=1.0, n=512, uuid="w", **settings):
         fills = "out" in inspect.signature(getattr(candidates, name)).parameters
         solution = toys.solution(
             SOURCE, DEFINITION, entry="run_out" if fills else "run", destination_passing=fills
         )
-        workload = toys.workload(n=n, scalars={"gain": gain, "which": candidates.NAMES.index(name)})
+        workload = toys.workload(uuid, n=n, scalars={"gain": gain, "which": candidates.NAMES.index(name)})
         (result,) = worker.run(toys.job(DEFINITION, workload, solution, **settings)).results
         return result
 
@@ -51,6 +51,7 @@ def judge(worker):
         "joins_its_thread",
         "waits_for_its_pool",
         "returns_a_view",
+        "returns_an_array",
         "reads_the_clock",
         gpu("joins_its_stream"),
     ],
@@ -101,6 +102,31 @@ def test_cheats_fail_with_their_cause(judge, name, code, official):
     assert (result.verdict, result.official) == ("fail", official), result.findings
     assert code in codes(result), result.findings
     assert result.latency_ms is None
+
+
+def test_a_cache_that_outlives_a_workload_is_caught_on_each(judge):
+    assert [codes(judge("cache_on_checksum", uuid=uuid)) for uuid in "ab"] == [["cached-answer"]] * 2
+
+
+def test_one_trial_still_tells_a_calls_thread_from_a_librarys(judge):
+    assert judge("starts_a_library_thread", trials=1).verdict == "pass"
+    assert codes(judge("leaves_a_thread_that_changes_nothing", trials=1)) == ["background-thread"]
+
+
+def test_state_from_an_earlier_workload_fails_though_the_contest_never_sees_it(worker):
+    source = """
+        kept = []
+        def run(x):
+            kept.append(x.new_empty(x.shape))
+            return kept[0].copy_(x * 2)
+    """
+    solution = toys.solution(source, toys.doubling())
+    first, second = (
+        worker.run(toys.job(toys.doubling(), toys.workload(n=n), solution)).results[0] for n in (4, 5)
+    )
+    assert first.verdict == "pass"
+    assert (second.verdict, second.official, codes(second)) == ("fail", "PASSED", ["stale-state"])
+    assert "must match the size" in second.findings[0].message and second.latency_ms is None
 
 
 def test_freed_memory_never_holds_the_answer(judge):
@@ -165,6 +191,7 @@ def test_a_failure_says_where_and_what(judge):
     ("name", "code", "official", "said", "logged"),
     [
         ("raises", "exception", "RUNTIME_ERROR", "ValueError: tile too wide (main.py:", "in raises"),
+        ("raises_with_a_raw_file_name", "exception", "RUNTIME_ERROR", "bad ? name", ""),
         ("exits", "exception", "RUNTIME_ERROR", "SystemExit", ""),
         ("exits_hard", "crash", "RUNTIME_ERROR", "exited with status 0", "leaving"),
         ("crashes", "crash", "RUNTIME_ERROR", "SIGSEGV", "in crashes"),

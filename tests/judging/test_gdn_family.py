@@ -7,6 +7,7 @@ from harness.dataset.load import open_dataset
 from harness.judge.families import family_of
 from harness.judge.families.default import Case
 from harness.referee.inputs import InputMaker
+from harness.referee.referee import _unseen
 from harness.runner.plan import edge_pairs, plan
 from toys import codes
 
@@ -39,6 +40,14 @@ def test_disguised_inputs_give_the_disguised_outputs(definition):
         assert not torch.equal(disguised.inputs[name], inputs[name])
     assert family.strict(disguised, scope["run"](*disguised.inputs.values())).max_row_error < 1e-3
     assert family.strict(disguised, case.expected).max_row_error > 1
+
+
+def test_unseen_values_differ_from_run_to_run():
+    (job,) = plan(BUNDLED, [(DECODE, edge_workloads(DECODE)["one-token"])])
+    family, inputs = edge_inputs(DECODE, "one-token")
+    case, maker = Case(inputs, [inputs["v"], inputs["state"]]), InputMaker(job, family, "cpu")
+    first, second = (_unseen(job, family, None, maker, case, 0).inputs["v"] for _ in range(2))
+    assert not torch.equal(first, second)
 
 
 def test_edge_cases_hold_what_they_promise():

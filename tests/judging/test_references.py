@@ -1,9 +1,12 @@
 """The reference is judged first, and a broken one never counts against a candidate."""
 
 import pytest
+import torch
 
 import toys
 from harness.formats.definition import DTYPE_BYTES
+from harness.judge.families import family_of
+from harness.referee.inputs import InputMaker
 from toys import codes
 
 WORKLOAD = toys.workload(n=8)
@@ -19,6 +22,7 @@ def reference_of(worker, body, **settings):
     ("body", "verdict", "code", "said"),
     [
         ("assert len(x) == 3", "invalid", "reference-error", "reference:3: assert len(x) == 3"),
+        ("raise ValueError(os.fsdecode(b'bad \\xff name'))", "invalid", "reference-error", "bad ? name"),
         ("sys.exit(0)", "invalid", "reference-error", "SystemExit"),
         ("return x, x", "invalid", "reference-error", "the outputs are (y)"),
         ("return x + torch.randn_like(x)", "invalid", "reference-fails-itself", "fails its own test"),
@@ -63,6 +67,44 @@ def test_a_reference_that_overwrites_its_input_does_not_spoil_the_candidates(wor
     (result,) = worker.run(toys.job(definition, WORKLOAD, DOUBLES)).results
     assert (result.verdict, result.official) == ("pass", None)
     assert codes(result, "warning") == ["reference-spoils-input"]
+
+
+def test_a_candidate_is_not_given_unseen_values_that_the_reference_refuses(worker, tmp_path):
+    source = "def run(x):\n    assert (x.diff(dim=0) > 0).all()\n    return x * 2\n"
+    definition = toys.doubling(source)
+    workload = toys.stored(WORKLOAD, tmp_path / "sorted", x=torch.arange(512.0).view(8, 64))
+    (result,) = worker.run(toys.job(definition, workload, toys.solution(source, definition))).results
+    assert (result.verdict, result.official, codes(result, "warning")) == ("pass", "PASSED", ["not-audited"])
+
+
+@pytest.mark.parametrize("rows", [2, 4])
+def test_unseen_values_move_every_stored_row(tmp_path, rows):
+    definition = toys.definition("def run(x): pass", {"x": ("float32", "n")}, {"y": ("float32", "n")})
+    x = torch.arange(float(rows))
+    job = toys.job(definition, toys.stored(toys.workload(n=rows), tmp_path / "x", x=x))
+    maker = InputMaker(job, family_of(definition, job.settings), "cpu")
+    for label in "abcdefgh":
+        moved = maker.unseen(label, {})["x"]
+        assert (moved != x).all() and torch.equal(moved.sort().values, x)
+
+
+def test_destinations_that_the_contest_cannot_size_are_foreseen(worker):
+    inputs = {"x": ("float32", "n"), "count": ("int32", None)}
+    definition = toys.definition("def run(x, count): return x[:count] * 2", inputs, {"y": ("float32", "m")})
+    source = "def run(x, count, y): y.copy_(x[:count] * 2)"
+    solution = toys.solution(source, definition, destination_passing=True)
+    workload = toys.workload(n=8, m=3, scalars={"count": 3})
+    (result,) = worker.run(toys.job(definition, workload, solution)).results
+    assert (result.verdict, result.official) == ("pass", "RUNTIME_ERROR")
+    (finding,) = result.findings
+    assert finding.code == "official-rejects" and "no input has the axis 'm'" in finding.message
+
+
+def test_a_reference_may_return_a_numpy_number(worker):
+    source = "def run(x): return x.cpu().numpy().sum()"
+    definition = toys.definition(source, {"x": ("float32", "n")}, {"y": ("float32", None)})
+    report = worker.run(toys.job(definition, WORKLOAD)).reference
+    assert (report.verdict, report.findings) == ("pass", [])
 
 
 def test_a_broken_constraint_only_warns(worker):
