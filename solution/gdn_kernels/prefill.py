@@ -7,9 +7,9 @@ from . import prefill_cuda, prefill_triton
 from .prefill_job import Prefill
 
 
-def _token_major(tensor: Tensor | None) -> Tensor | None:
+def _token_major(tensor: Tensor) -> Tensor:
     """Strides are compiled into the kernels, and those of other layouts change with the number of tokens."""
-    if tensor is None or tensor.stride(0) == max(tensor.stride()):
+    if tensor.stride(0) == max(tensor.stride()):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -18,7 +18,8 @@ def launch(job: Prefill) -> None:
     """Run `job` on the current stream, without synchronising. Callers check shapes and types."""
     if len(job.cu_seqlens) < 2:
         return
-    job = job._replace(**{name: _token_major(getattr(job, name)) for name in ("q", "k", "v", "g", "beta")})
+    g, beta = (None if gate is None else _token_major(gate) for gate in (job.g, job.beta))
+    job = job._replace(q=_token_major(job.q), k=_token_major(job.k), v=_token_major(job.v), g=g, beta=beta)
     if prefill_cuda.supports(job):
         prefill_cuda.launch(job)
     else:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from . import prefill_nvrtc
-from .prefill_job import LOG_DECAY_FLOOR, Prefill
+from .prefill_job import CHUNK, LOG_DECAY_FLOOR, Prefill
 
 THREADS = 384
-SHARED_BYTES = 231_680
+SHARED_BYTES = 231_808
+TAIL = 45  # of 256. On an H100 a chunk without outputs takes 0.79 of the time, so both layers end together.
 ARCHITECTURES = {(9, 0): "sm_90a", (10, 0): "sm_100a"}
 
 _TYPES = {
@@ -26,7 +27,6 @@ _POINTERS = (
     "cu_seqlens", "q", "k", "v", "g", "beta", "A_log", "dt_bias", "source", "target", "out",
     "read_slots", "write_slots",
 )  # fmt: skip
-_COUNTS = ("tokens", "sequences", "source_count", "target_count", "split", "longest_first", "prefetch")
 
 Settings = tuple[tuple[str, Any], ...]
 
@@ -35,9 +35,14 @@ class Arguments(ctypes.Structure):
     """As in prefill_layout.cuh."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in _POINTERS),
+        ("cu_seqlens", ctypes.c_void_p),
+        *(
+            (name, ctypes.c_int32)
+            for name in ("tokens", "sequences", "split", "tail", "longest_first", "prefetch")
+        ),
         ("scale", ctypes.c_float),
-        *((name, ctypes.c_int32) for name in _COUNTS),
+        *((name, ctypes.c_void_p) for name in _POINTERS[1:]),
+        *((name, ctypes.c_int32) for name in ("source_count", "target_count")),
     )
 
 
@@ -52,7 +57,11 @@ def _device(index: int) -> tuple[str | None, int]:
 
 def _has_aligned_rows(tensor: Tensor) -> bool:
     outer, head, *_, last = tensor.stride()
-    return last == 1 and (tensor.data_ptr() | (outer | head) * tensor.element_size()) % 16 == 0
+    return (
+        last == 1
+        and min(outer, head) > 0
+        and (tensor.data_ptr() | (outer | head) * tensor.element_size()) % 16 == 0
+    )
 
 
 def fits(job: Prefill) -> bool:
@@ -62,7 +71,7 @@ def fits(job: Prefill) -> bool:
         job.q.dtype in (torch.bfloat16, torch.float16)
         and job.q.dtype == job.k.dtype == job.v.dtype == job.out.dtype
         and job.k.shape[2] == job.v.shape[2] == 128
-        and job.v.shape[0] < 2**30
+        and 0 < job.v.shape[0] < 2**30
         and all(state.stride(2) == 128 for state in states)
         and all(map(_has_aligned_rows, (job.q, job.k, job.v, job.out, *states)))
     )
@@ -132,8 +141,15 @@ def sources(fixed: Settings) -> tuple[str, dict[str, str]]:
     return (folder / "prefill_kernel.cu").read_text(encoding="utf-8"), headers
 
 
-def plan(job: Prefill, multiprocessors: int) -> tuple[int, Arguments]:
-    """The number of blocks and their arguments, from sizes alone."""
+def _overwrites_source(job: Prefill) -> bool:
+    if job.source is None or job.target is None:
+        return False
+    source, target = job.source.untyped_storage(), job.target.untyped_storage()
+    return -target.nbytes() < target.data_ptr() - source.data_ptr() < source.nbytes()
+
+
+def plan(job: Prefill, multiprocessors: int) -> tuple[tuple[int, int], Arguments]:
+    """The grid and its arguments, from sizes alone."""
     tokens, heads, _ = job.v.shape
     sequences = job.cu_seqlens.shape[0] - 1
     # Short sequences spend their time moving the state, which idle multiprocessors can share.
@@ -142,10 +158,34 @@ def plan(job: Prefill, multiprocessors: int) -> tuple[int, Arguments]:
         split += 1
     blocks = sequences * heads << split
     queued = blocks > multiprocessors
-    pointers = (None if (tensor := getattr(job, name)) is None else tensor.data_ptr() for name in _POINTERS)
-    pool_sizes = (0 if pool is None else pool.shape[0] for pool in (job.source, job.target))
-    order = (queued and 1 < sequences <= THREADS, not queued)
-    return blocks, Arguments(*pointers, job.scale, tokens, sequences, *pool_sizes, split, *order)
+    # If half the GPU would idle, long sequences get a second layer of blocks. It reads `source` too.
+    relay = tokens > 512 and 2 * blocks <= multiprocessors and not _overwrites_source(job)
+    return (blocks, 1 + relay), Arguments(
+        **{name: tensor.data_ptr() for name in _POINTERS if (tensor := getattr(job, name)) is not None},
+        tokens=tokens,
+        sequences=sequences,
+        split=split,
+        tail=TAIL if relay else 0,
+        longest_first=queued and 1 < sequences <= THREADS,
+        prefetch=not queued,
+        scale=job.scale,
+        source_count=0 if job.source is None else job.source.shape[0],
+        target_count=0 if job.target is None else job.target.shape[0],
+    )
+
+
+def boxes(job: Prefill) -> list[prefill_nvrtc.Boxes]:
+    """q, k and v by (channel, row, end, head): the 32 tokens before `end`, so each chunk has an edge."""
+
+    def describe(tensor: Tensor) -> prefill_nvrtc.Boxes:
+        tokens, heads, size = tensor.shape
+        token, head = 2 * tensor.stride(0), 2 * tensor.stride(1)
+        sizes = (size, CHUNK, tokens + 1, heads)
+        return prefill_nvrtc.Boxes(
+            tensor.data_ptr() - CHUNK * token, sizes, (token, token, head), (64, CHUNK, 1, 1)
+        )
+
+    return [describe(job.q), describe(job.k), describe(job.v)]
 
 
 @functools.cache
@@ -159,4 +199,7 @@ def launch(job: Prefill, wgmma: bool = True) -> None:
     device = job.v.device.index
     architecture, multiprocessors = _device(device)
     fixed = settings(job, wgmma and architecture == "sm_90a")
-    _kernel(fixed, architecture, device).launch(*plan(job, multiprocessors))
+    kernel = _kernel(fixed, architecture, device)
+    with kernel.on_device():
+        maps = b"".join(map(prefill_nvrtc.tensor_map, boxes(job)))
+        kernel.launch(*plan(job, multiprocessors), ctypes.create_string_buffer(maps, len(maps)))

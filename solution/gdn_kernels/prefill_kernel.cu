@@ -2,14 +2,14 @@
 //
 // A block takes up to 64 rows of one head's state through one sequence. Eight warps fetch and prepare
 // chunks of 32 tokens ahead of the four that scan them. Blocks never wait for each other.
-#include "prefill_prepare.cuh"
+#include "prefill_feed.cuh"
 #include "prefill_scan.cuh"
 
 // The sequence with `rank` longer ones before it. The longest decides when the launch ends, so it must
 // not queue behind short ones.
 DEVICE int sequence_by_length(const Arguments& args, int rank, int thread) {
   const u32 lengths = stage_at(STAGES - 1).tiles, found = lengths + 4 * THREADS;
-  const u32 own = thread < args.sequences ? span_of(args, thread).length : 0;
+  const u32 own = thread < args.sequences ? Offsets(args, thread).span(args.tokens).length : 0;
   store_word(lengths + 4 * thread, own);
   __syncthreads();
   if (thread < args.sequences) {
@@ -23,7 +23,10 @@ DEVICE int sequence_by_length(const Arguments& args, int rank, int thread) {
     if (ahead == rank) store_word(found, thread);
   }
   __syncthreads();
-  return load_word(found);
+  const u32 sequence = load_word(found);
+  fence_async();
+  __syncthreads();
+  return sequence;
 }
 
 // Calls a head's first tokens into the L2 cache while cu_seqlens, which says whose they are, is on its way.
@@ -41,31 +44,26 @@ DEVICE void prefetch_tokens(const Arguments& args, u32 head, u32 block, u32 warp
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) gdn_prefill(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    gdn_prefill(const __grid_constant__ Arguments args, const __grid_constant__ Maps maps) {
   const u32 thread = threadIdx.x, lane = thread % 32, warp = __shfl_sync(ALL_LANES, thread / 32, 0);
+  if (warp >= SCAN_WARPS && elected()) {
+    init_barrier(stage_at(warp - SCAN_WARPS).fetched, 1);
+    init_barrier(stage_at(warp - SCAN_WARPS).ready, 32);
+    init_barrier(stage_at(warp - SCAN_WARPS).scanned, 32 * SCAN_WARPS);
+  }
+  __syncthreads();
   const u32 part = blockIdx.x & ((1 << args.split) - 1), whole = blockIdx.x >> args.split;
   const u32 rows = HEAD_SIZE >> args.split;
   Share share = {whole / VALUE_HEADS, whole % VALUE_HEADS, part * rows, rows};
-  if (warp < SCAN_WARPS) {
-    if (args.prefetch) prefetch_tokens(args, share.head, (share.sequence << args.split) + part, warp, lane);
-  } else if (warp == SCAN_WARPS) {
-    prefetch(args.cu_seqlens + (share.sequence + lane % 2) * OFFSET_STRIDE);
-    if constexpr (DECAY == Decay::raw) {
-      prefetch(args.A_log + share.head * A_LOG_STRIDE);
-      prefetch(args.dt_bias + share.head * DT_BIAS_STRIDE);
-    }
-  } else if (warp == SCAN_WARPS + 1 && lane < STAGES) {
-    init_barrier(stage_at(lane).ready, 32);
-    init_barrier(stage_at(lane).vacant, SCAN_WARPS);
-  }
   if (args.longest_first) share.sequence = sequence_by_length(args, share.sequence, thread);
-  __syncthreads();
 
   if (warp < SCAN_WARPS) {
-    grow_registers<216>();
+    if (args.prefetch) prefetch_tokens(args, share.head, (share.sequence << args.split) + part, warp, lane);
+    grow_registers<200>();
     scan_chunks(args, share, warp, lane);
   } else {
-    shrink_registers<144>();
-    prepare_chunks(args, share, warp - SCAN_WARPS, lane);
+    shrink_registers<152>();
+    feed_chunks(args, maps, share, warp - SCAN_WARPS, lane);
   }
 }

@@ -6,7 +6,7 @@ import functools
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from triton.runtime.cache import get_cache_manager
@@ -54,32 +54,60 @@ def compile_cubin(source: str, headers: dict[str, str], architecture: str) -> by
     return bytes(cubin)
 
 
+class Boxes(NamedTuple):
+    """A tensor of 16-bit numbers that the copy engine reads box by box. Axes are listed innermost first."""
+
+    address: int
+    sizes: tuple[int, ...]
+    byte_strides: tuple[int, ...]  # of all axes but the first, which is dense
+    box: tuple[int, ...]
+
+
+def tensor_map(boxes: Boxes) -> bytes:
+    """The copy engine's description of `boxes`, with 128-byte swizzling and zeros past the tensor's end."""
+    from cuda.bindings import driver
+
+    encoded = _checked(
+        *driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(boxes.sizes),
+            boxes.address,
+            [driver.cuuint64_t(size) for size in boxes.sizes],
+            [driver.cuuint64_t(stride) for stride in boxes.byte_strides],
+            [driver.cuuint32_t(size) for size in boxes.box],
+            [driver.cuuint32_t(1) for _ in boxes.box],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(encoded.getPtr(), 128)
+
+
 class Kernel:
-    """A function of a cubin that takes one structure, loaded on one device."""
+    """A function of a cubin whose parameters are structures, loaded on one device."""
 
     def __init__(self, cubin: bytes, name: str, device: int, threads: int, shared_bytes: int) -> None:
         from cuda.bindings import driver
 
         self._driver, self._device, self._block = driver, device, (threads, 1, 1, shared_bytes)
         self._context = _checked(*driver.cuDevicePrimaryCtxRetain(_checked(*driver.cuDeviceGet(device))))
-        with self._on_device():
+        with self.on_device():
             module = _checked(*driver.cuModuleLoadData(cubin))
             self._function = _checked(*driver.cuModuleGetFunction(module, name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(*driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
-    def launch(self, blocks: int, arguments: ctypes.Structure) -> None:
-        """Queue the kernel on torch's current stream."""
+    def launch(self, grid: tuple[int, int], *arguments: ctypes.Structure | ctypes.Array) -> None:
+        """Queue the kernel on torch's current stream. Call it inside `on_device`."""
         stream = self._driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
-        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
-        shape = (blocks, 1, 1, *self._block)
-        with self._on_device():
-            _checked(
-                *self._driver.cuLaunchKernel(self._function, *shape, stream, ctypes.addressof(pointers), 0)
-            )
+        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        shape = (*grid, 1, *self._block)
+        _checked(*self._driver.cuLaunchKernel(self._function, *shape, stream, ctypes.addressof(pointers), 0))
 
     @contextlib.contextmanager
-    def _on_device(self) -> Iterator[None]:
+    def on_device(self) -> Iterator[None]:
         """The calling thread may have another device's context, or none yet."""
         _checked(*self._driver.cuCtxPushCurrent(self._context))
         try:

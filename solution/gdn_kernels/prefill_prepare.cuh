@@ -1,41 +1,26 @@
-// A preparing warp: fetches every eighth chunk and computes all of it that does not depend on the state.
+// All of a chunk that does not depend on the state, computed by one warp.
 // The symbols are those of prefill_triton.py. Matrices of a chunk are 4x4 blocks of 8x8, lower triangular.
 #pragma once
 #include "prefill_layout.cuh"
 
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
-// A lane's piece of a token, for the token that it fetches first.
-struct Inputs { const Element *q, *k, *v; };
-
-DEVICE void fetch_chunk(Inputs inputs, int count, bool needs_values, u32 tiles, u32 lane) {
-  const u32 place = piece_at(tiles, lane / 8, lane % 8);
-  count -= lane / 8;
-#pragma unroll
-  for (int row = 0; row < CHUNK; row += 4)
-#pragma unroll
-    for (int piece = 0; piece < 16; piece += 8) {
-      start_copy(beyond(place, row, piece) + KEYS, inputs.k + row * K.outer + 8 * piece, row < count);
-      start_copy(beyond(place, row, piece) + QUERIES, inputs.q + row * Q.outer + 8 * piece, row < count);
-    }
-  commit_copies();
-#pragma unroll
-  for (int row = 0; row < CHUNK; row += 4)
-    start_copy(beyond(place, row, 0) + VALUES, inputs.v + row * V.outer, needs_values && row < count);
-  commit_copies();
-}
-
-// log2 of the share of the state that a token keeps. `rate` is exp(A_log).
-DEVICE float log2_decay(float g, float rate, float bias) {
+// log2 of the share of the state that a token keeps.
+DEVICE float log2_decay(float g, float A_log, float bias) {
   if constexpr (DECAY == Decay::raw) {
     float x = g + bias, small = fast_exp2(-fabsf(x) * LOG2_E);
     // 1 + small rounds away the slow decays, so those take the series of log1p.
     float series = small * (1.0f - small * (0.5f - small * (1.0f / 3 - small * 0.25f)));
-    g = -rate * (fmaxf(x, 0.0f) + (small < 0.03f ? series : LN_2 * fast_log2(1.0f + small)));
+    g = -fast_exp2(A_log * LOG2_E) * (fmaxf(x, 0.0f) + (small < 0.03f ? series : LN_2 * fast_log2(1.0f + small)));
   }
   // The fast logarithm's error near 1 would add up over a long sequence.
   g = DECAY == Decay::linear ? log2f(g) : g * LOG2_E;
   return g < LOG_DECAY_FLOOR * LOG2_E ? LOG_DECAY_FLOOR * LOG2_E : g;
+}
+
+DEVICE float strength_of(float beta) {
+  if constexpr (STRENGTH == Strength::logit) return fast_inverse(1.0f + fast_exp2(-beta * LOG2_E));
+  return STRENGTH == Strength::one ? 1.0f : beta;
 }
 
 DEVICE float running_sum(float x, u32 lane) {
@@ -65,25 +50,19 @@ DEVICE float inverse_norm(u32 tile, u32 row) {
 // Sums of 16 rows by 8 columns: [half][column block][2 * (row block % 2) + column % 2].
 using Sums = float[2][4][4];
 
-DEVICE void multiply_by_keys(Sums& key_key, Sums& query_key, u32 tiles, u32 lane) {
+// The lower part of the tile's rows times the transposed keys.
+DEVICE void multiply_by_keys(Sums& sums, u32 tiles, u32 tile, u32 lane) {
 #pragma unroll
   for (int step = 0; step < HEAD_SIZE / 16; ++step) {
-    Quad keys[2], queries[2], columns[2];  // Loading the keys in both orders is cheaper than moving them.
+    Quad keys[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      u32 place = beyond(piece_at(tiles, lane % 16, lane / 16), 16 * half, 2 * step);
-      keys[half] = load_blocks(place + KEYS);
-      queries[half] = load_blocks(place + QUERIES);
-      columns[half] = load_blocks(beyond(column_place(tiles, lane), 16 * half, 2 * step) + KEYS);
+      const Quad rows = load_blocks(beyond(piece_at(tiles, lane % 16, lane / 16), 16 * half, 2 * step) + tile);
+      keys[half] = load_blocks(beyond(column_place(tiles, lane), 16 * half, 2 * step) + KEYS);
+#pragma unroll
+      for (int j = 0; j < 2 * half + 2; ++j)
+        mma<Element>(sums[half][j], rows, keys[j / 2].word[j % 2 * 2], keys[j / 2].word[j % 2 * 2 + 1]);
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-#pragma unroll
-      for (int j = 0; j < 2 * half + 2; ++j) {
-        u32 b0 = columns[j / 2].word[j % 2 * 2], b1 = columns[j / 2].word[j % 2 * 2 + 1];
-        mma<Element>(key_key[half][j], keys[half], b0, b1);
-        mma<Element>(query_key[half][j], queries[half], b0, b1);
-      }
   }
 }
 
@@ -159,22 +138,28 @@ template <class Value> DEVICE void store_mixer(u32 tiles, u32 tile, u32 lane, Va
 }
 
 // Lane t brings token t's log2 decay and beta. Rows past the chunk's end are zero and do not decay.
-DEVICE void prepare_chunk(Stage stage, float step, float strength, float scale, u32 lane) {
+// Without OUTPUTS, all that concerns the queries is left out.
+template <bool OUTPUTS>
+DEVICE void prepare_chunk(Stage stage, u32 round, float step, float strength, float scale, u32 lane) {
   const float running = running_sum(step, lane), last = __shfl_sync(ALL_LANES, running, 31);
   const Spread logs(running, lane), strengths(strength, lane);
-  await_copies<1>();
-  __syncwarp();
   Sums key_key = {}, query_key = {};
-  multiply_by_keys(key_key, query_key, stage.tiles, lane);
+  if (round > 0) await_barrier(stage.fetched, (round - 1) & 1);
+  await_pieces<2>();
+  __syncwarp();
+  multiply_by_keys(key_key, stage.tiles, KEYS, lane);
+  await_pieces<1>();
+  __syncwarp();
+  if constexpr (OUTPUTS) multiply_by_keys(query_key, stage.tiles, QUERIES, lane);
   const float key_scale = NORMALISE ? inverse_norm(stage.tiles + KEYS, lane) : 1.0f;
-  const float query_scale = NORMALISE ? inverse_norm(stage.tiles + QUERIES, lane) : 1.0f;
+  const float query_scale = NORMALISE && OUTPUTS ? inverse_norm(stage.tiles + QUERIES, lane) : 1.0f;
   const Spread key_scales(key_scale, lane), query_scales(query_scale, lane);
   const Spread remaining(fast_exp2(last - running) * key_scale, lane);
 
   const float kept = fast_exp2(running);
-  const u32 factor = stage.factors + lane / 2 * 16 + lane % 2 * 4;
-  store_word(factor, __float_as_uint(kept * key_scale));
-  store_word(factor + 8, __float_as_uint(kept * query_scale * scale));
+  const u32 factor = stage.factors + 4 * (lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2);
+  store_word(factor + KEY_FACTORS, __float_as_uint(kept * key_scale));
+  store_word(factor + QUERY_FACTORS, __float_as_uint(kept * query_scale * scale));
   if (lane == 31) store_word(stage.factors + KEPT, __float_as_uint(kept));
 
   Blocks joins = {}, inverse = {}, transposed = {};
@@ -202,7 +187,7 @@ DEVICE void prepare_chunk(Stage stage, float step, float strength, float scale, 
 
   Sums solved = {};
 #pragma unroll
-  for (int m = 0; m < 4; ++m)
+  for (int m = 0; m < (OUTPUTS ? 4 : 0); ++m)
 #pragma unroll
     for (int j = 0; j <= m; ++j) {
       const Pair b = unpack<f16>(transposed[m][j]);
@@ -216,44 +201,8 @@ DEVICE void prepare_chunk(Stage stage, float step, float strength, float scale, 
     const Pair pair = unpack<f16>(inverse[i][j]);
     return (n ? pair.y : pair.x) * (remaining.row[i] * strengths.column[j][n]);
   });
+  if constexpr (!OUTPUTS) return;
   store_mixer(stage.tiles, TO_OUTPUT, lane, [&](int i, int j, int n) {
     return solved[i / 2][j][i % 2 * 2 + n] * (scale * strengths.column[j][n]);
   });
-}
-
-DEVICE void prepare_chunks(const Arguments& args, Share share, int index, u32 lane) {
-  const Stage stage = stage_at(index);
-  float A_log = 0, bias = 0;
-  if constexpr (DECAY == Decay::raw) {
-    A_log = widen(args.A_log[share.head * A_LOG_STRIDE]);
-    bias = widen(args.dt_bias[share.head * DT_BIAS_STRIDE]);
-  }
-  const u32 key_head = share.head / (VALUE_HEADS / KEY_HEADS), channel = lane % 8 * 8;
-  const Inputs inputs = {args.q + lane / 8 * Q.outer + key_head * Q.head + channel,
-                         args.k + lane / 8 * K.outer + key_head * K.head + channel,
-                         args.v + lane / 8 * V.outer + share.head * V.head + share.first_row + channel};
-  const Span span = span_of(args, share.sequence);
-  for (int done = index * CHUNK, round = 0; done < span.length; done += STAGES * CHUNK, ++round) {
-    const u32 first = span.start + done;
-    const int count = span.length - done;
-    const bool live = int(lane) < count;
-    const u32 token = first + (live ? lane : 0);
-    Gate g = {};
-    Beta beta = {};
-    if constexpr (DECAY != Decay::none) g = args.g[token * G.outer + share.head * G.head];
-    if constexpr (STRENGTH != Strength::one) beta = args.beta[token * BETA.outer + share.head * BETA.head];
-    // In the first round each warp waits for the one before it, so that chunks arrive in their order.
-    await_barrier(stage.vacant, (round - (index == 0)) & 1);
-    fetch_chunk({inputs.q + first * Q.outer, inputs.k + first * K.outer, inputs.v + first * V.outer}, count,
-                channel < share.rows, stage.tiles, lane);
-    if (round == 0 && index + 1 < STAGES && lane < SCAN_WARPS) arrive(stage_at(index + 1).vacant);
-
-    const float step = log2_decay(widen(g), fast_exp2(A_log * LOG2_E), bias);
-    float strength = STRENGTH == Strength::one ? 1.0f : widen(beta);
-    if constexpr (STRENGTH == Strength::logit) strength = fast_inverse(1.0f + fast_exp2(-strength * LOG2_E));
-    prepare_chunk(stage, DECAY != Decay::none && live ? step : 0.0f, strength, args.scale, lane);
-    await_copies<0>();
-    if constexpr (WGMMA) publish_to_wgmma();
-    arrive(stage.ready);
-  }
 }

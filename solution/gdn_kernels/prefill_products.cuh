@@ -5,9 +5,9 @@
 #pragma once
 #include "prefill_layout.cuh"
 
-// Names a tile for wgmma: 128-byte swizzle, 1024 bytes to the next eight rows, TILE to the next 64 columns.
+// Names a tile for wgmma: 128-byte swizzle, 1024 bytes to the next eight rows, HALF to the next 64 columns.
 DEVICE u64 describe(u32 tile, u32 offset) {
-  return u64(0x40000000 | 1024 >> 4) << 32 | ((tile >> 4) + (TILE >> 4 << 16) + (offset >> 4));
+  return u64(0x40000000 | 1024 >> 4) << 32 | ((tile >> 4) + (HALF >> 4 << 16) + (offset >> 4));
 }
 
 template <class T, int N> DEVICE void pin_all(T (&fragment)[N]) {
@@ -33,7 +33,7 @@ template <class T, int N> DEVICE void project(float (&sum)[16], u32 (&a)[N], u32
   for (int step = 0; step < N / 4; ++step) {
     const Quad part = {a[4 * step], a[4 * step + 1], a[4 * step + 2], a[4 * step + 3]};
     if constexpr (WGMMA) {
-      wgmma_32<T>(sum, part, describe(tiles, tile + step / 4 * TILE + step % 4 * 32), step > 0);
+      wgmma_32<T>(sum, part, describe(tiles, tile + step / 4 * HALF + step % 4 * 32), step > 0);
     } else {
 #pragma unroll
       for (int i = 0; i < 16; ++i) sum[i] = step > 0 ? sum[i] : 0.0f;
@@ -50,7 +50,7 @@ template <class T, int N> DEVICE void project(float (&sum)[16], u32 (&a)[N], u32
 
 // state[16 x 128] += update[16 x 32] keys, as two products. Updates along similar keys nearly cancel, so
 // what rounding takes from each is added in the second.
-DEVICE void write_updates(float (&state)[64], const float (&update)[16], u32 keys, u32 lane) {
+DEVICE void write_updates(float (&state)[64], const float (&update)[16], u32 tiles, u32 lane) {
   Quad terms[2][2];
   if constexpr (WGMMA) pin_all(state);
 #pragma unroll
@@ -64,8 +64,8 @@ DEVICE void write_updates(float (&state)[64], const float (&update)[16], u32 key
       pin_all(terms[term][0].word);
       pin_all(terms[term][1].word);
       begin_wgmma();
-      wgmma_128<Element>(state, terms[term][0], describe(keys, 0));
-      wgmma_128<Element>(state, terms[term][1], describe(keys, 16 * 128));
+      wgmma_128<Element>(state, terms[term][0], describe(tiles, KEYS));
+      wgmma_128<Element>(state, terms[term][1], describe(tiles, KEYS + 16 * 128));
       commit_wgmma();
     }
   }
@@ -74,7 +74,7 @@ DEVICE void write_updates(float (&state)[64], const float (&update)[16], u32 key
     for (int step = 0; step < 2; ++step)
 #pragma unroll
       for (int j = 0; j < 16; j += 2) {
-        const Quad b = load_blocks_transposed(beyond(piece_at(keys, lane % 16, lane / 16), 16 * step, j));
+        const Quad b = load_blocks_transposed(beyond(piece_at(tiles, lane % 16, lane / 16), 16 * step, j) + KEYS);
 #pragma unroll
         for (int term = 0; term < 2; ++term) {
           mma<Element>(state + 4 * j, terms[term][step], b.word[0], b.word[1]);

@@ -39,14 +39,24 @@ template <class T> DEVICE Pair unpack(u32 word) {
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Starts a copy of 16 bytes, or of 16 zeros without touching `source`.
-DEVICE void start_copy(u32 target, const void* source, bool live) {
+DEVICE void start_piece(u32 target, const void* source, bool live) {
   asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip;}"
                ::"r"(target), "l"(source), "r"(u32(live)) : "memory");
 }
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEVICE void await_copies() {
+DEVICE void commit_pieces() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void await_pieces() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+
+// Has the copy engine fetch the map's box at (a, b, c, d); `barrier` counts the bytes.
+DEVICE void start_box(u32 target, const TensorMap& map, u32 a, u32 b, u32 c, u32 d, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+               ::"r"(target), "l"(&map), "r"(a), "r"(b), "r"(c), "r"(d), "r"(barrier) : "memory");
+}
+
+// Orders this thread's use of shared memory before that of the copy engine and of wgmma.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void store_word(u32 address, u32 word) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
@@ -77,15 +87,31 @@ QUAD_STORE(store_blocks_transposed, "stmatrix.sync.aligned.m8n8.x4.trans.shared.
 
 // Synchronisation
 
+// True in one lane of the warp.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
 DEVICE void init_barrier(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 DEVICE void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+DEVICE void arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
 DEVICE void await_barrier(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
                "@!done bra AGAIN;}" ::"r"(barrier), "r"(parity) : "memory");
+}
+// Barriers that need no setting up: `threads` in all pass or wait at the same `id`.
+DEVICE void pass_meeting(u32 id, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+DEVICE void await_meeting(u32 id, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 template <int COUNT> DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -117,7 +143,6 @@ DEVICE void mma_f16(u32& top, u32& bottom, Quad a, u32 b0, u32 b1) {
 
 // Hopper's asynchronous products of four warps: each holds 16 rows of a and of the sum; b is a descriptor.
 
-DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void await_wgmma() {
@@ -129,10 +154,10 @@ DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 #define SIXTEEN(mode, d, i) FOUR(mode, d, i), FOUR(mode, d, i + 4), FOUR(mode, d, i + 8), FOUR(mode, d, i + 12)
 #define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define WGMMA_32(mode, shape, type, flags)                                                        \
+#define WGMMA_32(shape, type, flags)                                                              \
   asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type                        \
                " {" FIRST_16 "}, {%16,%17,%18,%19}, %20, " flags ";"                              \
-               : SIXTEEN(mode, sum, 0) : QUAD("r", a), "l"(b))
+               : SIXTEEN("+f", sum, 0) : QUAD("r", a), "l"(b))
 #define WGMMA_128(type)                                                                           \
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" FIRST_16         \
                ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"                 \
@@ -145,14 +170,14 @@ DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 // sum[64x32] = a b[32xk]^T, or += with `add`
 template <class T> DEVICE void wgmma_32(float* sum, Quad a, u64 b, bool add) {
   if constexpr (same<T, bf16>) {
-    if (add) WGMMA_32("+f", "m64n32k16", "bf16", "1, 1, 1, 0");
-    else WGMMA_32("=f", "m64n32k16", "bf16", "0, 1, 1, 0");
+    if (add) WGMMA_32("m64n32k16", "bf16", "1, 1, 1, 0");
+    else WGMMA_32("m64n32k16", "bf16", "0, 1, 1, 0");
   } else if constexpr (same<T, f16>) {
-    if (add) WGMMA_32("+f", "m64n32k16", "f16", "1, 1, 1, 0");
-    else WGMMA_32("=f", "m64n32k16", "f16", "0, 1, 1, 0");
+    if (add) WGMMA_32("m64n32k16", "f16", "1, 1, 1, 0");
+    else WGMMA_32("m64n32k16", "f16", "0, 1, 1, 0");
   } else {
-    if (add) WGMMA_32("+f", "m64n32k8", "tf32", "1, 1, 1");
-    else WGMMA_32("=f", "m64n32k8", "tf32", "0, 1, 1");
+    if (add) WGMMA_32("m64n32k8", "tf32", "1, 1, 1");
+    else WGMMA_32("m64n32k8", "tf32", "0, 1, 1");
   }
 }
 

@@ -257,5 +257,6 @@ def launch(job: Prefill, tiling: Tiling | None = None) -> None:
         compiled = [s.kernel.warmup(*s.arguments, grid=(s.programs,), **s.options) for s in steps]
         runners = [kernel[(s.programs, 1, 1)] for kernel, s in zip(compiled, steps, strict=True)]
         stream = torch.cuda.current_stream().cuda_stream
-        for runner, step in zip(runners, steps, strict=True):
-            runner(*step.arguments, stream=stream)
+        addressed = [[x.data_ptr() if isinstance(x, Tensor) else x for x in s.arguments] for s in steps]
+        for runner, arguments in zip(runners, addressed, strict=True):
+            runner(*arguments, stream=stream)

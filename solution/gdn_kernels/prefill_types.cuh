@@ -11,6 +11,7 @@ struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
 struct alignas(8) Pair { float x, y; };
 struct alignas(16) Quad { u32 word[4]; };
+struct alignas(64) TensorMap { u64 opaque[16]; };
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;

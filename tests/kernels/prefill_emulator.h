@@ -11,13 +11,16 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "prefill_types.cuh"
 
 #define DEVICE inline
 #define __global__
+#define __grid_constant__
 #define __launch_bounds__(...)
 
 using Deferred = std::vector<std::function<void()>>;
@@ -32,17 +35,18 @@ struct Queue {
   }
 };
 
-struct Fibre { jmp_buf place; bool started, done; u32 meetings; Queue copies, products; };
+struct Fibre { jmp_buf place; bool started, done; u32 exchanges; Queue pieces, products; };
 struct Meeting { u32 arrived = 0, round = 0; };
 struct Offer { Quad a; u32 b[2]; };
 struct Warp { Meeting meeting; Offer offers[2][32]; };
-struct Barrier { u16 expected, missing; u32 phase; };
+struct Barrier { u32 expected, missing, phase = 0, bytes = 0; Deferred copies = {}; };
 
-static struct { u32 x; } threadIdx, blockIdx;
+static struct { u32 x, y; } threadIdx, blockIdx;
 static unsigned char shared[1024 + 227 * 1024];
 static std::vector<Fibre> fibres;
 static std::vector<Warp> warps;
-static Meeting block_meeting;
+static std::map<u32, Barrier> barriers;
+static std::vector<Meeting> meetings;
 static jmp_buf scheduler;
 static u64 progress;
 static std::function<void()> kernel_body;
@@ -51,10 +55,14 @@ inline void yield() {
   if (!_setjmp(fibres[threadIdx.x].place)) _longjmp(scheduler, 1);
 }
 
+inline void join(Meeting& meeting, u32 count) {
+  ++progress;
+  if (++meeting.arrived == count) meeting = {0, meeting.round + 1};
+}
+
 inline void meet(Meeting& meeting, u32 count) {
   const u32 round = meeting.round;
-  ++progress;
-  if (++meeting.arrived == count) meeting = {0, round + 1};
+  join(meeting, count);
   while (meeting.round == round) yield();
 }
 
@@ -63,7 +71,7 @@ inline u32 own_lane() { return threadIdx.x % 32; }
 // What every lane of the warp passed to this call.
 inline const Offer* exchange(Offer offer) {
   Warp& warp = warps[threadIdx.x / 32];
-  Offer* offers = warp.offers[fibres[threadIdx.x].meetings++ % 2];
+  Offer* offers = warp.offers[fibres[threadIdx.x].exchanges++ % 2];
   offers[own_lane()] = offer;
   meet(warp.meeting, 32);
   return offers;
@@ -77,7 +85,7 @@ inline bool run_grid(u32 blocks, u32 threads, u32 seed, std::function<void()> bo
   kernel_body = body;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     memset(shared, 0xff, sizeof shared);
-    fibres.assign(threads, {}), warps.assign(threads / 32, {}), block_meeting = {};
+    fibres.assign(threads, {}), warps.assign(threads / 32, {}), meetings.assign(16, {}), barriers.clear();
     static u32 alive, idle_turns;
     for (alive = threads, idle_turns = 0; alive > 0;) {
       const u64 before = progress;
@@ -114,7 +122,7 @@ template <class To, class From> To bits_as(From from) {
 inline float __uint_as_float(u32 x) { return bits_as<float>(x); }
 inline u32 __float_as_uint(float x) { return bits_as<u32>(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
-inline void __syncthreads() { meet(block_meeting, fibres.size()); }
+inline void __syncthreads() { meet(meetings[0], fibres.size()); }
 inline void __syncwarp() { exchange({}); }
 template <class T> T __shfl_sync(u32, T x, u32 lane) {
   return bits_as<T>(exchange({{bits_as<u32>(x)}})[lane].a.word[0]);
@@ -146,14 +154,37 @@ inline u32 shared_base() { return 1024; }
 template <class T> T& at(u32 address) { return *reinterpret_cast<T*>(shared + address); }
 inline void prefetch(const void* address) { *static_cast<const volatile char*>(address); }
 
-inline void start_copy(u32 target, const void* source, bool live) {
+inline void start_piece(u32 target, const void* source, bool live) {
   memset(shared + target, 0xff, 16);
-  fibres[threadIdx.x].copies.open.push_back([=] {
+  fibres[threadIdx.x].pieces.open.push_back([=] {
     at<Quad>(target) = live ? *static_cast<const Quad*>(source) : Quad{};
   });
 }
-inline void commit_copies() { fibres[threadIdx.x].copies.commit(); }
-template <int PENDING> void await_copies() { fibres[threadIdx.x].copies.drain(PENDING); }
+inline void commit_pieces() { fibres[threadIdx.x].pieces.commit(); }
+template <int PENDING> void await_pieces() { fibres[threadIdx.x].pieces.drain(PENDING); }
+
+inline void fence_async() {}
+inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
+
+// Here a map is the address, then four sizes, byte strides and box sizes.
+inline void start_box(u32 target, const TensorMap& map, u32 a, u32 b, u32 c, u32 d, u32 barrier) {
+  const u64 *sizes = map.opaque + 1, *strides = sizes + 4, *box = strides + 4;
+  const u32 count = box[0] * box[1] * box[2] * box[3];
+  memset(shared + target, 0xff, 2 * count);
+  barriers.at(barrier).copies.push_back([=, &map] {
+    const u64 corner[] = {a, b, c, d};
+    for (u32 element = 0; element < count; ++element) {
+      u64 address = map.opaque[0], rest = element;
+      bool inside = true;
+      for (int axis = 0; axis < 4; rest /= box[axis++]) {
+        const u64 index = corner[axis] + rest % box[axis];
+        inside &= index < sizes[axis], address += index * strides[axis];
+      }
+      at<u16>(swizzled(target + 2 * element)) = inside ? *reinterpret_cast<const u16*>(address) : 0;
+    }
+    barriers.at(barrier).bytes -= 2 * count;
+  });
+}
 
 inline void store_word(u32 address, u32 word) { at<u32>(address) = word; }
 inline u32 load_word(u32 address) { return at<u32>(address); }
@@ -179,15 +210,25 @@ inline void store_blocks_transposed(u32 address, Quad words) { move_blocks(addre
 
 // Synchronisation
 
-inline void init_barrier(u32 address, u32 arrivals) { at<Barrier>(address) = {u16(arrivals), u16(arrivals), 0}; }
-inline void arrive(u32 address) {
-  Barrier& barrier = at<Barrier>(address);
-  if (--barrier.missing == 0) barrier.missing = barrier.expected, ++barrier.phase;
-  ++progress;
+inline bool elected() { return __syncwarp(), own_lane() == 0; }
+inline void init_barrier(u32 address, u32 arrivals) { barriers[address] = {arrivals, arrivals}; }
+inline void settle(Barrier& barrier) {
+  if (barrier.missing == 0 && barrier.bytes == 0) barrier.missing = barrier.expected, ++barrier.phase;
 }
+inline void arrive_expecting(u32 address, u32 bytes) {
+  Barrier& barrier = barriers.at(address);
+  barrier.bytes += bytes, --barrier.missing, ++progress;
+  settle(barrier);
+}
+inline void arrive(u32 address) { arrive_expecting(address, 0); }
 inline void await_barrier(u32 address, u32 parity) {
-  while (at<Barrier>(address).phase % 2 == parity) yield();
+  for (Barrier& barrier = barriers.at(address); barrier.phase % 2 == parity; yield()) {
+    for (auto& copy : std::exchange(barrier.copies, {})) copy(), ++progress;
+    settle(barrier);
+  }
 }
+inline void pass_meeting(u32 id, u32 threads) { __syncwarp(), join(meetings[id], threads); }
+inline void await_meeting(u32 id, u32 threads) { meet(meetings[id], threads); }
 template <int COUNT> void shrink_registers() {}
 template <int COUNT> void grow_registers() {}
 
@@ -229,7 +270,6 @@ inline void mma_f16(u32& top, u32& bottom, Quad a, u32 b0, u32 b1) {
   top = pack<f16>(sum[0], sum[1]), bottom = pack<f16>(sum[2], sum[3]);
 }
 
-inline void publish_to_wgmma() {}
 inline void begin_wgmma() {}
 inline void commit_wgmma() { fibres[threadIdx.x].products.commit(); }
 template <int PENDING> void await_wgmma() { fibres[threadIdx.x].products.drain(PENDING); }
@@ -243,7 +283,7 @@ inline Row described_column(u64 descriptor, u32 n, bool transposed) {
   for (u32 k = 0; k < 16; ++k) {
     const u32 address = start + (transposed ? n / 64 * leading + n % 64 * 2 + k / 8 * stride + k % 8 * 128
                                             : n / 8 * stride + n % 8 * 128 + 2 * k);
-    elements[k] = at<u16>(address ^ (address >> 7 & 7) << 4);
+    elements[k] = at<u16>(swizzled(address));
   }
   Row column;
   memcpy(&column, elements, sizeof column);

@@ -1,0 +1,201 @@
+"""Time prefill beside FlashInfer's best, on a GPU.
+
+    python scripts/bench_prefill.py DATASET [--csv FILE] [--plot FILE]
+
+FlashInfer's best is the faster of its one-kernel path and its automatic path under a CUDA graph, with the
+gates computed beforehand. Ours starts from raw gates. Times are medians by the contest's timer (cold L2).
+The dataset's prefill workloads run with their own gates, with weak decay and with strong decay; serving
+sizes follow. Exits 1 if the two libraries disagree or a speed target is missed.
+"""
+
+import argparse
+import csv
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from importlib.util import find_spec
+from itertools import accumulate, pairwise
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from safetensors import safe_open
+
+from gdn_kernels import prefill, prefill_triton
+from gdn_kernels.prefill_job import Prefill
+from harness.candidate.timing import measure
+from harness.dataset.load import open_dataset
+from harness.formats.workload import SafetensorsInput
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+import gdn_oracle as oracle
+
+PREFILL = "gdn_prefill_qk4_v8_d128_k_last"
+BANDS = (0, 64, 256, 1024, 4000, sys.maxsize)  # tokens
+SERVING = ([8192], [1024] * 8, [32768], [4096] * 8, [1024] * 32)
+SCALE = 128**-0.5
+ROUNDS = 3
+
+
+@dataclass
+class Row:
+    tokens: int
+    sequences: int
+    longest: int
+    ours_us: float
+    triton_us: float
+    flashinfer_us: float
+    difference: float  # the worst relative L2 distance of a token or state of ours from FlashInfer's
+
+    @property
+    def speedup(self) -> float:
+        return self.flashinfer_us / self.ours_us
+
+
+def dataset_inputs(spec: str, decay: str | None) -> Iterator[SimpleNamespace]:
+    dataset = open_dataset(spec)
+    for definition, workload in dataset.select([PREFILL]):
+        dataset.fetch([workload])
+        blobs, x = dataset.blobs(definition, workload), SimpleNamespace()
+        for name, declared in definition.inputs.items():
+            source, shape = workload.input(name), definition.shape_of(declared, workload.axes)
+            if isinstance(source, SafetensorsInput):
+                with safe_open(blobs[source.path], framework="pt") as file:
+                    setattr(x, name, file.get_tensor(source.tensor_key).to(oracle.DEVICE))
+            elif shape is not None:
+                setattr(x, name, torch.randn(shape, device=oracle.DEVICE).to(getattr(torch, declared.dtype)))
+        if decay:
+            x.A_log = torch.linspace(*oracle.DECAY_RATES[decay], len(x.A_log), device=oracle.DEVICE).log()
+        yield x
+
+
+def serving_inputs() -> Iterator[SimpleNamespace]:
+    """One draw, repeated: drawing 32768 tokens on the CPU takes longer than all the timing."""
+    x = oracle.make_inputs((1024,), 1, heads=(16, 32))
+    for lengths in SERVING:
+        tokens = {name: torch.cat([getattr(x, name)] * (sum(lengths) // 1024)) for name in "qkvab"}
+        offsets = torch.tensor([0, *accumulate(lengths)], device=oracle.DEVICE)
+        state = torch.cat([x.state] * len(lengths))
+        yield SimpleNamespace(**vars(x) | tokens | {"state": state, "cu_seqlens": offsets})
+
+
+def graphed(call: Callable[[], object]) -> Callable[[], None]:
+    call()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        call()
+        graph.capture_end()
+    return graph.replay
+
+
+def compare(x: SimpleNamespace) -> Row:
+    from flashinfer.gdn_prefill import chunk_gated_delta_rule
+
+    ours, portable, theirs = ((torch.empty_like(x.v), torch.empty_like(x.state)) for _ in range(3))
+    alpha, beta = (gate.float() for gate in oracle.gates(x.A_log, x.a, x.dt_bias, x.b))
+    peer = partial(
+        chunk_gated_delta_rule, x.q, x.k, x.v, alpha, beta, SCALE, x.state, True, x.cu_seqlens,
+        output=theirs[0], output_state=theirs[1],
+    )  # fmt: skip
+    job = Prefill(x.q, x.k, x.v, portable[0], x.cu_seqlens, SCALE, x.a, x.b, x.A_log, x.dt_bias, x.state)
+    calls = {
+        "ours": partial(
+            prefill.run, x.q, x.k, x.v, x.state, x.A_log, x.a, x.dt_bias, x.b, x.cu_seqlens, SCALE, *ours
+        ),
+        "triton": partial(prefill_triton.launch, job._replace(target=portable[1], beta_is_logit=True)),
+        "automatic": graphed(partial(peer, use_cp="auto")),
+        "one kernel": partial(peer, use_cp=False),
+    }
+    spans: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS):  # in turns, so that drift falls on all alike
+        for name, call in calls.items():
+            spans[name] += measure(call, warmup=1, iterations=5).spans_ms
+    us = {name: 1e3 * statistics.median(values) for name, values in spans.items()}
+    difference = max(
+        oracle.relative_error(results[i], theirs[i], i + 1) for results in (ours, portable) for i in (0, 1)
+    )
+    sizes = len(x.v), len(x.state), int(x.cu_seqlens.diff().max())
+    return Row(*sizes, us["ours"], us["triton"], min(us["automatic"], us["one kernel"]), difference)
+
+
+def print_table(title: str, groups: dict[str, list[Row]]) -> None:
+    columns = ("count", "ours µs", "Triton µs", "FlashInfer µs", "speedup", "lowest", "difference")
+    print(f"\n{title:28}" + "".join(f"{column:>14}" for column in columns))
+    for label, rows in groups.items():
+        if rows:
+            means = [
+                statistics.fmean(getattr(row, name) for row in rows)
+                for name in ("ours_us", "triton_us", "flashinfer_us", "speedup")
+            ]
+            cells = "".join(f"{value:14.2f}" for value in (*means, min(row.speedup for row in rows)))
+            print(f"{label:28}{len(rows):14}{cells}{max(row.difference for row in rows):14.4f}", flush=True)
+
+
+def plot(rows: list[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for label, name, marker in (
+        ("FlashInfer's best", "flashinfer_us", "x"),
+        ("Ours, Triton", "triton_us", "+"),
+        ("Ours", "ours_us", "."),
+    ):
+        axes.loglog([row.tokens for row in rows], [getattr(row, name) for row in rows], marker, label=label)
+    axes.set(xlabel="Tokens", ylabel="Time (µs)", title=f"Prefill on one {torch.cuda.get_device_name()}")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("dataset")
+    parser.add_argument("--csv", type=Path, help="write every timing here")
+    parser.add_argument("--plot", type=Path, help="draw the dataset's times here (needs matplotlib)")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available() or not find_spec("flashinfer"):
+        parser.error("this needs a CUDA device and flashinfer-python")
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}, timer {measure(torch.ones(1, device='cuda').neg_).timer}")
+
+    runs = {}
+    for decay in (None, "weak", "strong"):
+        title = f"{decay} decay" if decay else "the dataset's gates"
+        rows = runs[title] = [compare(x) for x in dataset_inputs(arguments.dataset, decay)]
+        bands = {
+            f"{low + 1} tokens and up": [row for row in rows if low < row.tokens <= high]
+            for low, high in pairwise(BANDS)
+        }
+        print_table(title, bands | {"all": rows})
+    contest = runs["the dataset's gates"]
+    serving = runs["16/32 heads"] = [compare(x) for x in serving_inputs()]
+    print_table("16/32 heads", {f"{row.sequences} x {row.longest} tokens": [row] for row in serving})
+
+    targets = (
+        ("mean speedup", statistics.fmean(row.speedup for row in contest), 1.5),
+        ("lowest speedup", min(row.speedup for row in contest), 0.95),
+        ("lowest speedup at serving size", min(row.speedup for row in serving), 0.9),
+    )
+    for name, value, least in targets:
+        print(f"{'met' if value >= least else 'MISSED':8}{name}: {value:.3f}, target {least}")
+    wrong = [row for rows in runs.values() for row in rows if row.difference > 0.02]
+    for row in wrong:
+        print(f"WRONG   {row}")
+    if arguments.csv:
+        records = [{"run": title} | asdict(row) for title, rows in runs.items() for row in rows]
+        with arguments.csv.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, list(records[0]))
+            writer.writeheader()
+            writer.writerows(records)
+    if arguments.plot:
+        plot(contest, arguments.plot)
+    return int(bool(wrong) or any(value < least for _, value, least in targets))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
