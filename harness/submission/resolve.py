@@ -66,7 +66,12 @@ def resolve_baselines(arguments: Sequence[str], dataset: Dataset, definitions: S
     baselines = [entry for entry in baselines if entry.solution.definition in names]
     covered = [entry.solution.definition for entry in baselines]
     if arguments and not covered:
-        raise InputError(f"--baseline names no solution for {', '.join(names)}", remedy="Name one that is.")
+        remedy = "Name a solution for one of them, such as `bundled` or a folder."
+        if "contest" in arguments:
+            remedy = (
+                f"`contest` is looked for under solutions/baseline/ of the dataset {dataset.label}. {remedy}"
+            )
+        raise InputError(f"--baseline names no solution for {', '.join(names)}", remedy=remedy)
     if twice := next((name for name in covered if covered.count(name) > 1), None):
         remedy = "Name one for each definition."
         raise InputError(f"--baseline names several solutions for {twice}", remedy=remedy)
@@ -147,9 +152,9 @@ def _folder(folder: Path) -> list[Entry]:
 
 
 def _bundled(peer: str, dataset: Dataset) -> list[Entry]:
-    """Our entries, or a peer's wrappers, for the definitions that the dataset has."""
+    """Our entries (gdn_*.toml), or a baseline's (PEER_*.toml), for the definitions that the dataset has."""
     root = home.bundled_folder() / "solution"
-    paths = sorted(root.glob("baselines/*.toml" if peer else "*.toml"))
+    paths = [path for path in sorted(root.rglob("*.toml")) if path.name.startswith("gdn_") != bool(peer)]
     argument = f"bundled:{peer}" if peer else "bundled"
     peers = {path: path.stem.replace("-", "_").partition("_")[0] for path in paths}
     if peer and peer not in peers.values():

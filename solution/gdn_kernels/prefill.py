@@ -1,5 +1,7 @@
 """Prefill: the choice of kernel path, and the contest entry for gdn_prefill_*_k_last."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,19 +16,19 @@ def _token_major(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def launch(job: Prefill) -> None:
+def launch(job: Prefill, portable: bool = False) -> None:
     """Run `job` on the current stream, without synchronising. Callers check shapes and types."""
     if len(job.cu_seqlens) < 2:
         return
     g, beta = (None if gate is None else _token_major(gate) for gate in (job.g, job.beta))
     job = job._replace(q=_token_major(job.q), k=_token_major(job.k), v=_token_major(job.v), g=g, beta=beta)
-    if prefill_cuda.supports(job):
+    if not portable and prefill_cuda.supports(job):
         prefill_cuda.launch(job)
     else:
         prefill_triton.launch(job)
 
 
-def run(
+def _contest_job(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -39,11 +41,16 @@ def run(
     scale: float | None,
     output: Tensor,
     new_state: Tensor,
-) -> None:
+) -> Prefill:
     scale = scale or k.shape[-1] ** -0.5
     gates = (a, b, A_log, dt_bias)
-    launch(
-        Prefill(
-            q, k, v, output, cu_seqlens, scale, *gates, state, new_state, beta_is_logit=True, zero_empty=True
-        )
-    )
+    job = Prefill(q, k, v, output, cu_seqlens, scale, *gates, state, new_state)
+    return job._replace(beta_is_logit=True, zero_empty=True)
+
+
+def run(*inputs_then_outputs: Any) -> None:
+    launch(_contest_job(*inputs_then_outputs))
+
+
+def run_triton(*inputs_then_outputs: Any) -> None:
+    launch(_contest_job(*inputs_then_outputs), portable=True)

@@ -137,7 +137,9 @@ def test_bundled_gives_the_entries_that_the_dataset_has_definitions_for(tmp_path
     dataset = open_dataset(str(make_dataset(tmp_path, names=(DECODE,))))
     found = resolve_solutions(["bundled", "bundled:flashinfer", "bundled:fla"], dataset)
     assert [solution.definition for solution in found] == [DECODE] * 3
-    with pytest.raises(InputError, match="bundled:fla, bundled:flashinfer"):
+    (portable,) = resolve_solutions(["bundled:triton"], open_dataset("bundled"))
+    assert portable.spec.entry_point == "prefill.py::run_triton"
+    with pytest.raises(InputError, match="bundled:fla, bundled:flashinfer, bundled:triton"):
         resolve_solutions(["bundled:flash"], dataset)
 
 
