@@ -135,8 +135,14 @@ def command(context: click.Context, /, **arguments: Any) -> None:
         warn_if_shared(request.devices)
     if request.watch:
         _watch(request, arguments, dataset, entries)
-    with _runner(request, entries) as runner:
-        status = _evaluate(request, arguments, dataset, entries, runner)
+    try:
+        with _runner(request, entries) as runner:
+            status = _evaluate(request, arguments, dataset, entries, runner)
+    except KeyboardInterrupt:
+        if request.ray:
+            raise
+        click.echo("interrupted; the same command with --resume skips the finished workloads", err=True)
+        status = 130
     context.exit(status)
 
 

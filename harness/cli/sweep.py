@@ -12,7 +12,7 @@ from harness.contest.summary import attach_baseline
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError
 from harness.formats.job import Job
-from harness.formats.result import Outcome, ReferenceReport
+from harness.formats.result import Outcome, ReferenceReport, Result
 from harness.ipc.devices import hardware_name, other_programs
 from harness.report.text import counted, one_line, printable
 from harness.runner.pool import run_jobs
@@ -24,6 +24,8 @@ Finished = tuple[Job, Outcome]
 Runner = Callable[[Sequence[Job]], Generator[Finished, None, None]]
 
 _STORE_ERRORS = (InputError, OSError, sqlite3.Error)
+# Their remedies, --timeout, --fresh-process and a free GPU, are no part of a result's key.
+_WORTH_ANOTHER_TRY = ("timeout", "reference-timeout", "stale-state", "out-of-memory")
 
 
 def warn(message: object) -> None:
@@ -73,15 +75,13 @@ def _stored_outcomes(jobs: Sequence[Job], hardware: str) -> dict[int, Outcome]:
     with Store.open(create=False) as store:
         for job in jobs:
             found = [store.find(job.digests(s), hardware, s.name, job.workload.uuid) for s in job.entrants]
-            results = [
-                result
-                for result in found
-                if result and result.verdict != "error" and result.official != "TIMEOUT"
-            ]
-            lacking = (
-                any(job.time_reference and not r.reference_latency_ms for r in results) or job.compile_for
-            )
-            if len(results) == len(found) and not lacking and not job.fault:
+            results = [result for result in found if result and _is_settled(job, result)]
+            if (
+                len(results) == len(found)
+                and _ran_together(job, results)
+                and not job.compile_for
+                and not job.fault
+            ):
                 for solution, result in zip(job.entrants, results, strict=True):
                     result.role = "baseline" if solution is job.baseline else "candidate"
                 attach_baseline(results)
@@ -90,6 +90,22 @@ def _stored_outcomes(jobs: Sequence[Job], hardware: str) -> dict[int, Outcome]:
                     reference=ReferenceReport(verdict="pass" if valid else "invalid"), results=results
                 )
     return outcomes
+
+
+def _is_settled(job: Job, result: Result) -> bool:
+    """Whether running it again could add nothing."""
+    if result.verdict == "error" or any(finding.code in _WORTH_ANOTHER_TRY for finding in result.findings):
+        return False
+    return bool(result.reference_latency_ms) or not job.time_reference
+
+
+def _ran_together(job: Job, results: Sequence[Result]) -> bool:
+    """Whether the candidates were timed beside this very result of the baseline, which comes last."""
+    last = results[-1] if job.baseline else None
+    return not last or all(
+        (result.baseline, result.baseline_latency_ms) == (last.solution, last.latency_ms)
+        for result in results[:-1]
+    )
 
 
 @contextmanager

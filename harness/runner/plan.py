@@ -45,6 +45,9 @@ def plan(
     dataset.fetch(workload for _, workload in pairs)
     with ThreadPoolExecutor(8) as threads:  # hashing tensors releases the GIL
         bare = list(threads.map(lambda pair: _job(dataset, pair[0], pair[1], options), pairs))
+    for path in [dataset.spec, *(file for job in bare for file in job.blobs.values())]:
+        if path != path.encode(errors="replace").decode():  # jobs and results travel as JSON
+            raise InputError("its name is not UTF-8", path=path, remedy="Rename it, or the folder above it.")
     jobs = []
     for name in dict.fromkeys(definition.name for definition, _ in pairs):
         baseline = next((s for s in options.baselines if s.definition == name), None)

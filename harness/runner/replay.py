@@ -24,4 +24,5 @@ def replay_command(job: Job, solution_argument: str, dataset: str, device: str) 
         if value != getattr(defaults, name):
             flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
             words += [flag] if value is True else [flag, str(value)]
-    return shlex.join([*words, "--edge-cases"] if job.edge_case else words)
+    command = shlex.join([*words, "--edge-cases"] if job.edge_case else words)
+    return command.encode(errors="replace").decode()  # a file's name need not be UTF-8, but a result is

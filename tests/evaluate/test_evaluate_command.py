@@ -131,9 +131,8 @@ def test_no_process_outlives_the_command(project, tmp_path, ending):
         ]
         assert len(family) >= 3
         run.send_signal(ending)
-        assert (run.wait(30), run.stderr.read()) == (
-            (130, "interrupted\n") if ending == signal.SIGINT else (-9, "")
-        )
+        hint = "interrupted; the same command with --resume skips the finished workloads\n"
+        assert (run.wait(30), run.stderr.read()) == ((130, hint) if ending == signal.SIGINT else (-9, ""))
     wait_for(lambda: not any(map(alive, family)))
 
 
@@ -167,3 +166,12 @@ def test_wrong_usage_exits_2_with_a_remedy(project, flags, said):
     result = CliRunner().invoke(cli, ["evaluate", *map(str, project()), *flags])
     assert (result.exit_code, result.stdout) == (2, "")
     assert said in result.stderr
+
+
+def test_a_dataset_whose_path_is_not_utf8_exits_2(project):
+    solution = project()[0]
+    dataset = project.dataset.rename(project.dataset.with_name(os.fsdecode(b"caf\xe9")))
+    result = CliRunner().invoke(
+        cli, ["evaluate", str(solution), "--dataset", str(dataset), "--definition", "toy"]
+    )
+    assert result.exit_code == 2 and "not UTF-8" in result.stderr
