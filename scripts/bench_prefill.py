@@ -10,6 +10,7 @@ sizes follow. Exits 1 if the two libraries disagree or a speed target is missed.
 
 import argparse
 import csv
+import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -33,7 +34,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 import gdn_oracle as oracle
 
 PREFILL = "gdn_prefill_qk4_v8_d128_k_last"
-BANDS = (0, 64, 256, 1024, 4000, sys.maxsize)  # tokens
+BANDS = (0, 64, 256, 1024, 4000, math.inf)  # tokens
 SERVING = ([8192], [1024] * 8, [32768], [4096] * 8, [1024] * 32)
 SCALE = 128**-0.5
 ROUNDS = 3
@@ -168,7 +169,7 @@ def main() -> int:
         title = f"{decay} decay" if decay else "the dataset's gates"
         rows = runs[title] = [compare(x) for x in dataset_inputs(arguments.dataset, decay)]
         bands = {
-            f"{low + 1} tokens and up": [row for row in rows if low < row.tokens <= high]
+            f"{low + 1} to {high} tokens": [row for row in rows if low < row.tokens <= high]
             for low, high in pairwise(BANDS)
         }
         print_table(title, bands | {"all": rows})
