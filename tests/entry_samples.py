@@ -3,9 +3,7 @@
 import json
 import subprocess
 
-from click.testing import CliRunner
-
-from harness.cli.main import cli
+from dataset_samples import harness
 from harness.contest.rules import settings_for
 from harness.dataset.load import open_dataset
 from harness.formats.result import Digests, Environment, Result
@@ -14,10 +12,6 @@ from harness.store import Store
 
 DECODE, PREFILL = "gdn_decode_qk4_v8_d128_k_last", "gdn_prefill_qk4_v8_d128_k_last"
 KERNEL = "def run(x):\n    return x * 2\n"
-
-
-def harness(*arguments):
-    return CliRunner().invoke(cli, [str(argument) for argument in arguments], catch_exceptions=False)
 
 
 def git(folder, *arguments):

@@ -40,8 +40,8 @@ def command(
     if definition_name not in data.definitions and definition_name in (*TRACK_NAMES, *CONTEST_KERNELS):
         raise unknown_definition(definition_name, data)
     definition = data.definition(definition_name)
-    author = _utf8(author or ask(Path(), "config", "user.name") or login_name())
-    name = _utf8(name or re.sub(r"[^\w.-]+", "-", f"{author.lower()}-{definition.name}"))
+    author = _utf8((author or "").strip() or ask(Path(), "config", "user.name") or login_name())
+    name = _utf8((name or "").strip() or re.sub(r"[^\w.-]+", "-", f"{author.lower()}-{definition.name}"))
     folder = folder or Path(re.sub(r"[^\w-]|^-", "_", definition.name)[:200])
     files = starter_files(definition, name=name, author=author, language=language)
     write_new(folder, files)

@@ -8,7 +8,7 @@ import click
 
 from harness.cli import options
 from harness.cli.dataset_common import finish
-from harness.cli.output import format_options, replacing, say, warn
+from harness.cli.output import ReportFile, format_options, replacing, say, warn
 from harness.dataset.load import Dataset, open_dataset
 from harness.formats.errors import InputError
 from harness.leaderboard.history import open_history
@@ -45,7 +45,7 @@ from harness.submission.resolve import resolve_baselines, resolve_entries
 @format_options
 @click.option(
     "--html",
-    type=click.Path(path_type=Path, dir_okay=False),
+    type=ReportFile(),
     metavar="FILE",
     help="Also write one self-contained page.",
 )

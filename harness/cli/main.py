@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from harness import __version__
-from harness.formats.errors import InputError, suggest
+from harness.formats.errors import InputError, refused_by_system, suggest
 from harness.report.text import printable
 
 # Each lives in harness/cli/NAME.py as `command`.
@@ -50,7 +50,7 @@ class Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly
         except OSError as error:
-            problem = InputError(error.strerror or str(error), path=error.filename)
+            problem = refused_by_system(error)
         except KeyboardInterrupt:
             click.echo("interrupted", err=True)
             ctx.exit(130)

@@ -9,10 +9,23 @@ from typing import Any, TextIO
 
 import click
 
-from harness.formats.errors import InputError
+from harness.formats.errors import InputError, refused_by_system
 from harness.report.text import printable
 
+_INPUT_SUFFIXES = (".py", ".toml", ".json", ".jsonl", ".lock")
 _FORMATS = {"json": "Print one JSON object.", "csv": "Print CSV.", "markdown": "Print Markdown."}
+
+
+class ReportFile(click.Path):
+    """A file to write a report to. Left without its value, such an option takes the SOLUTION after it."""
+
+    def __init__(self) -> None:
+        super().__init__(dir_okay=False, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if os.path.isfile(value) and Path(value).suffix.lower() in _INPUT_SUFFIXES:
+            self.fail(f"the report would overwrite {printable(str(value))}. Name another file.", param, ctx)
+        return super().convert(value, param, ctx)
 
 
 def format_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,9 +64,7 @@ def replacing(path: Path) -> Iterator[TextIO]:
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=target.parent, prefix=".harness-")
     except OSError as error:
-        raise InputError(
-            f"cannot write it: {error.strerror}", path=path, remedy="Name another file."
-        ) from None
+        raise refused_by_system(error, path) from None
     with scratch as folder:
         with open(Path(folder, "new"), "w", encoding="utf-8", newline="\n") as stream:
             yield stream

@@ -8,7 +8,7 @@ import click
 from harness.cli import options
 from harness.cli.dataset_common import finish, verbose_option
 from harness.cli.observe import Observer, resolve_entrants
-from harness.cli.output import replacing
+from harness.cli.output import ReportFile, replacing
 from harness.dataset.diff import Diff, diff
 from harness.dataset.load import has_prefix
 from harness.dataset.lock import open_revisions
@@ -17,8 +17,6 @@ from harness.dataset.regression import TOLERANCE, compare
 from harness.formats.errors import InputError, suggest
 from harness.report.dataset_common import as_text, strict_json
 from harness.report.regress import regress_json, regress_junit, regress_lines, regress_markdown
-
-_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command("regress")
@@ -40,8 +38,8 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     metavar="X",
     help="How far a reference's output may move, relative to its norm.",
 )
-@click.option("--markdown", type=_FILE, metavar="FILE", help="Also write the report as Markdown.")
-@click.option("--junit", type=_FILE, metavar="FILE", help="Also write the report as JUnit XML.")
+@click.option("--markdown", type=ReportFile(), metavar="FILE", help="Also write the report as Markdown.")
+@click.option("--junit", type=ReportFile(), metavar="FILE", help="Also write the report as JUnit XML.")
 @verbose_option
 @options.as_json
 def command(

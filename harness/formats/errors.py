@@ -4,6 +4,8 @@ import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 from os import PathLike
+from os.path import isfile
+from pathlib import Path
 
 
 class InputError(Exception):
@@ -27,6 +29,18 @@ class InputError(Exception):
         place = ":".join(str(part) for part in (self.path, self.line) if part is not None)
         text = f"{place}: {self.cause}" if place else self.cause
         return f"{text}\n  {self.remedy}" if self.remedy else text
+
+
+def refused_by_system(error: OSError, path: Path | None = None) -> InputError:
+    """`path` is what the user named, if the system refused something made from it."""
+    if isinstance(error, FileExistsError | NotADirectoryError) and isinstance(error.filename, str):
+        wanted = Path(error.filename)
+        if file := next(filter(isfile, (wanted, *wanted.parents)), None):
+            return InputError(
+                "a file, where a folder is needed", path=file, remedy="Move it, or name another place."
+            )
+    remedy = "Check the path, its permissions and the free space."
+    return InputError(error.strerror or str(error), path=path or error.filename, remedy=remedy)
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:

@@ -21,9 +21,7 @@ _LANGUAGES = ("triton", "cuda", "python")
 
 @dataclass
 class Review:
-    artefacts: list[Entry] = field(
-        default_factory=list
-    )  # the entries being submitted, as the contest packs them
+    artefacts: list[Entry] = field(default_factory=list)  # those being submitted, as the contest packs them
     others: list[Entry] = field(default_factory=list)  # entries that the repository already holds
     problems: list[Problem] = field(default_factory=list)
 
@@ -79,7 +77,7 @@ def _read_entries(tag: Path, layout: Layout, found: Review) -> None:
         except InputError as error:
             found.problems.append(Problem("config", error))
             continue
-        found.problems += _check_config(entry)
+        found.problems += _check_config(entry, original or entry)
         if original:
             left_out = tuple(sorted(dict((*entry.left_out, *original.left_out)).items()))
             found.artefacts.append(replace(original, solution=entry.solution, left_out=left_out))
@@ -87,31 +85,32 @@ def _read_entries(tag: Path, layout: Layout, found: Review) -> None:
             found.others.append(entry)
 
 
-def _check_config(entry: Entry) -> Iterator[Problem]:
-    """Where we are more lenient than the contest's packer."""
+def _check_config(entry: Entry, original: Entry) -> Iterator[Problem]:
+    """Where we are more lenient than the contest's packer. Faults are placed in the user's own file."""
     assert entry.config and entry.source_folder
-    file, build = entry.config, entry.config.config.build
+    build = entry.config.config.build
+
+    def fault(key: str, cause: str, remedy: str) -> InputError:
+        if original.config:
+            return original.config.error("build", key, cause, remedy)
+        return InputError(cause, path=original.argument, remedy=remedy)
+
     if build.entry_point != entry.solution.spec.entry_point:
-        cause, remedy = (
-            "the contest needs FILE::FUNCTION",
-            f'Write entry_point = "{entry.solution.spec.entry_point}".',
-        )
-        yield Problem("config", file.error("build", "entry_point", cause, remedy))
-    if entry.source_folder != file.path.parent / "solution" / (build.source_dir or build.language):
+        remedy = f'Write entry_point = "{entry.solution.spec.entry_point}".'
+        yield Problem("config", fault("entry_point", "the contest needs FILE::FUNCTION", remedy))
+    if entry.source_folder != entry.config.path.parent / "solution" / (build.source_dir or build.language):
         cause = "the contest looks for sources only under solution/, beside the config"
-        yield Problem("config", file.error("build", "source_dir", cause, "Move the source folder there."))
+        yield Problem("config", fault("source_dir", cause, "Move the source folder there."))
     if build.language not in _LANGUAGES:
         cause = f'the contest\'s config takes {", ".join(_LANGUAGES)}, not "{build.language}"'
-        yield Problem("config", file.error("build", "language", cause, "Change it, or submit with --packed."))
+        yield Problem("config", fault("language", cause, "Change it, or submit with --packed."))
     if build.binding == "torch":
         cause = "the starter kit's packer of March drops `binding`, and would build this for tvm-ffi"
-        yield Problem(
-            "binding", file.error("build", "binding", cause, "--packed keeps it for certain."), False
-        )
+        yield Problem("binding", fault("binding", cause, "--packed keeps it for certain."), False)
     if skipped := [name for name, reason in entry.left_out if reason == IN_SUBFOLDER]:
         cause = f"{IN_SUBFOLDER}, so this entry goes without {', '.join(skipped)}"
         remedy = "Move what it needs to the top of the source folder, or submit it alone in a repository."
-        yield Problem("subfolder", InputError(cause, path=file.path, remedy=remedy), False)
+        yield Problem("subfolder", fault("source_dir", cause, remedy), False)
 
 
 def _check_root(tag: Path, layout: Layout, repository: Repository, found: Review) -> Iterator[Problem]:

@@ -116,3 +116,13 @@ def test_check_runs_the_references_on_request(tmp_path):
     assert sorted((fault["workload"], fault["code"]) for fault in report["faults"]) == sorted(
         (c, c) for c in bodies
     )
+
+
+@pytest.mark.parametrize(
+    "command", ["regress bundled bundled --markdown", "regress bundled bundled --junit", "leaderboard --html"]
+)
+def test_a_report_never_lands_on_a_solution_or_under_a_file(tmp_path, command):
+    kernel = write(tmp_path / "kernel.py", "mine")
+    for target, words in ((kernel, "would overwrite"), (kernel / "a/b", f"{kernel}: a file, where a folder")):
+        done = harness(*command.split(), target)
+        assert (done.exit_code, words in done.stderr, kernel.read_text()) == (2, True, "mine")

@@ -60,3 +60,9 @@ def test_every_real_definition_gets_a_starter_that_keeps_the_rules(real_records,
     for name, definition in definitions.items():
         write_new(tmp_path / name, starter_files(definition, name="n", author="a", language="triton"))
         assert list(check_entry(pack_config(tmp_path / name / "config.toml"), definition)) == []
+
+
+def test_a_blank_name_or_author_counts_as_not_given(tmp_path):
+    harness("init", DECODE, tmp_path / "blank", "--name", " ", "--author", " ")
+    harness("init", DECODE, tmp_path / "plain")
+    assert (tmp_path / "blank/config.toml").read_text() == (tmp_path / "plain/config.toml").read_text()

@@ -315,3 +315,9 @@ def test_the_way_to_push_starts_with_a_remote_if_there_is_none(submit, entry, ju
     fresh = tmp_path / "fresh"
     done = harness("submit", entry, "--repo", fresh, "--tag", "v1", "--dataset", data)
     assert done.stdout.endswith(f"  git -C {fresh} remote add origin URL\n  git -C {fresh} push origin v1\n")
+
+
+def test_a_fault_in_a_copied_config_is_placed_in_the_original(submit, tmp_path):
+    entry = make_entry(tmp_path / "e", language="tilelang")
+    done = submit(entry)
+    assert (done.exit_code, f"{entry}/config.toml:6: the contest's config takes" in done.stderr) == (1, True)
