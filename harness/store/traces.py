@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.formats.errors import InputError
+from harness.formats.errors import InputError, suggest
 from harness.formats.files import missing_path, read_jsonl
 from harness.formats.trace import Trace
 from harness.formats.workload import Workload
@@ -72,6 +72,14 @@ def export_traces(
     """Counts in `skipped`, by reason, the selected results that the official format cannot tell truly."""
     snapshot = store.snapshot()
     versions = [snapshot.solutions[m.solution] for m in snapshot.measurements]
+    for kind, asked, stored in (
+        ("definition", definitions, {version.definition for version in versions}),
+        ("solution", solutions, {version.name for version in versions}),
+    ):
+        for name in asked:
+            if name not in stored:
+                remedy = suggest(name, stored, "`harness leaderboard` shows what is stored.")
+                raise InputError(f'no stored result is for the {kind} "{name}"', remedy=remedy)
     latest = {(version.name, version.definition): version.digest for version in versions if version.digest}
     for m, version in zip(snapshot.measurements, versions, strict=True):
         if (definitions and version.definition not in definitions) or (

@@ -134,3 +134,12 @@ def test_the_contests_real_traces_import_rank_and_export_equal(real_records, tmp
         (row,) = board["rows"]
         assert (row["rank"], row["score"]) == (1, pytest.approx(fmean(p["speedup_factor"] for p in own)))
     assert leaderboard(march)["boards"] == found["boards"]  # the same traces from both places count once
+
+
+@pytest.mark.parametrize(
+    ("option", "right", "wrong"), [("--solution", "ours", "ourz"), ("--definition", "double", "duble")]
+)
+def test_a_mistyped_name_is_not_left_out_of_an_export_in_silence(data, option, right, wrong):
+    record(data, make_solution("ours"), [1, 1])
+    done = harness("traces", "export", option, right, option, wrong)
+    assert (done.exit_code, done.stdout, f"Did you mean {right}?" in done.stderr) == (2, "", True)
