@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
 
 from harness.leaderboard.standings import Board
@@ -11,6 +12,7 @@ from harness.report.text import duration
 
 COLOURS = 6  # the style sheet has this many
 _LEFT, _RIGHT, _TOP, _BOTTOM = 68, 18, 12, 42
+_LABEL_WIDTH = 48
 
 Point = tuple[float, float, str]  # x, y and a tooltip
 
@@ -120,9 +122,17 @@ def _chart(
             columns[x].append(y)
         line = " ".join(f"{x},{median(ys):.1f}" for x, ys in sorted(columns.items()))
         placed.append(Series(one.label, one.style, points, line))
-    x_ticks = [(across.place(x), f"{x:,.0f}") for x in across.ticks if x == int(x)]
+    x_ticks = [(across.place(x), f"{x:,.0f}") for x in _x_ticks(across, xs)]
     y_ticks = [(up.place(y), y_text(y)) for y in up.ticks]
     return Chart(title, x_title, *size, (left, top, right, bottom), x_ticks, y_ticks, placed)
+
+
+def _x_ticks(across: _Scale, xs: list[float]) -> list[float]:
+    """The sizes themselves where their labels have room, and round numbers otherwise."""
+    sizes = sorted({x for x in xs if x == int(x)})
+    if all(across.place(b) - across.place(a) >= _LABEL_WIDTH for a, b in pairwise(sizes)):
+        return sizes
+    return [x for x in across.ticks if x == int(x)]
 
 
 def _log(values: list[float], start: float, end: float) -> _Scale:

@@ -113,3 +113,9 @@ def test_any_errors_land_inside_the_plot(errors, limit):
     points = [point for series in chart.series for point in series.points]
     assert len(points) >= len(errors)
     assert all(left <= x <= right and top <= y <= bottom for x, y, _ in points)
+
+
+@pytest.mark.parametrize(("tokens", "labels"), [([1, 3, 7], "1 3 7"), (range(100), "0 20 40 60 80")])
+def test_few_sizes_are_each_labelled_and_many_get_round_numbers(tokens, labels):
+    chart = error_chart([(token, 0.5) for token in tokens], 0.02)
+    assert [label for _, label in chart.x_ticks] == labels.split()
