@@ -74,11 +74,23 @@ def check_activity(timed: Timed) -> Finding | None:
 
 
 def looks_cached(pair: Timed, usual_ms: float = math.inf) -> bool:
-    """Whether a first call on new values did more than the repeat after it. One such pair may be noise."""
-    if len(pair.activity_sets) > 1:
-        return True
-    factor, slack_ms = (1.5, 0.002) if pair.timer == "cupti" else (2.0, 0.5)
-    return len(pair.spans_ms) == 2 and pair.spans_ms[0] > factor * min(pair.spans_ms[1], usual_ms) + slack_ms
+    """Whether a first call on new values did more than the repeat after it. One such pair may be noise.
+
+    A host that has been idle is tens of µs slower between launches, so the span has a wide margin, and only
+    the GPU's own work a narrow one.
+    """
+
+    def exceeds(times_ms: Sequence[float], factor: float, slack_ms: float) -> bool:
+        return len(times_ms) == 2 and times_ms[0] > factor * min(times_ms[1], usual_ms) + slack_ms
+
+    more_launches = len(pair.calls) == 2 and len(pair.calls[0]) > len(pair.calls[1])
+    busy_ms = [sum(end - start for _, start, end in call) / 1e6 for call in pair.calls]
+    return (
+        more_launches
+        or len(pair.activity_sets) > 1
+        or exceeds(busy_ms, 1.5, 0.002)
+        or exceeds(pair.spans_ms, 2.0, 0.5)
+    )
 
 
 def check_floor(time_ms: float, cold_bytes: int, copy_gb_s: float) -> Finding | None:
