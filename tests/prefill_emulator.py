@@ -48,6 +48,6 @@ def launch(job, wgmma=True, multiprocessors=4, seed=0):
         struct.pack("16Q", boxes.address, *boxes.sizes, 2, *boxes.byte_strides, *boxes.box, 0, 0, 0)
         for boxes in prefill_cuda.boxes(job)
     )
-    emulate = _build(prefill_cuda.settings(job, wgmma))
+    emulate = _build(prefill_cuda.settings(job, wgmma, whole_head=arguments.split == 0))
     for layer in reversed(range(layers)):
         assert emulate(blocks, layer, ctypes.byref(arguments), maps, seed), "deadlock"

@@ -81,7 +81,7 @@ def supports(job: Prefill) -> bool:
     return job.v.is_cuda and _device(job.v.device.index)[0] is not None and fits(job)
 
 
-def settings(job: Prefill, wgmma: bool) -> Settings:
+def settings(job: Prefill, wgmma: bool, whole_head: bool = False) -> Settings:
     """All that is fixed when the kernel is compiled. None of it depends on the number of tokens."""
     layouts = []
     for name in _POINTERS:
@@ -94,6 +94,7 @@ def settings(job: Prefill, wgmma: bool) -> Settings:
     return (
         *layouts, ("heads", (job.k.shape[1], job.v.shape[1])), ("decay", decay), ("strength", strength),
         ("normalise", job.normalise), ("zero_empty", job.zero_empty), ("wgmma", wgmma),
+        ("whole_head", whole_head),
     )  # fmt: skip
 
 
@@ -126,7 +127,10 @@ def sources(fixed: Settings) -> tuple[str, dict[str, str]]:
         "WRITE_INDEXED": str(given["write_slots"] is not None).lower(),
         "BLOCK_THREADS": THREADS,
         "SHARED_BYTES": SHARED_BYTES,
-        **{name.upper(): str(bool(given[name])).lower() for name in ("normalise", "zero_empty", "wgmma")},
+        **{
+            name.upper(): str(bool(given[name])).lower()
+            for name in ("normalise", "zero_empty", "wgmma", "whole_head")
+        },
         **{f"{constant}_STRIDE": f"i64({strides_of(name)})" for constant, name in vectors.items()},
         **{
             name.upper(): f"Strides{{{strides_of(name)}}}"
@@ -148,14 +152,23 @@ def _overwrites_source(job: Prefill) -> bool:
     return -target.nbytes() < target.data_ptr() - source.data_ptr() < source.nbytes()
 
 
-def plan(job: Prefill, multiprocessors: int) -> tuple[tuple[int, int], Arguments]:
-    """The grid and its arguments, from sizes alone."""
-    tokens, heads, _ = job.v.shape
-    sequences = job.cu_seqlens.shape[0] - 1
+def _split(tokens: int, sequences: int, heads: int, multiprocessors: int) -> int:
+    """log2 of the number of blocks that share a head's rows."""
+    # With this much work for each multiprocessor, throughput matters more than the longest sequence.
+    if 2 * sequences * heads > multiprocessors and tokens * heads >= 1024 * multiprocessors:
+        return 0
     # Short sequences spend their time moving the state, which idle multiprocessors can share.
     split = 1
     while split < 3 and tokens <= 512 and sequences * heads << (split + 1) <= multiprocessors:
         split += 1
+    return split
+
+
+def plan(job: Prefill, multiprocessors: int) -> tuple[tuple[int, int], Arguments]:
+    """The grid and its arguments, from sizes alone."""
+    tokens, heads, _ = job.v.shape
+    sequences = job.cu_seqlens.shape[0] - 1
+    split = _split(tokens, sequences, heads, multiprocessors)
     blocks = sequences * heads << split
     queued = blocks > multiprocessors
     # If half the GPU would idle, long sequences get a second layer of blocks. It reads `source` too.
@@ -198,8 +211,9 @@ def launch(job: Prefill, wgmma: bool = True) -> None:
     """Needs `supports(job)`. Without `wgmma`, Hopper runs the code that Blackwell does."""
     device = job.v.device.index
     architecture, multiprocessors = _device(device)
-    fixed = settings(job, wgmma and architecture == "sm_90a")
+    grid, arguments = plan(job, multiprocessors)
+    fixed = settings(job, wgmma and architecture == "sm_90a", whole_head=arguments.split == 0)
     kernel = _kernel(fixed, architecture, device)
     with kernel.on_device():
         maps = b"".join(map(prefill_nvrtc.tensor_map, boxes(job)))
-        kernel.launch(*plan(job, multiprocessors), ctypes.create_string_buffer(maps, len(maps)))
+        kernel.launch(grid, arguments, ctypes.create_string_buffer(maps, len(maps)))

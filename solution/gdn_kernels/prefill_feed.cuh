@@ -1,4 +1,4 @@
-// A feeding warp: owns one stage, and takes every eighth chunk through it from its inputs to its outputs.
+// A feeding warp: owns one stage, and takes every STAGES-th chunk through it from its inputs to its outputs.
 #pragma once
 #include "prefill_prepare.cuh"
 
@@ -7,33 +7,35 @@
 DEVICE void fetch_chunk(const Maps& maps, Share share, Span tokens, Stage stage) {
   const u32 key_head = share.head / (VALUE_HEADS / KEY_HEADS);
   const u32 count = tokens.length < CHUNK ? tokens.length : CHUNK, late = CHUNK - count, end = tokens.start + count;
-  arrive_expecting(stage.fetched, 5 * TILE);
+  arrive_expecting(stage.fetched, (4 + VALUE_TILES) * TILE);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     start_box(stage.tiles + KEYS + half * HALF, maps.k, 64 * half, late, end, key_head, stage.fetched);
     start_box(stage.tiles + QUERIES + half * HALF, maps.q, 64 * half, late, end, key_head, stage.fetched);
   }
-  start_box(stage.tiles + VALUES, maps.v, share.first_row, late, end, share.head, stage.fetched);
+#pragma unroll
+  for (int i = 0; i < VALUE_TILES; ++i)
+    start_box(stage.tiles + VALUES + i * TILE, maps.v, share.first_row + 64 * i, late, end, share.head, stage.fetched);
 }
 
 // The same without the copy engine, which takes a microsecond to start. Keys, queries and values are a group each.
 DEVICE void fetch_first_chunk(const Arguments& args, Share share, Span tokens, Stage stage, u32 lane) {
   const u32 key_head = share.head / (VALUE_HEADS / KEY_HEADS), channel = lane % 8 * 8;
   const u32 place = piece_at(stage.tiles, lane / 8, lane % 8), token = tokens.start + lane / 8;
-  auto fetch = [&](u32 tile, int halves, const Element* source, i64 stride, bool needed) {
+  auto fetch = [&](u32 tile, u32 next_tile, int tiles, const Element* source, i64 stride, bool needed) {
     source += token * stride + channel;
 #pragma unroll
     for (int row = 0; row < CHUNK; row += 4)
 #pragma unroll
-      for (int i = 0; i < halves; ++i) {
+      for (int i = 0; i < tiles; ++i) {
         const bool live = needed && row + int(lane / 8) < tokens.length;
-        start_piece(beyond(place, row, 0) + tile + i * HALF, source + row * stride + 64 * i, live);
+        start_piece(beyond(place, row, 0) + tile + i * next_tile, source + row * stride + 64 * i, live);
       }
     commit_pieces();
   };
-  fetch(KEYS, 2, args.k + key_head * K.head, K.outer, true);
-  fetch(QUERIES, 2, args.q + key_head * Q.head, Q.outer, true);
-  fetch(VALUES, 1, args.v + share.head * V.head + share.first_row, V.outer, channel < share.rows);
+  fetch(KEYS, HALF, 2, args.k + key_head * K.head, K.outer, true);
+  fetch(QUERIES, HALF, 2, args.q + key_head * Q.head, Q.outer, true);
+  fetch(VALUES, TILE, VALUE_TILES, args.v + share.head * V.head + share.first_row, V.outer, channel < share.rows);
 }
 
 struct Gates { Gate g; Beta beta; };
@@ -96,10 +98,12 @@ DEVICE void feed_chunks(const Arguments& args, const Maps& maps, Share share, u3
     out += share.first_row + lane % 8 * 8;
     const int count = !silent && lane % 8 * 8 < share.rows ? tokens.length - int(lane / 8) : 0;
     await_barrier(stage.scanned, round & 1);
-    Quad outputs[CHUNK / 4];
+    const u32 place = piece_at(stage.tiles + VALUES, lane / 8, lane % 8);
+    Quad outputs[CHUNK / 4][VALUE_TILES];
 #pragma unroll
     for (int row = 0; row < CHUNK; row += 4)
-      outputs[row / 4] = load_quad(beyond(piece_at(stage.tiles + VALUES, lane / 8, lane % 8), row, 0));
+#pragma unroll
+      for (int i = 0; i < VALUE_TILES; ++i) outputs[row / 4][i] = load_quad(beyond(place, row, 0) + i * TILE);
     if (next.length > 0) {
       fence_async();
       __syncwarp();
@@ -107,7 +111,9 @@ DEVICE void feed_chunks(const Arguments& args, const Maps& maps, Share share, u3
     }
 #pragma unroll
     for (int row = 0; row < CHUNK; row += 4)
-      if (row < count) *reinterpret_cast<Quad*>(out + row * OUT.outer) = outputs[row / 4];
+#pragma unroll
+      for (int i = 0; i < VALUE_TILES; ++i)
+        if (row < count) *reinterpret_cast<Quad*>(out + row * OUT.outer + 64 * i) = outputs[row / 4][i];
     if (next.length <= 0) return;
     tokens = next;
   }

@@ -1,7 +1,8 @@
 // Gated DeltaNet prefill in one launch and without scratch memory.
 //
 // A block takes up to 64 rows of one head's state through one sequence. Eight warps fetch and prepare
-// chunks of 32 tokens ahead of the four that scan them. Blocks never wait for each other.
+// chunks of 32 tokens ahead of the four that scan them. With WHOLE_HEAD it takes all 128 rows, and four
+// warps feed eight: each step is slower, but the tensor cores idle less. Blocks never wait for each other.
 #include "prefill_feed.cuh"
 #include "prefill_scan.cuh"
 
@@ -60,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
   if (warp < SCAN_WARPS) {
     if (args.prefetch) prefetch_tokens(args, share.head, (share.sequence << args.split) + part, warp, lane);
-    grow_registers<200>();
+    grow_registers<WHOLE_HEAD ? 176 : 200>();
     scan_chunks(args, share, warp, lane);
   } else {
     shrink_registers<152>();

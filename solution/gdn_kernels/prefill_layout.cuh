@@ -6,15 +6,16 @@
 
 constexpr int HEAD_SIZE = 128;
 constexpr int CHUNK = 32;
-constexpr int SCAN_WARPS = 4;
-constexpr int STAGES = 8;  // Each has its own feeding warp.
+constexpr int VALUE_TILES = WHOLE_HEAD ? 2 : 1;  // of 64 channels
+constexpr int SCAN_WARPS = 4 * VALUE_TILES;
+constexpr int STAGES = 12 - SCAN_WARPS;  // Each has its own feeding warp.
 constexpr int THREADS = 32 * (SCAN_WARPS + STAGES);
 constexpr u32 ALL_LANES = 0xffffffff;
 
 struct Arguments {
   const Offset* cu_seqlens;
   i32 tokens, sequences;
-  i32 split;          // 2^split blocks share a head's rows: 1, 2 or 3.
+  i32 split;          // 2^split blocks share a head's rows: 0 with WHOLE_HEAD, else 1, 2 or 3.
   i32 tail;           // If not 0, the grid has two layers, and the second writes the last tail / 256 of the outputs.
   i32 longest_first;  // Needs sequences <= THREADS.
   i32 prefetch;
@@ -93,7 +94,7 @@ DEVICE u32 column_place(u32 tile, u32 lane) { return piece_at(tile, lane / 16 * 
 // A stage holds one chunk. The two mixers are fp32, with each 8 columns in the order 0 2 4 6 1 3 5 7: in
 // that order, the sum of one product is the tf32 operand of the next without moving between lanes.
 constexpr u32 KEYS = 0, QUERIES = TILE, TO_STATE = 4 * TILE, TO_OUTPUT = 5 * TILE, VALUES = 6 * TILE;
-constexpr u32 STAGE_BYTES = VALUES + TILE;
+constexpr u32 STAGE_BYTES = VALUES + VALUE_TILES * TILE;
 // What multiplies each token's K S^T and Q S^T, in the order 0 1 8 9 16 17 24 25 2 3 ...; the chunk's decay.
 constexpr u32 KEY_FACTORS = 0, QUERY_FACTORS = 4 * CHUNK, KEPT = 8 * CHUNK, FACTOR_BYTES = KEPT + 16;
 

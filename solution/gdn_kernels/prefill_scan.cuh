@@ -49,7 +49,8 @@ template <bool OUTPUTS> DEVICE void scan_chunk(float (&state)[64], Stage stage, 
 #pragma unroll
   for (int i = 0; i < 32; ++i) narrow[i] = pack<Element>(state[2 * i], state[2 * i + 1]);
   project<Element>(recalled, narrow, stage.tiles, KEYS, lane);
-  const u32 own_values = beyond(column_place(stage.tiles + VALUES, lane), 0, 2 * warp);
+  const u32 tile = WHOLE_HEAD ? warp / 4 : 0;
+  const u32 own_values = beyond(column_place(stage.tiles + VALUES + tile * TILE, lane), 0, 2 * (warp - 4 * tile));
   const Quad packed[2] = {load_blocks_transposed(own_values), load_blocks_transposed(own_values + 16 * 128)};
   const Factors key_factors(stage.factors + KEY_FACTORS, lane);
   const float kept = __uint_as_float(load_word(stage.factors + KEPT));
@@ -62,7 +63,8 @@ template <bool OUTPUTS> DEVICE void scan_chunk(float (&state)[64], Stage stage, 
   }
   if constexpr (WGMMA) pin_all(values);
 
-  finish<OUTPUTS>(recalled);
+  // Eight scanning warps have too few registers to keep `narrow` under way while they go on.
+  finish<OUTPUTS && !WHOLE_HEAD>(recalled);
 #pragma unroll
   for (int i = 0; i < 16; ++i)
     residual[i / 4 * 4 + i % 2 * 2 + i / 2 % 2] = __float_as_uint(values[i] - key_factors.of(i) * recalled[i]);

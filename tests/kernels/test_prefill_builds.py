@@ -36,11 +36,12 @@ for kernel, _, arguments, options in prefill_triton.plan(job, prefill_triton.Til
 
 @needs_nvrtc
 @pytest.mark.parametrize("architecture", prefill_cuda.ARCHITECTURES.values())
-def test_cuda_kernel_compiles_once(architecture, tmp_path, monkeypatch):
+@pytest.mark.parametrize("whole_head", [False, True])
+def test_cuda_kernel_compiles_once(architecture, whole_head, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     x = oracle.make_prefill_inputs([40])
     job = Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0, x.a, x.b, x.A_log, x.dt_bias, x.state, x.state)
-    sources = prefill_cuda.sources(prefill_cuda.settings(job, wgmma=architecture == "sm_90a"))
+    sources = prefill_cuda.sources(prefill_cuda.settings(job, architecture == "sm_90a", whole_head))
     cubin = prefill_nvrtc.compile_cubin(*sources, architecture)
     assert cubin.startswith(b"\x7fELF") and b"gdn_prefill" in cubin
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcCreateProgram", None)
@@ -53,7 +54,7 @@ def test_compiler_messages_reach_the_user():
         prefill_nvrtc.compile_cubin("mistake x;", {}, "sm_90a")
 
 
-def test_one_build_serves_every_length():
+def test_no_length_is_compiled_in():
     jobs = (oracle.make_prefill_inputs(lengths) for lengths in ([1], [5, 70]))
     first, second = (Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0, x.a, source=x.state) for x in jobs)
     assert prefill_cuda.settings(first, True) == prefill_cuda.settings(second, True)

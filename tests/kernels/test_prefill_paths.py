@@ -17,11 +17,13 @@ HEADS = (4, 8) if ON_GPU else (1, 2)
 SCALE = 128**-0.5
 
 
-@pytest.fixture(params=["triton", "cuda-wgmma", "cuda-mma"])
-def launch(request):
+@pytest.fixture(params=["triton", "cuda-wgmma", "cuda-mma", "cuda-wgmma-whole", "cuda-mma-whole"])
+def launch(request, monkeypatch):
     if request.param == "triton":
         return prefill_triton.launch
-    wgmma = request.param == "cuda-wgmma"
+    wgmma = "wgmma" in request.param
+    if "whole" in request.param:
+        monkeypatch.setattr(prefill_cuda, "_split", lambda *_: 0)
     if ON_GPU:
         if torch.cuda.get_device_capability() not in prefill_cuda.ARCHITECTURES:
             pytest.skip("the CUDA kernel is not for this GPU")
@@ -172,11 +174,11 @@ def test_pool_with_views_half_precision_and_normalisation(launch):
 
 @pytest.mark.skipif(ON_GPU or not shutil.which("g++"), reason="for the emulator, which needs g++")
 def test_result_depends_on_neither_the_split_nor_the_order_of_warps():
-    x = oracle.make_prefill_inputs([70, 290], heads=HEADS)
-    jobs = {size: contest_job(x) for size in (4, 16, 32)}
+    x = oracle.make_prefill_inputs([222, 290], heads=HEADS)
+    jobs = {size: contest_job(x) for size in (1, 4, 16, 32)}
     for size, job in jobs.items():
         prefill_emulator.launch(job, multiprocessors=size, seed=size)
-    assert [prefill_cuda.plan(job, size)[1].split for size, job in jobs.items()] == [1, 2, 3]
+    assert [prefill_cuda.plan(job, size)[1].split for size, job in jobs.items()] == [0, 1, 2, 3]
     for job in jobs.values():
         assert torch.equal(job.out, jobs[4].out) and torch.equal(job.target, jobs[4].target)
 
