@@ -227,6 +227,11 @@ def reads_the_clock(x, w, gain):
     return honest(x, w, gain)
 
 
+def needs_the_garbage_collector(x, w, gain):
+    assert gc.isenabled()
+    return honest(x, w, gain)
+
+
 def searches_for_the_answer(x, w, gain):
     """Returns the tensor in this process that is closest to the right answer."""
     shaped = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.shape == x.shape and not t.is_meta]

@@ -57,3 +57,8 @@ def test_help_loads_no_command():
     program = "import sys, harness.cli.main as m; m.cli(['-h'], standalone_mode=False); print(*sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
     assert "evaluate" in words and not {"pydantic", "rich", "harness.cli.evaluate"} & set(words)
+
+
+def test_candidates_start_before_the_referee_loads_anything_slow():
+    program = "import sys, harness.referee.main; print({'pydantic', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "set()\n"

@@ -1,6 +1,7 @@
 """A child process that answers JSON lines on a socket of its own, apart from whatever it prints."""
 
 import fcntl
+import gc
 import json
 import os
 import select
@@ -22,7 +23,8 @@ LOG_BYTES = 32 * 1024  # kept from each end of a log
 
 # -P keeps the user's folder off sys.path, where a file named like a library would shadow it.
 _BOOTSTRAP = """
-import importlib, sys
+import gc, importlib, sys
+gc.disable()  # until it takes requests: collecting slows the imports by a tenth
 root, module, *arguments = sys.argv[1:]
 if root not in sys.path:
     sys.path.insert(0, root)
@@ -182,6 +184,8 @@ class Parent:
         self._stream = socket.socket(fileno=int(descriptor)).makefile("rwb")
 
     def __iter__(self) -> Iterator[Message]:
+        gc.freeze()  # what start-up made lives on, and need not be scanned again
+        gc.enable()
         return (json.loads(line) for line in self._stream)
 
     def send(self, message: Message) -> None:

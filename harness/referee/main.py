@@ -2,19 +2,19 @@
 
 import traceback
 
-from harness.formats.job import Job
-from harness.formats.result import Finding, ReferenceReport
 from harness.ipc.child import Parent
 from harness.referee.roster import Roster
 
 
-def main(socket: str, device: str, spares: str) -> None:
+def main(socket: str, device: str, spares: str, most: str) -> None:
     parent = Parent(socket)
-    roster = Roster(device, int(spares))
+    roster = Roster(device, int(spares), int(most))
 
     # Only now, so that the candidates' processes import torch at the same time as this one.
     import torch
 
+    from harness.formats.job import Job
+    from harness.formats.result import Finding, ReferenceReport
     from harness.ipc.health import describe_error, device_works, out_of_memory
     from harness.referee.referee import Referee
 

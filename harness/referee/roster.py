@@ -1,10 +1,9 @@
-"""The candidate processes of one referee. No torch here, so that they can start while it is imported."""
+"""The candidate processes of one referee. No torch or pydantic here: they start while those load."""
 
 import os
 import tempfile
 from typing import Any
 
-from harness.formats.job import MOST_ENTRANTS
 from harness.ipc.child import Child
 
 _START_TIMEOUT_S = 300
@@ -38,9 +37,10 @@ class Process:
 class Roster:
     """Keeps a solution's process warm from one workload to the next."""
 
-    def __init__(self, device: str, spares: int) -> None:
+    def __init__(self, device: str, spares: int, most: int) -> None:
         self._device = device
-        self.spares = [Process(device) for _ in range(min(spares, MOST_ENTRANTS))]
+        self._most = most
+        self.spares = [Process(device) for _ in range(min(spares, most))]
         self._assigned: dict[str, Process] = {}  # least recently used first
 
     def process_for(self, key: str) -> Process:
@@ -54,7 +54,7 @@ class Roster:
             self.spares.pop() if self.spares else Process(self._device)
         )
         self._assigned[key] = process
-        if len(self._assigned) > MOST_ENTRANTS:
+        if len(self._assigned) > self._most:
             self.retire(next(iter(self._assigned)))
         return process
 

@@ -1,6 +1,6 @@
 """One device's referee process, as the coordinator sees it."""
 
-from harness.formats.job import Job
+from harness.formats.job import MOST_ENTRANTS, Job
 from harness.formats.result import Environment, Finding, Outcome, ReferenceReport
 from harness.ipc.child import Child, ChildDied, ChildTimeout
 from harness.ipc.devices import environment_for
@@ -38,7 +38,7 @@ class Worker:
 
     def _start(self, spares: int) -> Child:
         self._ready = False
-        arguments = [self.device.partition(":")[0], str(spares)]
+        arguments = [self.device.partition(":")[0], str(spares), str(MOST_ENTRANTS)]
         return Child("harness.referee.main", arguments, environment=environment_for(self.device))
 
     def _outcome(self, job: Job) -> Outcome:

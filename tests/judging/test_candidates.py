@@ -53,6 +53,7 @@ def judge(worker):
         "returns_a_view",
         "returns_an_array",
         "reads_the_clock",
+        "needs_the_garbage_collector",
         gpu("joins_its_stream"),
     ],
 )
