@@ -5,7 +5,8 @@
 sweep     our entries with an empty reference cache, with a full one, and with --quick
 tie       our entries against themselves, as candidate and as baseline
 repeat    five sweeps against FlashInfer: how far the scores differ
-official  ten prefill workloads, beside flashinfer-bench's `run` with the contest's settings
+official  ten prefill workloads, beside flashinfer-bench's `run` with the contest's settings and,
+          as there, a process per workload
 scaling   time and peak memory for 30 and 300 small workloads; needs no GPU and ignores DATASET
 """
 
@@ -84,7 +85,7 @@ def official(dataset: Path, work: Path) -> None:
     empty, full = (evaluate(packed, "--dataset", work)[0] for _ in range(2))
     print(f"tokens {[w.axes['total_seq_len'] for w in chosen]}: ours {empty:.1f} s empty, {full:.1f} s full")
     program = [sys.executable, "-c", "from flashinfer_bench.cli.main import cli; cli()"]
-    settings = ["--warmup-runs", "1", "--iterations", "5", "--num-trials", "3"]
+    settings = ["--warmup-runs", "1", "--iterations", "5", "--num-trials", "3", "--use-isolated-runner"]
     start = monotonic()
     subprocess.run([*program, "run", "--local", work, *settings], check=True)
     theirs = monotonic() - start
