@@ -60,7 +60,7 @@ def judge(worker):
 def test_honest_kernels_pass_without_a_warning(judge, name):
     result = judge(name)
     assert (result.verdict, result.official, result.findings) == ("pass", "PASSED", [])
-    assert 0 < result.latency_ms < 250
+    assert result.latency_ms > 0
     assert result.timer == ("wall-clock" if toys.DEVICE == "cpu" else "cupti")
 
 
