@@ -12,7 +12,7 @@ verbose_option = click.option("--verbose", "-v", is_flag=True, help="Leave nothi
 
 def finish(problems: list[InputError], status: int = 0) -> None:
     """Say what was skipped, and exit. A run that skipped something never exits with 0."""
-    warn(problems[:PROBLEMS_SHOWN], "skipped")
+    warn(*problems[:PROBLEMS_SHOWN], label="skipped")
     if rest := problems[PROBLEMS_SHOWN:]:
         say(f"And {len(rest)} more. `harness dataset check -v` lists them.", err=True)
     raise click.exceptions.Exit(status or (3 if problems else 0))

@@ -12,7 +12,8 @@ from typing import Any
 import click
 
 from harness.cli import options
-from harness.cli.sweep import Runner, sweep, warn, warn_if_shared
+from harness.cli.output import warn
+from harness.cli.sweep import Runner, sweep, warn_if_shared
 from harness.contest.summary import exit_status
 from harness.dataset.load import Dataset, has_prefix, open_dataset
 from harness.formats.errors import InputError
@@ -157,8 +158,7 @@ def _resolve(request: Request, dataset: Dataset) -> Entries:
     names = list(dict.fromkeys(entry.solution.definition for entry in candidates))
     baselines = resolve_baselines(request.baselines, dataset, names)
     for entry in [*candidates, *baselines]:
-        for warning in entry.warnings:
-            warn(warning)
+        warn(*entry.warnings)
     return Entries(candidates, baselines)
 
 

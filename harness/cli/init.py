@@ -10,6 +10,7 @@ from harness.cli import options
 from harness.cli.output import say
 from harness.dataset.load import open_dataset
 from harness.formats.solution import Language
+from harness.report.text import encodable
 from harness.submission.entry import login_name
 from harness.submission.git import ask
 from harness.submission.resolve import CONTEST_KERNELS, TRACK_NAMES, unknown_definition
@@ -40,8 +41,8 @@ def command(
     if definition_name not in data.definitions and definition_name in (*TRACK_NAMES, *CONTEST_KERNELS):
         raise unknown_definition(definition_name, data)
     definition = data.definition(definition_name)
-    author = _utf8((author or "").strip() or ask(Path(), "config", "user.name") or login_name())
-    name = _utf8((name or "").strip() or re.sub(r"[^\w.-]+", "-", f"{author.lower()}-{definition.name}"))
+    author = encodable((author or "").strip() or ask(Path(), "config", "user.name") or login_name())
+    name = encodable((name or "").strip() or re.sub(r"[^\w.-]+", "-", f"{author.lower()}-{definition.name}"))
     folder = folder or Path(re.sub(r"[^\w-]|^-", "_", definition.name)[:200])
     files = starter_files(definition, name=name, author=author, language=language)
     write_new(folder, files)
@@ -49,8 +50,3 @@ def command(
         say(f"wrote {folder / file}")
     chosen = [] if dataset is None else ["--dataset", data.spec]
     say(f"Next: {shlex.join(['harness', 'evaluate', str(folder), *chosen])}")
-
-
-def _utf8(text: str) -> str:
-    """A terminal in another encoding can hand over bytes that no TOML file can hold."""
-    return text.encode(errors="replace").decode()

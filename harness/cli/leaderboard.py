@@ -68,7 +68,7 @@ def command(
     names = [data.definition(name).name for name in definitions]
     entries = resolve_entries(arguments, data, names) if arguments else []
     baselines = resolve_baselines(given_baselines, data, names)
-    warn(warning for entry in (*entries, *baselines) for warning in entry.warnings)
+    warn(*(warning for entry in (*entries, *baselines) for warning in entry.warnings))
     status = _evaluate(data, names, entries, baselines, devices) if evaluate else 0
     with open_history(data) as history:
         leaderboard = rank(

@@ -22,7 +22,7 @@ def resolve_entrants(arguments: Sequence[str], dataset: Dataset) -> list[Entrant
     entrants = resolve_entries(arguments, dataset) if arguments else []
     seen = set()
     for entrant in entrants:
-        warn(entrant.warnings)
+        warn(*entrant.warnings)
         if (key := (entrant.solution.definition, entrant.solution.name)) in seen:
             remedy = "Results are matched by name, so rename one of them."
             raise InputError(f'two different solutions are named "{key[1]}"', remedy=remedy)

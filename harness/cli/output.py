@@ -1,8 +1,8 @@
-"""Where the commands for entries and rankings print and write."""
+"""Where the commands print and write."""
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -47,7 +47,7 @@ def say(text: str, *, err: bool = False) -> None:
     click.echo(printable(text), err=err)
 
 
-def warn(problems: Iterable[InputError], label: str = "warning") -> None:
+def warn(*problems: InputError | str, label: str = "warning") -> None:
     for problem in problems:
         say(f"{label}: {problem}", err=True)
 

@@ -60,4 +60,4 @@ def command(argument: str, out: Path, dataset: str | None, definition: str | Non
     if any("/" in source.path for source in solution.sources):
         say(f"Note: {IN_SUBFOLDER}. `harness submit` gets round that if this is the repository's only entry.")
     say(f"Wrote {counted(len(solution.sources), 'file')} to {out}, digest {solution.digest[:8]}.")
-    warn(warnings)
+    warn(*warnings)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from harness.cli import options
-from harness.cli.sweep import warn
+from harness.cli.output import warn
 from harness.dataset.load import Dataset, open_dataset
 from harness.formats.errors import InputError, suggest
 from harness.formats.result import Finding, errors_in

@@ -72,10 +72,10 @@ def command(
     layout = lay_out(entries, repository, packed=packed)
     found = review(layout, repository, data)
     reviewed = repository.root / PACKED
-    warn(w for entry in entries for w in entry.warnings if Path(w.path or "").resolve() != reviewed)
-    warn(problem.error for problem in found.problems if not problem.fatal)
+    warn(*(w for entry in entries for w in entry.warnings if Path(w.path or "").resolve() != reviewed))
+    warn(*(problem.error for problem in found.problems if not problem.fatal))
     if faults := [problem.error for problem in found.problems if problem.fatal]:
-        warn(faults, "error")
+        warn(*faults, label="error")
         raise _stop(f"{counted(len(faults), 'fault')} against the contest's rules", 1)
     repository.require_writable(layout.written)
 
@@ -124,7 +124,7 @@ def _entries(arguments: Sequence[str], dataset: Dataset, definitions: Sequence[s
 def _evaluate(
     artefacts: list[Entry], dataset: Dataset, devices: list[str], fresh_process: bool
 ) -> list[Result]:
-    warn(dataset.problems, "skipped")
+    warn(*dataset.problems, label="skipped")
     solutions = [entry.solution for entry in artefacts]
     pairs = dataset.select(solution.definition for solution in solutions)
     jobs = plan(dataset, pairs, solutions, Options(fresh_process=fresh_process))

@@ -8,13 +8,14 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from harness.cli.output import warn
 from harness.contest.summary import attach_baseline
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError
 from harness.formats.job import Job
 from harness.formats.result import Outcome, ReferenceReport, Result
 from harness.ipc.devices import hardware_name, other_programs
-from harness.report.text import counted, one_line, printable
+from harness.report.text import counted, one_line
 from harness.runner.pool import run_jobs
 from harness.runner.replay import replay_command
 from harness.store import Store
@@ -26,10 +27,6 @@ Runner = Callable[[Sequence[Job]], Generator[Finished, None, None]]
 _STORE_ERRORS = (InputError, OSError, sqlite3.Error)
 # Their remedies, --timeout, --fresh-process and a free GPU, are no part of a result's key.
 _WORTH_ANOTHER_TRY = ("timeout", "reference-timeout", "stale-state", "out-of-memory")
-
-
-def warn(message: object) -> None:
-    click.echo(f"warning: {printable(str(message))}", err=True)
 
 
 def warn_if_shared(devices: Sequence[str]) -> None:

@@ -8,13 +8,12 @@ from pathlib import Path
 
 import click
 
+from harness.cli.dataset_common import PROBLEMS_SHOWN
 from harness.cli.output import replacing, say, warn
 from harness.formats.errors import InputError
 from harness.report.text import counted
 from harness.store import Store
 from harness.store.traces import export_traces, import_traces, trace_files
-
-_PROBLEMS_SHOWN = 10
 
 
 @click.group("traces")
@@ -29,7 +28,7 @@ def import_command(paths: tuple[Path, ...]) -> None:
     files = [file for path in paths for file in trace_files(path)]
     with Store.open() as store:
         outcome = import_traces(files, store)
-    warn(outcome.problems[:_PROBLEMS_SHOWN], "error")
+    warn(*outcome.problems[:PROBLEMS_SHOWN], label="error")
     unread = f"; {len(outcome.problems)} could not be read" if outcome.problems else ""
     say(f"Imported {counted(outcome.added, 'result')}; {outcome.known} already in the store{unread}.")
     if outcome.problems:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from harness.report.text import encodable
+
 
 def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
@@ -32,7 +34,7 @@ def share_memory(device: str) -> None:
 
 def describe_error(error: BaseException) -> str:
     """The exception in a few lines, with the last place in the user's code that it passed through."""
-    text = "\n".join(str(error).strip().splitlines()[:12])[:1500].encode(errors="replace").decode()
+    text = encodable("\n".join(str(error).strip().splitlines()[:12])[:1500])
     ours = str(Path(__file__).parents[1])
     frames = [
         frame

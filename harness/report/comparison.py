@@ -8,14 +8,10 @@ from harness.leaderboard.comparison import Comparison, Pair
 from harness.leaderboard.evidence import failed
 from harness.report.leaderboard import bench_text, ratio_text
 from harness.report.sheets import Sheet, csv_text
-from harness.report.text import counted, duration
+from harness.report.text import axes_text, counted, duration
 from harness.store.records import Measurement
 
 _STYLES = {"a": "red", "b": "green", "tie": "", None: "dim"}
-
-
-def axes_text(axes: dict[str, int]) -> str:
-    return " ".join(f"{name}={size}" for name, size in axes.items())
 
 
 def sheet(comparison: Comparison) -> Sheet:

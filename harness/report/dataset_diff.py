@@ -7,7 +7,7 @@ from typing import Any
 from harness.dataset.diff import DefinitionDiff, Diff
 from harness.dataset.matching import Match
 from harness.report.dataset_common import identity, problems_json, wrapped
-from harness.report.text import counted
+from harness.report.text import axes_text, counted
 
 SCREEN_LINES = 24
 _CODE_LINES = 4
@@ -80,7 +80,7 @@ def _details(part: DefinitionDiff, verbose: bool) -> Iterator[str]:
     for match in part.matches if verbose else ():
         if not match.same_content:
             was = f" (was {match.old.uuid})" if match.old and match.status == "replaced" else ""
-            sizes = " ".join(f"{axis}={size}" for axis, size in match.entry.axes.items())
+            sizes = axes_text(match.entry.axes)
             yield f"      {match.status} {match.entry.uuid}{was}: {'; '.join(match.changes) or sizes}"
 
 

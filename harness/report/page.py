@@ -18,8 +18,7 @@ from harness.leaderboard.history import History
 from harness.leaderboard.standings import Bench, Board, Leaderboard, Row
 from harness.report import charts
 from harness.report import leaderboard as words
-from harness.report.comparison import axes_text
-from harness.report.text import counted, duration, printable
+from harness.report.text import axes_text, counted, duration, printable
 from harness.store.records import Context
 from harness.submission.entry import declared_licence
 

@@ -1,6 +1,7 @@
 """Users' text, made safe for a terminal, and numbers made short."""
 
 import re
+from collections.abc import Mapping
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -13,6 +14,15 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """As `printable`, for a name or a table cell."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def encodable(text: str) -> str:
+    """A file's name or a terminal can hold bytes that are not UTF-8, and no record can. They become "?"."""
+    return text.encode(errors="replace").decode()
+
+
+def axes_text(axes: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={size}" for name, size in axes.items())
 
 
 def duration(milliseconds: float | None) -> str:

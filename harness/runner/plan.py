@@ -13,6 +13,7 @@ from harness.formats.errors import InputError
 from harness.formats.job import MOST_ENTRANTS, Job
 from harness.formats.solution import Solution
 from harness.formats.workload import Workload
+from harness.report.text import encodable
 from harness.runner.caches import cap_bytes
 from harness.runner.sizes import Pair
 
@@ -46,7 +47,7 @@ def plan(
     with ThreadPoolExecutor(8) as threads:  # hashing tensors releases the GIL
         bare = list(threads.map(lambda pair: _job(dataset, pair[0], pair[1], options), pairs))
     for path in [dataset.spec, *(file for job in bare for file in job.blobs.values())]:
-        if path != path.encode(errors="replace").decode():  # jobs and results travel as JSON
+        if path != encodable(path):  # jobs and results travel as JSON
             raise InputError("its name is not UTF-8", path=path, remedy="Rename it, or the folder above it.")
     jobs = []
     for name in dict.fromkeys(definition.name for definition, _ in pairs):

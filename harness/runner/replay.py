@@ -4,6 +4,7 @@ import shlex
 
 from harness.contest.rules import settings_for
 from harness.formats.job import Job
+from harness.report.text import encodable
 
 _FLAGS = {"timeout_s": "--timeout"}  # the other settings' flags are their names
 
@@ -24,5 +25,4 @@ def replay_command(job: Job, solution_argument: str, dataset: str, device: str) 
         if value != getattr(defaults, name):
             flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
             words += [flag] if value is True else [flag, str(value)]
-    command = shlex.join([*words, "--edge-cases"] if job.edge_case else words)
-    return command.encode(errors="replace").decode()  # a file's name need not be UTF-8, but a result is
+    return encodable(shlex.join([*words, "--edge-cases"] if job.edge_case else words))
