@@ -38,8 +38,9 @@ class Referee:
         self.environment = _environment(device)
 
     def run(self, job: Job) -> Outcome:
+        keys = _keys(job)
         # Asked for first, so that they start while the reference runs.
-        proxies = [self._proxy(job, key) for key in _keys(job)]
+        proxies = [self._proxy(job, key) for key in keys]
         family = family_of(job.definition, job.settings)
         reference = Reference(job, family, self.environment, self._announce)
         maker = InputMaker(job, family, self._device)
@@ -57,7 +58,7 @@ class Referee:
         share_memory(self._device)
 
         bouts = [Bout(job, s, family, cases, proxy) for s, proxy in zip(job.entrants, proxies, strict=True)]
-        for index, key in enumerate(_keys(job)):
+        for index, key in enumerate(keys):
             warm = bouts[index].proxy.process.built
             bouts[index].check()
             if report.verdict == "pass" and bouts[index].at_fault and key not in self._fail_afresh:
@@ -75,7 +76,7 @@ class Referee:
         if job.statistics:
             report.statistics = _statistics(job, family, cases[0], None)
             outcome.statistics = {b.solution.name: _statistics(job, family, cases[0], b) for b in bouts}
-        for bout, key in zip(bouts, _keys(job), strict=True):
+        for bout, key in zip(bouts, keys, strict=True):
             bout.release()
             if job.fresh_process:
                 self._roster.retire(key)
