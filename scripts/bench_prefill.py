@@ -24,8 +24,7 @@ from types import SimpleNamespace
 import torch
 from safetensors import safe_open
 
-from gdn_kernels import prefill, prefill_triton
-from gdn_kernels.prefill_job import Prefill
+from gdn_kernels import prefill
 from harness.candidate.timing import measure
 from harness.dataset.load import open_dataset
 from harness.formats.workload import SafetensorsInput
@@ -102,12 +101,10 @@ def compare(x: SimpleNamespace) -> Row:
         chunk_gated_delta_rule, x.q, x.k, x.v, alpha, beta, SCALE, x.state, True, x.cu_seqlens,
         output=theirs[0], output_state=theirs[1],
     )  # fmt: skip
-    job = Prefill(x.q, x.k, x.v, portable[0], x.cu_seqlens, SCALE, x.a, x.b, x.A_log, x.dt_bias, x.state)
+    inputs = (x.q, x.k, x.v, x.state, x.A_log, x.a, x.dt_bias, x.b, x.cu_seqlens, SCALE)
     calls = {
-        "ours": partial(
-            prefill.run, x.q, x.k, x.v, x.state, x.A_log, x.a, x.dt_bias, x.b, x.cu_seqlens, SCALE, *ours
-        ),
-        "triton": partial(prefill_triton.launch, job._replace(target=portable[1], beta_is_logit=True)),
+        "ours": partial(prefill.run, *inputs, *ours),
+        "triton": partial(prefill.run_triton, *inputs, *portable),
         "automatic": graphed(partial(peer, use_cp="auto")),
         "one kernel": partial(peer, use_cp=False),
     }
