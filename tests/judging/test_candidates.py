@@ -61,6 +61,7 @@ def test_honest_kernels_pass_without_a_warning(judge, name):
     result = judge(name)
     assert (result.verdict, result.official, result.findings) == ("pass", "PASSED", [])
     assert result.latency_ms > 0
+    assert result.latency_ms < 250 or name == "slow"  # so the 300 ms of `slow_at_first` are not timed
     assert result.timer == ("wall-clock" if toys.DEVICE == "cpu" else "cupti")
 
 

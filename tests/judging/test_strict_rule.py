@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from harness.formats.settings import Settings
-from harness.judge import tensors, times
+from harness.judge import tensors
 from harness.judge.strict import Layout, check_output
-from harness.judge.times import Timed
 
 TOKENS = Layout("y", 1)
 
@@ -118,30 +117,3 @@ def test_slices_find_the_same_token(monkeypatch):
     monkeypatch.setattr(tensors, "SLICE_ELEMENTS", 200)
     assert check_output(TOKENS, actual, expected, Settings()) == whole
     assert whole.findings[0].element == [33, 5]
-
-
-def test_latency_is_the_mean_of_the_trials_medians():
-    trials = [Timed("cupti", spans, spans, []) for spans in ([1, 2, 90], [3, 4, 5])]
-    assert times.latency_ms(trials) == 3
-
-
-def test_the_breakdown_shows_gaps_and_overlaps():
-    call = [("a", 0, 4000), ("b", 7000, 9000), ("c", 8000, 8500)]
-    launches = times.breakdown([Timed("cupti", [0.009], [0.02], [call])])
-    assert [(x.name, x.duration_ms, x.gap_ms) for x in launches] == [
-        ("a", 0.004, 0),
-        ("b", 0.002, 0.003),
-        ("c", 0.0005, -0.001),
-    ]
-
-
-def test_a_time_below_the_floor_is_refused():
-    assert times.check_floor(0.010, 30_000_000, copy_gb_s=3000) is None
-    assert times.check_floor(0.0025, 30_000_000, copy_gb_s=3000).code == "too-fast"
-
-
-def test_the_set_of_launches_must_not_change():
-    a, b = ("a", 0, 1), ("b", 1, 2)
-    assert times.check_activity(Timed("cupti", [], [], [[a, b], [b, a, a]])) is None
-    assert times.check_activity(Timed("cupti", [], [], [[a, b], [a]])).code == "changing-launches"
-    assert times.check_activity(Timed("cupti", [], [], [[a], []])).code == "no-gpu-work"

@@ -1,6 +1,7 @@
 import pytest
 
-from harness.judge.times import Timed, looks_cached
+from harness.judge import times
+from harness.judge.times import Timed
 
 
 def call(*durations_us, gap_us=10, name="kernel"):
@@ -25,4 +26,31 @@ def call(*durations_us, gap_us=10, name="kernel"):
 def test_a_first_call_looks_cached_only_if_it_does_more_than_its_repeat(first, cached):
     calls = [first, call(5, 2, 3)]
     spans_ms = [(activities[-1][2] - activities[0][1]) / 1e6 for activities in calls]
-    assert looks_cached(Timed("cupti", spans_ms, spans_ms, calls)) is cached
+    assert times.looks_cached(Timed("cupti", spans_ms, spans_ms, calls)) is cached
+
+
+def test_latency_is_the_mean_of_the_trials_medians():
+    trials = [Timed("cupti", spans, spans, []) for spans in ([1, 2, 90], [3, 4, 5])]
+    assert times.latency_ms(trials) == 3
+
+
+def test_the_breakdown_shows_gaps_and_overlaps():
+    call = [("a", 0, 4000), ("b", 7000, 9000), ("c", 8000, 8500)]
+    launches = times.breakdown([Timed("cupti", [0.009], [0.02], [call])])
+    assert [(x.name, x.duration_ms, x.gap_ms) for x in launches] == [
+        ("a", 0.004, 0),
+        ("b", 0.002, 0.003),
+        ("c", 0.0005, -0.001),
+    ]
+
+
+def test_a_time_below_the_floor_is_refused():
+    assert times.check_floor(0.010, 30_000_000, copy_gb_s=3000) is None
+    assert times.check_floor(0.0025, 30_000_000, copy_gb_s=3000).code == "too-fast"
+
+
+def test_the_set_of_launches_must_not_change():
+    a, b = ("a", 0, 1), ("b", 1, 2)
+    assert times.check_activity(Timed("cupti", [], [], [[a, b], [b, a, a]])) is None
+    assert times.check_activity(Timed("cupti", [], [], [[a, b], [a]])).code == "changing-launches"
+    assert times.check_activity(Timed("cupti", [], [], [[a], []])).code == "no-gpu-work"
