@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -49,7 +50,7 @@ def load(key: str, inputs: Inputs, device: str) -> Case | None:
     if seal != _seal(key, tensors):
         return None
     with suppress(OSError):
-        os.utime(path)  # recently used
+        os.utime(path, ns=(time.time_ns(),) * 2)  # recently used; a file system's own clock ticks coarsely
     written = {name.removeprefix("input "): x for name, x in tensors.items() if name.startswith("input ")}
     return Case(inputs, [tensors[f"output {i}"] for i in range(len(tensors) - len(written))], written)
 
