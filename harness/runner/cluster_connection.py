@@ -70,8 +70,9 @@ def _init(ray: Any, address: str, **options: Any) -> None:
             return
         except Exception as error:
             ray.shutdown()
-            # The head starts a server for each client, which now and then fails on a busy machine.
-            if not tries_left or "Starting Ray client server failed" not in str(error):
+            # The head forks a server for each client, and gRPC's fork handlers sometimes kill it at birth.
+            # The message depends on when the head notices; the type does not.
+            if not tries_left or not isinstance(error, ConnectionAbortedError):
                 raise _unusable(address, error) from None
 
 
@@ -116,5 +117,10 @@ def _unusable(address: str, error: Exception) -> InputError:
     detail = " ".join((text.splitlines()[-1] if "Traceback" in text else text).split())[:600]
     if address == "local":
         return InputError(f"Ray did not start: {detail}", remedy="Use --device all for this machine's GPUs.")
-    remedy = f"Both sides need the same versions of Python and Ray. {_ADDRESS_FORMS}"
+    advice = _ADDRESS_FORMS
+    if isinstance(error, ConnectionAbortedError):
+        advice = (
+            "If they have, start the head with GRPC_ENABLE_FORK_SUPPORT=0; see its ray_client_server.err."
+        )
+    remedy = f"Both sides need the same versions of Python and Ray. {advice}"
     return InputError(f"cannot use Ray at {address}: {detail}", remedy=remedy)

@@ -39,9 +39,10 @@ def confinement():
 @pytest.fixture(scope="module")
 def two_nodes(confinement):
     notices_deaths_quickly = {"RAY_health_check_period_ms": "500", "RAY_health_check_initial_delay_ms": "0"}
+    forks_safely = {"GRPC_ENABLE_FORK_SUPPORT": "0"}  # as docs/evaluating.md advises for a head
     with subprocess.Popen(
         [sys.executable, HERE / "two_nodes.py"],
-        env=os.environ | confinement | notices_deaths_quickly,
+        env=os.environ | confinement | notices_deaths_quickly | forks_safely,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     ) as process:
