@@ -40,12 +40,14 @@ def expect(
                 raise ValueError(f"{name} is written, so it cannot be an expanded view; clone it")
 
 
-def check_heads(key_heads: int, value_heads: int, *head_sizes: int) -> None:
+def check_heads(
+    key_heads: int, value_heads: int, *head_sizes: int, supported: Sequence[int] = HEAD_SIZES
+) -> None:
     if key_heads < 1 or value_heads < 1 or value_heads % key_heads:
         raise ValueError(f"the {value_heads} value heads must be a multiple of the {key_heads} key heads")
     for size in head_sizes:
-        if size not in HEAD_SIZES:
-            raise ValueError(f"head size {size} is not supported; it must be one of {HEAD_SIZES}")
+        if size not in supported:
+            raise ValueError(f"head size {size} is not supported; it must be one of {supported}")
 
 
 def check_runnable(device: torch.device) -> None:

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .checks import FLOATS, INDICES, check_heads, check_runnable, expect
 from .ops import mutating_op
 from .prefill import launch
 from .prefill_job import Prefill
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_INTEGERS = (torch.int32, torch.int64)
 _HEAD_SIZES = (16, 32, 64, 128)
 
 
@@ -86,29 +85,26 @@ def chunk_gated_delta_rule(
         raise ValueError(f"q and v must be [tokens, heads, size], not {list(q.shape)} and {list(v.shape)}")
     tokens, key_heads, key_size = q.shape
     _, heads, value_size = v.shape
-    if key_heads == 0 or heads == 0 or heads % key_heads:
-        raise ValueError(f"the {heads} value heads must be a multiple of the {key_heads} query and key heads")
-    if key_size not in _HEAD_SIZES or value_size not in _HEAD_SIZES:
-        raise ValueError(f"head sizes must be among {_HEAD_SIZES}, not {key_size} and {value_size}")
+    check_heads(key_heads, heads, key_size, value_size, supported=_HEAD_SIZES)
     sequences = cu_seqlens.shape[0] - 1
-    state_shape = (sequences if state_indices is None else None, heads, value_size, key_size)
+    state_shape = (sequences if state_indices is None else "slots", heads, value_size, key_size)
     for name, tensor, shape, dtypes in (
-        ("q", q, (tokens, key_heads, key_size), _FLOATS),
+        ("q", q, (tokens, key_heads, key_size), FLOATS),
         ("k", k, (tokens, key_heads, key_size), (q.dtype,)),
         ("v", v, (tokens, heads, value_size), (q.dtype,)),
         ("output", output, (tokens, heads, value_size), (q.dtype,)),
-        ("g", g, (tokens, heads), _FLOATS),
-        ("beta", beta, (tokens, heads), _FLOATS),
-        ("A_log", A_log, (heads,), _FLOATS),
-        ("dt_bias", dt_bias, (heads,), _FLOATS),
-        ("initial_state", initial_state, state_shape, _FLOATS),
-        ("output_state", output_state, state_shape, _FLOATS),
-        ("cu_seqlens", cu_seqlens, (sequences + 1,), _INTEGERS),
-        ("state_indices", state_indices, (sequences,), _INTEGERS),
-        ("output_state_indices", output_state_indices, (sequences,), _INTEGERS),
+        ("g", g, (tokens, heads), FLOATS),
+        ("beta", beta, (tokens, heads), FLOATS),
+        ("A_log", A_log, (heads,), FLOATS),
+        ("dt_bias", dt_bias, (heads,), FLOATS),
+        ("initial_state", initial_state, state_shape, FLOATS),
+        ("output_state", output_state, state_shape, FLOATS),
+        ("cu_seqlens", cu_seqlens, (sequences + 1,), INDICES),
+        ("state_indices", state_indices, (sequences,), INDICES),
+        ("output_state_indices", output_state_indices, (sequences,), INDICES),
     ):
         if tensor is not None:
-            _expect(name, tensor, shape, dtypes, q.device)
+            expect(name, tensor, shape, dtypes, q.device, written=name in ("output", "output_state"))
 
     if output is None:
         output = v.new_empty((tokens, heads, value_size))
@@ -122,24 +118,6 @@ def chunk_gated_delta_rule(
         gate_domain == "log", beta_is_logit, use_qk_l2norm_in_kernel, in_place,
     )  # fmt: skip
     return output if output_state is None else (output, output_state)
-
-
-def _expect(
-    name: str,
-    tensor: Tensor,
-    shape: tuple[int | None, ...],
-    dtypes: tuple[torch.dtype, ...],
-    device: torch.device,
-) -> None:
-    if tensor.ndim != len(shape) or any(
-        want is not None and got != want for got, want in zip(tensor.shape, shape, strict=True)
-    ):
-        wanted = ", ".join("slots" if size is None else str(size) for size in shape)
-        raise ValueError(f"{name} must have shape [{wanted}], not {list(tensor.shape)}")
-    if tensor.dtype not in dtypes:
-        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    if tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}, but q is on {device}")
 
 
 @mutating_op("prefill", mutates=("out", "target"))
@@ -163,6 +141,7 @@ def _prefill(
     normalise: bool,
     in_place: bool,
 ) -> None:
+    check_runnable(q.device)
     gates = (g, beta, A_log, dt_bias)
     states = (target if in_place else source, target, read_slots, write_slots)
     launch(Prefill(q, k, v, out, cu_seqlens, scale, *gates, *states, g_is_log, beta_is_logit, normalise))
