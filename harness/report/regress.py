@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from harness.dataset.regression import Case, DefinitionReport, Event, Regression
 from harness.report.dataset_common import identity, problems_json
-from harness.report.text import counted, one_line, printable
+from harness.report.text import counted, markdown_text, printable
 
 _EFFECTS = {"regression": "REGRESSION", "unjudged": "not judged", "fixed": "fixed", "note": "note"}
 _KINDS = {
@@ -88,21 +88,23 @@ def regress_markdown(regression: Regression) -> str:
     lines = [
         "## Dataset update",
         "",
-        f"{_markdown(old)} → {_markdown(new)}",
+        f"{markdown_text(old)} → {markdown_text(new)}",
         "",
         f"**{conclusion(regression)}**",
     ]
     for report in _touched(regression):
-        lines += ["", f"### {_markdown(report.part.name)}", ""]
-        lines += [f"- {_markdown(line)}" for line in _context(report)]
+        lines += ["", f"### {markdown_text(report.part.name)}", ""]
+        lines += [f"- {markdown_text(line)}" for line in _context(report)]
         if groups := _groups(report):
             lines += ["", "| Effect | What | Example |", "|---|---|---|"]
         for group in groups:
             case, event = group[0]
             example = f"{case.match.entry.uuid[:8]}: {_flat(event.message)}"
-            lines.append(f"| {_EFFECTS[event.effect]} | {_markdown(_title(group))} | {_markdown(example)} |")
+            lines.append(
+                f"| {_EFFECTS[event.effect]} | {markdown_text(_title(group))} | {markdown_text(example)} |"
+            )
     if regression.problems:
-        lines += ["", "### Not read", "", *(f"- {_markdown(_flat(str(p)))}" for p in regression.problems)]
+        lines += ["", "### Not read", "", *(f"- {markdown_text(_flat(str(p)))}" for p in regression.problems)]
     return "\n".join(lines) + "\n"
 
 
@@ -215,11 +217,3 @@ def _flat(text: str) -> str:
 
 def _xml(text: str) -> str:
     return printable(text).replace("\ufffe", "\\ufffe").replace("\uffff", "\\uffff")
-
-
-def _markdown(text: str) -> str:
-    """Text stays text: no markup, link, mention or broken table. An underscore inside a word is harmless."""
-    escaped = re.sub(
-        r"[\\`*\[\]|~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", one_line(text)
-    )
-    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace("@", "@&#8203;")

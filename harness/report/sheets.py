@@ -12,11 +12,10 @@ from typing import Any
 import click
 from rich.cells import cell_len, set_cell_size
 
-from harness.report.text import one_line
+from harness.report.text import markdown_text, one_line
 
 _LEAST_WIDTH = 19  # the longest official status
 _FORMULA = re.compile(r"\s*[=+\-@]")
-_MARKDOWN = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|(?<=\w):(?=//)|(?<=www)\.")
 
 
 @dataclass
@@ -76,13 +75,17 @@ def _fit(text: str, width: int, right: bool) -> str:
 def markdown(sheets: Iterable[Sheet]) -> str:
     blocks = []
     for sheet in sheets:
-        blocks += [f"## {_escape(sheet.title)}", *map(_escape, sheet.caption)]
+        blocks += [f"## {markdown_text(sheet.title)}", *map(markdown_text, sheet.caption)]
         if sheet.rows:
             rule = ["---:" if column in sheet.right else "---" for column in sheet.columns]
-            lines = [map(_escape, sheet.columns), rule, *(map(_escape, row) for row in sheet.rows)]
+            lines = [
+                map(markdown_text, sheet.columns),
+                rule,
+                *(map(markdown_text, row) for row in sheet.rows),
+            ]
             blocks.append("\n".join(f"| {' | '.join(cells)} |" for cells in lines))
         if sheet.notes:
-            blocks.append("\n".join(f"- {_escape(note)}" for note in sheet.notes))
+            blocks.append("\n".join(f"- {markdown_text(note)}" for note in sheet.notes))
     return "\n\n".join(blocks) + "\n"
 
 
@@ -102,8 +105,3 @@ def _csv_cell(value: Any) -> Any:
     if isinstance(value, str):  # a spreadsheet takes a leading quote to mean "text, not a formula"
         return f"'{one_line(value)}" if _FORMULA.match(value) else one_line(value)
     return value
-
-
-def _escape(text: str) -> str:
-    text = _MARKDOWN.sub(r"\\\g<0>", one_line(text))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -1,9 +1,20 @@
-"""Users' text, made safe for a terminal, and numbers made short."""
+"""Users' text, made safe for a terminal or for Markdown, and numbers made short."""
 
+import html
 import re
 from collections.abc import Mapping
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MARKUP = re.compile(
+    r"""[\\`*\[\]|~$#!]
+    | (?<![^\W_])_ | _(?![^\W_])  # an underscore inside a word is harmless
+    | :(?=//) | (?<=www)\.        # bare links
+    | ^[-+](?![^\s-])             # a list or a rule
+    """,
+    re.VERBOSE,
+)
+_NUMBERED = re.compile(r"^(\d+)([.)])(?!\S)")
+_MENTION = re.compile(r"(?<![A-Za-z0-9])@|@(?=[\w\\-]+\\?\.\w)")  # or an email address; not NAME@DIGEST
 
 
 def printable(text: str) -> str:
@@ -14,6 +25,12 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """As `printable`, for a name or a table cell."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def markdown_text(text: str) -> str:
+    """As `one_line`, and it makes no markup, link, mention or table cell on GitHub."""
+    text = _NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", one_line(text).strip()))
+    return _MENTION.sub("@&#8203;", html.escape(text, quote=False))
 
 
 def encodable(text: str) -> str:

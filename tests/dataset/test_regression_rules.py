@@ -91,6 +91,6 @@ def test_moved_statistics_name_their_tokens(runs, where):
 def test_messages_stay_text():
     found = regression(seen(), seen("invalid", cause="<b>|[a](b)\n`c` \x1b]]>&\uffff"))
     row = regress_markdown(found).splitlines()[-1]
-    assert row.endswith(r"aaa: &lt;b>\|\[a\](b) \`c\` \\x1b\]\]>&amp;" + "\uffff |")
+    assert row.endswith(r"aaa: &lt;b&gt;\|\[a\](b) \`c\` \\x1b\]\]&gt;&amp;" + "\uffff |")
     failure = ElementTree.fromstring(regress_junit(found)).find(".//failure")
     assert failure.get("message") == r"<b>|[a](b) `c` \x1b]]>&\uffff"
