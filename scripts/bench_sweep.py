@@ -81,6 +81,7 @@ def official(dataset: Path, work: Path) -> None:
     packed.parent.mkdir()
     entry = Path(__file__).parents[1] / "solution" / "gdn_prefill.toml"
     subprocess.run([*HARNESS, "pack", entry, "--out", packed], check=True, stdout=subprocess.DEVNULL)
+    evaluate(packed, "--dataset", work)  # compiles the kernels, for both tools
     clear_references()
     empty, full = (evaluate(packed, "--dataset", work)[0] for _ in range(2))
     print(f"tokens {[w.axes['total_seq_len'] for w in chosen]}: ours {empty:.1f} s empty, {full:.1f} s full")
@@ -90,7 +91,11 @@ def official(dataset: Path, work: Path) -> None:
     subprocess.run([*program, "run", "--local", work, *settings], check=True)
     theirs = monotonic() - start
     passed = sum(line.count('"PASSED"') for file in work.glob("traces/**/*.jsonl") for line in file.open())
-    print(f"official: {passed} passed in {theirs:.1f} s, {theirs / empty:.1f}x and {theirs / full:.1f}x ours")
+    if passed != len(chosen):  # it exits with 0 all the same
+        sys.exit(
+            f"official: only {passed} of {len(chosen)} passed, so its {theirs:.1f} s compare with nothing"
+        )
+    print(f"official: {theirs:.1f} s, {theirs / empty:.1f}x and {theirs / full:.1f}x ours")
 
 
 def scaling(_dataset: Path, work: Path) -> None:
