@@ -136,6 +136,29 @@ def test_no_process_outlives_the_command(project, tmp_path, ending):
     wait_for(lambda: not any(map(alive, family)))
 
 
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_a_request_to_end_reaches_a_process_in_a_session_of_its_own(project, tmp_path, ending):
+    started = tmp_path / "started"
+    arguments = project(f"os.system('setsid --wait sh -c \"touch {started}; sleep 60\"')")
+    with subprocess.Popen(toys.command("evaluate", *arguments), stderr=subprocess.PIPE, text=True) as run:
+        wait_for(started.exists)
+        family = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(ending)
+        assert (run.wait(30), "--resume" in run.stderr.read()) == (-ending, True)
+    assert list(filter(alive, family)) == []
+
+
+def test_nohup_is_respected(project, tmp_path):
+    started, go = tmp_path / "started", tmp_path / "go"
+    waits = f"os.system('touch {started}; until [ -e {go} ]; do sleep 0.1; done'); return x * 2"
+    command = ["nohup", *toys.command("evaluate", *project(waits), "--trials", "1", "--iterations", "1")]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
+        wait_for(started.exists)
+        run.send_signal(signal.SIGHUP)
+        go.touch()
+        assert run.wait(60) == 0
+
+
 def test_watch_runs_again_on_save(project, tmp_path):
     log = tmp_path / "log"
     with log.open("w") as output:
