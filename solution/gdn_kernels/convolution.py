@@ -5,19 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .recurrent import find_slot, strides_of
-
-
-@triton.jit
-def _find_sequence(cu_seqlens, STRIDE: tl.constexpr, count, tile, BLOCK: tl.constexpr):
-    """Sequence i owns the tiles from cu_seqlens[i] // BLOCK + i on, which always leaves it enough."""
-    low = tl.full((), 0, tl.int64)
-    high = low + count
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(cu_seqlens + middle * STRIDE) // BLOCK + middle <= tile
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    return low
+from .indexing import find_sequence, find_slot, strides_of
 
 
 @triton.jit
@@ -54,10 +42,8 @@ def convolve_heads(
         start, length = sequence * tokens, tokens
         first = tile % tl.cdiv(tokens, BLOCK) * BLOCK
     else:
-        sequence = _find_sequence(cu_seqlens, TABLES[0], sequences, tile, BLOCK)
-        start = tl.maximum(tl.load(cu_seqlens + sequence * TABLES[0]).to(tl.int64), 0)
-        length = tl.maximum(tl.minimum(tl.load(cu_seqlens + (sequence + 1) * TABLES[0]), total) - start, 0)
-        first = (tile - start // BLOCK - sequence) * BLOCK
+        sequence, start, end, first = find_sequence(cu_seqlens, TABLES[0], sequences, total, tile, BLOCK)
+        length = tl.maximum(end - start, 0)
     read, known = find_slot(read_slots, sequence * TABLES[1], slot_count, sequence)
     write, keep = find_slot(write_slots, sequence * TABLES[2], slot_count, read)
     if cu_seqlens is None:

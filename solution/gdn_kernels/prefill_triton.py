@@ -19,12 +19,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .gates import log_decay, write_strength
+from .indexing import find_sequence, find_slot, sequence_start, strides_of
 from .prefill_job import CHUNK, LOG_DECAY_FLOOR, Prefill
-
-
-@triton.jit
-def _offset(cu_seqlens, index, STRIDE: tl.constexpr, tokens):
-    return tl.minimum(tl.maximum(tl.load(cu_seqlens + index * STRIDE).to(tl.int64), 0), tokens)
 
 
 @triton.jit
@@ -58,17 +54,11 @@ def prepare_chunks(
     HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, C: tl.constexpr,
     G_IS_LOG: tl.constexpr, BETA_IS_LOGIT: tl.constexpr, NORMALISE: tl.constexpr, FLOOR: tl.constexpr,
 ):  # fmt: skip
-    """One program per chunk slot and key head. Sequence n owns the slots from cu_seqlens[n] // C + n on."""
+    """One program per key head and chunk slot, which is a tile of `find_sequence`."""
     slot = tl.program_id(0) // HK
     key_head = (tl.program_id(0) % HK).to(tl.int64)
-    sequence, above = slot * 0, sequences
-    while above - sequence > 1:
-        middle = (sequence + above) // 2
-        reached = _offset(cu_seqlens, middle, OFFSETS[0], tokens) // C + middle <= slot
-        sequence, above = tl.where(reached, middle, sequence), tl.where(reached, above, middle)
-    start = _offset(cu_seqlens, sequence, OFFSETS[0], tokens)
-    end = _offset(cu_seqlens, sequence + 1, OFFSETS[0], tokens)
-    first = start + (slot - sequence - start // C) * C
+    _, start, end, within = find_sequence(cu_seqlens, OFFSETS[0], sequences, tokens, slot, C)
+    first = start + within
     if (first < start) | (first >= end):
         return
 
@@ -116,14 +106,6 @@ def prepare_chunks(
         tl.store(factors + place * (3 * C) + 2 * C + index, tl.exp(last))
 
 
-@triton.jit
-def _pool_row(slots, STRIDE: tl.constexpr, sequence):
-    if slots is None:
-        return sequence
-    else:
-        return tl.load(slots + sequence * STRIDE).to(tl.int64)
-
-
 @triton.jit(do_not_specialize=["tokens", "slots", "source_count", "target_count"])
 def scan_chunks(
     q, k, v, out, cu_seqlens, mixers, factors, source, target, read_slots, write_slots,
@@ -142,14 +124,14 @@ def scan_chunks(
     row = (program % (V // ROWS) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     channel = tl.arange(0, K).to(tl.int64)[None, :]
     index = tl.arange(0, C)
-    start = _offset(cu_seqlens, sequence, OFFSETS[0], tokens)
-    end = _offset(cu_seqlens, sequence + 1, OFFSETS[0], tokens)
+    start = sequence_start(cu_seqlens, OFFSETS[0], sequence, tokens)
+    end = sequence_start(cu_seqlens, OFFSETS[0], sequence + 1, tokens)
 
     state = tl.zeros((ROWS, K), tl.float32)
     if source is not None:
-        read = _pool_row(read_slots, READ[0], sequence)
+        read, known = find_slot(read_slots, sequence * READ[0], source_count, sequence)
         source += read * SOURCE[0] + head * SOURCE[1] + row[:, None] * SOURCE[2] + channel * SOURCE[3]
-        state = tl.load(source, (read >= 0) & (read < source_count), 0.0).to(tl.float32)
+        state = tl.load(source, known, 0.0).to(tl.float32)
     if ZERO_EMPTY:
         state = tl.where(end > start, state, 0.0)
 
@@ -186,9 +168,9 @@ def scan_chunks(
         tl.store(out + step * OUT[0], tl.trans(output), live)
 
     if target is not None:
-        write = _pool_row(write_slots, WRITE[0], sequence)
+        write, keep = find_slot(write_slots, sequence * WRITE[0], target_count, sequence)
         target += write * TARGET[0] + head * TARGET[1] + row[:, None] * TARGET[2] + channel * TARGET[3]
-        tl.store(target, state, (write >= 0) & (write < target_count))
+        tl.store(target, state, keep)
 
 
 class Tiling(NamedTuple):
@@ -209,10 +191,6 @@ class Launch(NamedTuple):
     options: dict[str, int]
 
 
-def _strides(*tensors: Tensor | None) -> list[tuple[int, ...]]:
-    return [(0,) if tensor is None else tuple(tensor.stride()) for tensor in tensors]
-
-
 def plan(job: Prefill, tiling: Tiling) -> list[Launch]:
     """The two launches, with their scratch memory: 8.4 KiB per chunk and value head."""
     tokens, value_heads, value_size = job.v.shape
@@ -224,7 +202,7 @@ def plan(job: Prefill, tiling: Tiling) -> list[Launch]:
     factors = job.v.new_empty((value_heads, slots, 3, tiling.chunk), dtype=torch.float32)
     read = (job.q, job.k, job.g, job.beta, job.A_log, job.dt_bias, job.cu_seqlens)
     prepare = (
-        *read, mixers, factors, float(job.scale), tokens, slots, sequences, *_strides(*read),
+        *read, mixers, factors, float(job.scale), tokens, slots, sequences, *(strides_of(x, 1) for x in read),
         key_heads, value_heads, key_size, tiling.chunk,
         job.g_is_log, job.beta_is_logit, job.normalise, LOG_DECAY_FLOOR,
     )  # fmt: skip
@@ -233,8 +211,8 @@ def plan(job: Prefill, tiling: Tiling) -> list[Launch]:
     pool_sizes = [0 if pool is None else len(pool) for pool in (job.source, job.target)]
     scan = (
         *streams, mixers, factors, *states, tokens, slots, *pool_sizes,
-        *_strides(*streams, *states), key_heads, value_heads, key_size, value_size, tiling.chunk,
-        rows, job.zero_empty,
+        *(strides_of(x, 1) for x in (*streams, *states)),
+        key_heads, value_heads, key_size, value_size, tiling.chunk, rows, job.zero_empty,
     )  # fmt: skip
     scan_options = {"num_warps": tiling.scan_warps, "num_stages": tiling.stages}
     return [

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .gates import log_decay, write_strength
-from .recurrent import find_slot, strides_of, tile_offsets
+from .indexing import find_slot, strides_of, tile_offsets
 
 MAX_TOKENS = 8
 

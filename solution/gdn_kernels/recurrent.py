@@ -6,25 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .gates import log_decay, write_strength
+from .indexing import find_slot, strides_of, tile_offsets
 from .tiling import Tiling, choose_tiling
 
 MOST_TOKENS_AHEAD = 4
-
-
-@triton.jit
-def find_slot(slots, offset, slot_count, default):
-    """The pool slot at slots[offset], or `default` without a table, and whether it lies in the pool."""
-    if slots is None:
-        return default, tl.full((), True, tl.int1)
-    else:
-        slot = tl.load(slots + offset).to(tl.int64)
-        return slot, (slot >= 0) & (slot < slot_count)
-
-
-@triton.jit
-def tile_offsets(index, STRIDE: tl.constexpr):
-    """For an index below 256. 32-bit offsets fold into the load instructions, so widen only when needed."""
-    return index * STRIDE if STRIDE < 2**22 else index.to(tl.int64) * STRIDE
 
 
 @triton.jit
@@ -131,10 +116,6 @@ def advance_states(
                 tl.store(target, state, mask=live & keep & (t == T - 1))
             if not EARLY_OUTPUT:
                 tl.store(out + t * OUT[1], tl.where(live, _dot(state, query) * query_scale, 0.0))
-
-
-def strides_of(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
-    return (0,) * rank if tensor is None else tensor.stride()
 
 
 def advance(

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .checks import check_runnable
+from .indexing import find_slot
 from .ops import mutating_op
-from .recurrent import find_slot
 
 
 @triton.jit(do_not_specialize=["slot_count"])
