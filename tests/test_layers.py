@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 WITHOUT_TORCH = [
     "formats",
@@ -59,6 +61,7 @@ def test_help_loads_no_command():
     assert "evaluate" in words and not {"pydantic", "rich", "harness.cli.evaluate"} & set(words)
 
 
-def test_candidates_start_before_the_referee_loads_anything_slow():
-    program = "import sys, harness.referee.main; print({'pydantic', 'torch'} & set(sys.modules))"
+@pytest.mark.parametrize("module", ["cli.evaluate", "referee.main", "candidate.main"])
+def test_processes_start_before_anything_slow_is_loaded(module):
+    program = f"import sys, harness.{module}; print({{'pydantic', 'rich', 'torch'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "set()\n"

@@ -19,6 +19,7 @@ import torch
 _MEMCPY, _MEMSET, _DRIVER, _RUNTIME, _KERNEL = 1, 2, 4, 5, 10
 _KINDS = (_RUNTIME, _KERNEL, _DRIVER, _MEMCPY, _MEMSET)
 _BUFFER_BYTES = 8 << 20
+_ZEROED_BUFFERS = 5  # CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER
 
 _KIND = struct.Struct("I")
 _KERNEL_RECORD = struct.Struct("16xQQ16xI40xI8xQ")  # start, end, stream, correlation, name
@@ -64,6 +65,7 @@ class Tracer:
         """The list is filled on exit, in order of launch. The device must be idle by then."""
         activities: list[Activity] = []
         self._call("cuptiActivityRegisterCallbacks", *self._callbacks)
+        self._promise_zeros(True)
         try:
             for kind in _KINDS:
                 self._call("cuptiActivityEnable", kind)
@@ -72,7 +74,13 @@ class Tracer:
             for kind in _KINDS:
                 self._library.cuptiActivityDisable(kind)
             self._library.cuptiActivityFlushAll(1)
+            self._promise_zeros(False)  # another user of CUPTI makes no such promise
             activities += self._read()
+
+    def _promise_zeros(self, promised: bool) -> None:
+        """We clear what was used of a buffer. CUPTI would clear all of it, which costs 2.5 ms a recording."""
+        size, value = _Size(1), ctypes.c_uint8(promised)
+        self._library.cuptiActivitySetAttribute(_ZEROED_BUFFERS, ctypes.byref(size), ctypes.byref(value))
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, name)(*arguments):

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -99,8 +100,10 @@ class Instruments:
 
 
 def _identity(owner: Any, name: str) -> tuple[Any, Any]:
-    value = inspect.getattr_static(owner, name, None) if inspect.isclass(owner) else vars(owner).get(name)
-    return value, value.__code__ if inspect.isfunction(value) else None
+    value = vars(owner).get(name)
+    if value is None and isinstance(owner, type):  # inherited; this is slow, and runs after every request
+        value = inspect.getattr_static(owner, name, None)
+    return value, value.__code__ if isinstance(value, FunctionType) else None
 
 
 def background_work(

@@ -80,7 +80,12 @@ def copy_bandwidth_gb_s() -> float:
     """Bytes read plus bytes written per second, in a copy far larger than the L2."""
     source = torch.randint(0, 256, (5 * _flush_buffer().numel(),), dtype=torch.uint8, device="cuda")
     target = torch.empty_like(source)
-    median_ms = measure(lambda: target.copy_(source), warmup=2, iterations=5).median_ms
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]  # CUPTI is slow to start
+    for event in events:  # queued behind one another, so that no interval includes a launch
+        target.copy_(source)
+        event.record()
+    events[-1].synchronize()
+    median_ms = statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
     return 2 * source.numel() / median_ms / 1e6
 
 

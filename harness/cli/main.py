@@ -1,5 +1,7 @@
 """The `harness` command. Subcommands load on use, so that `--help` is instant."""
 
+import atexit
+import gc
 import importlib
 import io
 import signal
@@ -75,6 +77,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    atexit.register(gc.freeze)  # spares the interpreter its last collections
     with _ending_as_on_ctrl_c():
         cli(prog_name="harness")
 

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import functools
 import math
 from typing import Any
 
@@ -33,14 +34,16 @@ workloads = click.option(
     multiple=True,
     help="Only workloads whose uuid starts so.",
 )
-devices = click.option(
+_device_option = functools.partial(
+    click.option,
     "--device",
     "devices",
     metavar="DEVICE",
     multiple=True,
-    callback=lambda _context, _parameter, names: choose_devices(names),
     help="cpu, cuda[:N] or all; repeat it for several GPUs. Default: the first GPU, else the CPU.",
 )
+devices = _device_option(callback=lambda _context, _parameter, names: choose_devices(names))
+device_names = _device_option()  # as typed, for a command that calls `choose_devices` later
 seed = click.option("--seed", type=int, metavar="N", help="Seeds the random inputs. Default: 0.")
 timeout = click.option(
     "--timeout",

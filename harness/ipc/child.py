@@ -15,8 +15,6 @@ from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
 
-import psutil
-
 Message = dict[str, Any]
 
 LOG_BYTES = 32 * 1024  # kept from each end of a log
@@ -120,6 +118,8 @@ class Child:
         """Safe from any thread: a waiting `receive` raises ChildDied."""
         if self.closed:
             return
+        import psutil  # late: three processes in turn import this module before any can load torch
+
         descendants = []  # compilers and grandchildren may have process groups of their own
         with suppress(psutil.Error):
             descendants = psutil.Process(self._process.pid).children(recursive=True)
@@ -182,6 +182,9 @@ class Parent:
     def __init__(self, descriptor: str) -> None:
         os.set_inheritable(int(descriptor), False)
         self._stream = socket.socket(fileno=int(descriptor)).makefile("rwb")
+
+    def receive(self) -> Message:
+        return dict(json.loads(self._stream.readline()))
 
     def __iter__(self) -> Iterator[Message]:
         gc.freeze()  # what start-up made lives on, and need not be scanned again

@@ -3,10 +3,12 @@
 import ctypes
 import functools
 import importlib.util
+import json
 import os
 import platform
 import re
 import subprocess
+import sys
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,13 +24,7 @@ def driver() -> ctypes.CDLL:
 
 def gpu_count() -> int:
     """The GPUs that the installed torch can use."""
-    count = ctypes.c_int()
-    try:
-        if _torch_has_cuda() and driver().cuInit(0) == 0:
-            driver().cuDeviceGetCount(ctypes.byref(count))
-    except OSError:
-        return 0
-    return count.value
+    return len(_gpus()) if _torch_has_cuda() else 0
 
 
 def choose_devices(names: Sequence[str] = ()) -> list[str]:
@@ -51,11 +47,18 @@ def choose_devices(names: Sequence[str] = ()) -> list[str]:
     return list(dict.fromkeys(chosen)) or ["cuda:0" if gpu_count() else "cpu"]
 
 
+def likely_devices(names: Sequence[str] = ()) -> list[str]:
+    """A guess at `choose_devices`, which has to wait for CUDA's driver. It may be wrong or incomplete."""
+    if "cpu" in names or not _torch_has_cuda():
+        return ["cpu"]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    index = int(match[1]) if names and (match := re.match(r"cuda:(\d{1,4})", names[0])) else 0
+    return [] if visible and index > visible.count(",") else [f"cuda:{index}"]
+
+
 def hardware_name(device: str) -> str:
     if device != "cpu":
-        name = ctypes.create_string_buffer(256)
-        driver().cuDeviceGetName(name, len(name), int(device.partition(":")[2] or 0))
-        return name.value.decode(errors="replace")
+        return _gpu(device)["name"]
     with suppress(OSError):
         if model := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M):
             return f"CPU: {model[1]}"
@@ -76,12 +79,10 @@ def other_programs(device: str) -> list[str]:
     """The programs that hold this GPU now, as far as nvidia-smi can see them."""
     if device == "cpu":
         return []
-    raw = ctypes.create_string_buffer(16)
-    driver().cuDeviceGetUuid(raw, int(device.partition(":")[2]))
     query = ["--query-compute-apps=pid,process_name", "--format=csv,noheader"]
     try:
         listing = subprocess.run(
-            ["nvidia-smi", f"--id=GPU-{uuid.UUID(bytes=raw.raw)}", *query],
+            ["nvidia-smi", f"--id=GPU-{uuid.UUID(_gpu(device)['uuid'])}", *query],
             capture_output=True,
             text=True,
             errors="replace",
@@ -92,6 +93,21 @@ def other_programs(device: str) -> list[str]:
         return []
     rows = (line.partition(", ") for line in listing.stdout.splitlines())
     return [f"{name} (pid {pid})" for pid, _, name in rows if pid.isdigit() and int(pid) != os.getpid()]
+
+
+def _gpu(device: str) -> dict[str, str]:
+    return _gpus()[int(device.partition(":")[2] or 0)]
+
+
+@functools.cache
+def _gpus() -> list[dict[str, str]]:
+    """From another process: one that has loaded the driver is slower to exit."""
+    program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("list_gpus.py"))]
+    listing = subprocess.run(program, stdin=subprocess.DEVNULL, capture_output=True)
+    try:
+        return list(json.loads(listing.stdout.splitlines()[-1]))
+    except (IndexError, ValueError):  # no driver
+        return []
 
 
 def _torch_has_cuda() -> bool:

@@ -105,8 +105,9 @@ def row_errors(actual: Tensor, expected: Tensor, floor: float = _FLOOR) -> Tenso
         gaps.append(torch.where(_equal(x, y), 0.0, x - y).norm(dim=1).nan_to_num(math.inf, math.inf))
         norms.append(y.nan_to_num(0.0, 0.0, 0.0).norm(dim=1))
     gap, norm = torch.cat(gaps), torch.cat(norms)
-    typical = norm.where(norm > 0, math.nan).nanmedian().nan_to_num(1e-30)
-    return gap / norm.maximum(typical * floor)
+    on_host = norm.cpu()  # a GPU takes longer to load its sorting kernels than all the rest of this
+    typical = on_host[on_host > 0].median().nan_to_num(1e-30).item()
+    return gap / norm.clamp(min=typical * floor)
 
 
 def _equal(x: Tensor, y: Tensor) -> Tensor:

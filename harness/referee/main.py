@@ -3,20 +3,22 @@
 import traceback
 
 from harness.ipc.child import Parent
+from harness.ipc.start_up import starting
 from harness.referee.roster import Roster
 
 
-def main(socket: str, device: str, spares: str, most: str) -> None:
+def main(socket: str, device: str, spares: str) -> None:
     parent = Parent(socket)
-    roster = Roster(device, int(spares), int(most))
+    roster = Roster(device, int(spares))  # first, so that the candidates' processes import torch meanwhile
+    with starting(parent, device, roster.begin):
+        import torch
 
-    # Only now, so that the candidates' processes import torch at the same time as this one.
-    import torch
-
-    from harness.formats.job import Job
-    from harness.formats.result import Finding, ReferenceReport
-    from harness.ipc.health import describe_error, device_works, out_of_memory
-    from harness.referee.referee import Referee
+        from harness.ipc import rehearsal
+    with rehearsal.rehearsing(rehearsal.REFEREE, device):
+        from harness.formats.job import Job
+        from harness.formats.result import Finding, ReferenceReport
+        from harness.ipc.health import describe_error, device_works, out_of_memory
+        from harness.referee.referee import Referee
 
     referee = Referee(roster, device, lambda running: parent.send({"reference_running": running}))
     parent.send({"environment": referee.environment.model_dump()})

@@ -184,4 +184,4 @@ def _environment(device: str) -> Environment:
     libs["cuda"] = str(torch.version.cuda)
     copy_gb_s = timing.copy_bandwidth_gb_s()
     torch.cuda.empty_cache()
-    return Environment(device=device, hardware=hardware_name(device), libs=libs, copy_gb_s=copy_gb_s)
+    return Environment(device=device, hardware=torch.cuda.get_device_name(), libs=libs, copy_gb_s=copy_gb_s)

@@ -21,6 +21,10 @@ class Process:
         self.build_failure: Any = None  # remembered, so that a bad build is not tried on every workload
         self._ready = False
 
+    def begin(self) -> None:
+        """Let it take the GPU."""
+        self.child.send({})
+
     def wait_until_ready(self) -> None:
         if not self._ready:
             self.child.receive(_START_TIMEOUT_S)
@@ -37,11 +41,17 @@ class Process:
 class Roster:
     """Keeps a solution's process warm from one workload to the next."""
 
-    def __init__(self, device: str, spares: int, most: int) -> None:
+    def __init__(self, device: str, spares: int) -> None:
         self._device = device
-        self._most = most
-        self.spares = [Process(device) for _ in range(min(spares, most))]
+        self.spares = [Process(device) for _ in range(spares)]
         self._assigned: dict[str, Process] = {}  # least recently used first
+
+    def begin(self, spares: int, most: int) -> None:
+        """Now it is known how many processes are wanted at first, and how many may be kept."""
+        self._most = most
+        self.spares += [Process(self._device) for _ in range(spares - len(self.spares))]
+        for process in self.spares:
+            process.begin()
 
     def process_for(self, key: str) -> Process:
         if (
@@ -50,9 +60,10 @@ class Roster:
             and not self._assigned[key].build_failure
         ):
             self.retire(key)
-        process = self._assigned.pop(key, None) or (
-            self.spares.pop() if self.spares else Process(self._device)
-        )
+        process = self._assigned.pop(key, None) or (self.spares.pop() if self.spares else None)
+        if process is None:
+            process = Process(self._device)
+            process.begin()
         self._assigned[key] = process
         if len(self._assigned) > self._most:
             self.retire(next(iter(self._assigned)))

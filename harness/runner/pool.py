@@ -7,6 +7,7 @@ from typing import Self
 
 from harness.formats.job import Job
 from harness.formats.result import Outcome
+from harness.ipc.child import Child
 from harness.runner.sizes import tensor_bytes
 from harness.runner.worker import Worker
 
@@ -14,8 +15,12 @@ from harness.runner.worker import Worker
 class Pool:
     """Make it early: its processes import torch while the caller plans."""
 
-    def __init__(self, devices: Sequence[str], spares: int) -> None:
-        self._workers = [Worker(device, spares) for device in devices]
+    def __init__(self, devices: Sequence[str], spares: int, started: dict[str, Child] | None = None) -> None:
+        """Empties `started`, from `head_start`: referees for other devices are closed."""
+        started = started or {}
+        self._workers = [Worker(device, spares, started.pop(device, None)) for device in devices]
+        while started:
+            started.popitem()[1].close()
 
     def __enter__(self) -> Self:
         return self

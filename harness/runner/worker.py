@@ -3,7 +3,7 @@
 from harness.formats.job import MOST_ENTRANTS, Job
 from harness.formats.result import Environment, Finding, Outcome, ReferenceReport
 from harness.ipc.child import Child, ChildDied, ChildTimeout
-from harness.ipc.devices import environment_for
+from harness.runner.head_start import start_referee
 
 _SLACK_S = 600  # for the referee's own work; candidates and references have the job's timeout
 
@@ -11,12 +11,12 @@ _SLACK_S = 600  # for the referee's own work; candidates and references have the
 class Worker:
     """Runs jobs one at a time. Whatever a job does, `run` returns an outcome and the next job runs."""
 
-    def __init__(self, device: str, spares: int = 0) -> None:
-        """Starts the referee, and `spares` candidate processes, without waiting for them."""
+    def __init__(self, device: str, spares: int = 0, referee: Child | None = None) -> None:
+        """Starts the referee, unless given one, and `spares` candidate processes, without waiting."""
         self.device = device
         self._environment: Environment | None = None
         self._stopped = False
-        self._referee = self._start(spares)
+        self._referee = self._start(spares, referee)
 
     def run(self, job: Job) -> Outcome:
         outcome = self._outcome(job)
@@ -36,10 +36,12 @@ class Worker:
         self._stopped = True
         self._referee.close()
 
-    def _start(self, spares: int) -> Child:
+    def _start(self, spares: int, referee: Child | None = None) -> Child:
         self._ready = False
-        arguments = [self.device.partition(":")[0], str(spares), str(MOST_ENTRANTS)]
-        return Child("harness.referee.main", arguments, environment=environment_for(self.device))
+        spares = min(spares, MOST_ENTRANTS)
+        referee = referee or start_referee(self.device, spares)
+        referee.send({"spares": spares, "most": MOST_ENTRANTS})
+        return referee
 
     def _outcome(self, job: Job) -> Outcome:
         if self._referee.closed and not self._stopped:
