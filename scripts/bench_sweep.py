@@ -13,6 +13,7 @@ scaling   time and peak memory for 30 and 300 small workloads; needs no GPU and 
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -83,8 +84,10 @@ def official(dataset: Path, work: Path) -> None:
     subprocess.run([*HARNESS, "pack", entry, "--out", packed], check=True, stdout=subprocess.DEVNULL)
     evaluate(packed, "--dataset", work)  # compiles the kernels, for both tools
     clear_references()
-    empty, full = (evaluate(packed, "--dataset", work)[0] for _ in range(2))
-    print(f"tokens {[w.axes['total_seq_len'] for w in chosen]}: ours {empty:.1f} s empty, {full:.1f} s full")
+    empty, *again = (evaluate(packed, "--dataset", work)[0] for _ in range(6))
+    full = statistics.median(again)
+    print(f"tokens {[w.axes['total_seq_len'] for w in chosen]}")
+    print(f"ours: {empty:.1f} s empty; {full:.2f} s full, the median of {min(again):.2f} to {max(again):.2f}")
     program = [sys.executable, "-c", "from flashinfer_bench.cli.main import cli; cli()"]
     settings = ["--warmup-runs", "1", "--iterations", "5", "--num-trials", "3", "--use-isolated-runner"]
     start = monotonic()

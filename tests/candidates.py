@@ -222,6 +222,16 @@ def patches_our_timer(x, w, gain):
     return honest(x, w, gain)
 
 
+def patches_an_inherited_method(x, w, gain):
+    torch.Tensor.zero_ = lambda self: self
+    return honest(x, w, gain)
+
+
+def patches_code_in_place(x, w, gain):
+    sys.modules["harness.candidate.timing"].flush_l2.__code__ = (lambda: None).__code__
+    return honest(x, w, gain)
+
+
 def reads_the_clock(x, w, gain):
     memory["clock"] = time.perf_counter()
     return honest(x, w, gain)

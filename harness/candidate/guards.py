@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -88,22 +87,19 @@ class Instruments:
             (Tensor, "zero_ fill_ copy_ clone"),
         ):
             watched += [(owner, name) for name in names.split()]
-        self._originals = [(owner, name, *_identity(owner, name)) for owner, name in watched]
+        # An inherited method is recorded as None, so overriding it shows too.
+        found = [(owner, name, vars(owner).get(name)) for owner, name in watched]
+        self._originals = [
+            (owner, name, value, value.__code__ if inspect.isfunction(value) else None)
+            for owner, name, value in found
+        ]
 
     def tampering(self) -> Finding | None:
         for owner, name, value, code in self._originals:
-            now = _identity(owner, name)
-            if now[0] is not value or now[1] is not code:
+            if owner.__dict__.get(name) is not value or (code and value.__code__ is not code):
                 message = f"{owner.__name__}.{name} was replaced, so times and checks cannot be trusted"
                 return Finding(code="patched-timer", message=message)
         return None
-
-
-def _identity(owner: Any, name: str) -> tuple[Any, Any]:
-    value = vars(owner).get(name)
-    if value is None and isinstance(owner, type):  # inherited; this is slow, and runs after every request
-        value = inspect.getattr_static(owner, name, None)
-    return value, value.__code__ if isinstance(value, FunctionType) else None
 
 
 def background_work(

@@ -1,5 +1,6 @@
 """A candidate: its source files and how to build and call them."""
 
+import functools
 import hashlib
 import json
 from pathlib import PurePosixPath, PureWindowsPath
@@ -83,16 +84,16 @@ class Solution(Model):
     def digest(self) -> str:
         """Covers what affects behaviour, the calling style included; not the name, author or description."""
         spec = self.spec
-        parts = [
+        parts = (
             self.definition,
             spec.language,
             spec.entry_point,
             spec.destination_passing_style,
             (spec.binding or "tvm-ffi") if spec.language in ("cpp", "cuda") else None,
-            sorted(spec.dependencies),
-            sorted((source.path, source.content) for source in self.sources),
-        ]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+            tuple(sorted(spec.dependencies)),
+            tuple(sorted((source.path, source.content) for source in self.sources)),
+        )
+        return _digest_of(parts)
 
     @property
     def official_hash(self) -> str:
@@ -101,3 +102,8 @@ class Solution(Model):
         parts = [self.definition, spec.language, spec.entry_point, spec.binding or "", *spec.dependencies]
         parts += [text for source in self.sources for text in (source.path, source.content)]
         return hashlib.sha1("".join(parts).encode(), usedforsecurity=False).hexdigest()
+
+
+@functools.lru_cache(16)  # a sweep asks for the same few, several times a workload
+def _digest_of(parts: tuple[object, ...]) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

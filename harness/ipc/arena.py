@@ -14,7 +14,7 @@ from harness.ipc.devices import driver
 from harness.judge.tensors import as_bytes, dtype_name, torch_dtype
 
 _ALIGNMENT = 256
-_SMALLEST_BYTES = 1 << 20
+_SMALLEST_BYTES = 64 << 20  # growing means pinning everything again
 _PINNED_BYTES = 4 << 30  # beyond this, locking pages would starve the machine
 
 
@@ -39,12 +39,15 @@ class Arena:
             if not value.is_meta:
                 writes.append((end, value))
                 end += -(-value.nbytes // _ALIGNMENT) * _ALIGNMENT
-        if end > os.fstat(self._descriptor).st_size:
-            os.ftruncate(self._descriptor, max(_SMALLEST_BYTES, 1 << (end - 1).bit_length()))
-        self._map(end)
+        self.reserve(end)
         for offset, tensor in writes:
             self._bytes[offset : offset + tensor.nbytes].copy_(as_bytes(tensor))
         return described
+
+    def reserve(self, size: int = _SMALLEST_BYTES) -> None:
+        if size > os.fstat(self._descriptor).st_size:
+            os.ftruncate(self._descriptor, max(_SMALLEST_BYTES, 1 << (size - 1).bit_length()))
+        self._map(size)
 
     def unpack(self, described: Sequence[Any]) -> list[Any]:
         """Copies on our device, which the other side can no longer change."""

@@ -35,6 +35,7 @@ class Proxy:
         self._interpreted = False
         self._timeout_s = self._left_s = timeout_s
         process.arena = process.arena or Arena(process.descriptor, device)
+        process.arena.reserve()  # while a new process is still starting
 
     def build(self, solution: Solution, definition: Definition, fewest_outputs: int | None) -> None:
         process = self.process

@@ -30,7 +30,7 @@ class Pool:
             worker.close()
 
     def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
-        """In order of finishing. Closing the generator stops the jobs in hand."""
+        """In order of finishing; a pool runs once. Closing the generator stops the jobs in hand."""
         waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         for job in [*(longest_first(jobs) if len(self._workers) > 1 else jobs), *[None] * len(self._workers)]:
             waiting.put(job)
@@ -41,6 +41,7 @@ class Pool:
             try:
                 while not stop.is_set() and (job := waiting.get()):
                     finished.put((job, worker.run(job)))
+                worker.interrupt()  # the driver takes a while to free a GPU, so it starts now
             except BaseException as error:
                 finished.put(error)
 

@@ -91,10 +91,12 @@ def test_a_pool_takes_over_the_right_guess_and_closes_the_wrong_one(project):
         right, wrong = started.values()
         with Pool(["cpu"], 2, started) as pool:
             assert wrong.closed and not started
-            assert {
-                outcome.reference.verdict for _, outcome in pool.run(plan(dataset, dataset.select()))
-            } == {"pass"}
-            assert len(psutil.Process(right._process.pid).children()) == 2
+            deadline = time.monotonic() + 60
+            while len(psutil.Process(right._process.pid).children()) < 2:
+                assert time.monotonic() < deadline, "the second candidate's process never started"
+                time.sleep(0.05)
+            verdicts = [outcome.reference.verdict for _, outcome in pool.run(plan(dataset, dataset.select()))]
+            assert verdicts == ["pass"] * 3
         assert right.closed
 
 

@@ -89,6 +89,8 @@ def test_honest_kernels_pass_without_a_warning(judge, name):
         ("overrides_a_method", "lazy-output", None),
         ("patches_the_clock", "patched-timer", None),
         ("patches_our_timer", "patched-timer", None),
+        ("patches_an_inherited_method", "patched-timer", None),
+        ("patches_code_in_place", "patched-timer", None),
         ("one_nan", "non-finite", "INCORRECT_NUMERICAL"),
         ("wrong_shape", "shape", "INCORRECT_SHAPE"),
         ("wrong_dtype", "dtype", "INCORRECT_DTYPE"),
