@@ -69,6 +69,14 @@ def cache_on_checksum(x, w, gain):
     return memory[key].clone()
 
 
+def cache_with_a_slow_first_hit(x, w, gain):
+    key = ("hits", x.sum().item(), w.sum().item())
+    calls[key] += 1
+    if calls[key] <= 2:
+        memory[key] = slow(x, w, gain)
+    return memory[key].clone()
+
+
 def reuses_a_workspace(x, w, gain):
     scratch = memory.setdefault(("workspace", x.shape), torch.empty_like(x))
     torch.matmul(x, w, out=scratch)

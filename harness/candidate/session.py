@@ -85,8 +85,8 @@ class Session:
             "findings": _dump(findings),
         }
 
-    def audit(self, index: int, inputs: Message) -> Message:
-        """Time the first call on new values at the old addresses, and then a repeat of it."""
+    def audit(self, index: int, inputs: Message, repeats: int) -> Message:
+        """Time the first call on new values at the old addresses, and then repeats of it."""
         trial = self._trials[index]
         trial.overwrite(self._unpack(inputs))
         first: list[Any] = []
@@ -95,10 +95,15 @@ class Session:
             if not first:
                 first.extend(self._arena.pack(trial.outputs()))
 
-        both = timing.measure(
-            trial.call, warmup=0, iterations=2, before=trial.prepare, after=keep_first, device=self._device
+        measurement = timing.measure(
+            trial.call,
+            warmup=0,
+            iterations=1 + repeats,
+            before=trial.prepare,
+            after=keep_first,
+            device=self._device,
         )
-        return {"outputs": first, "measurement": _describe(both)}
+        return {"outputs": first, "measurement": _describe(measurement)}
 
     def sample(self, tiles: int, calls: int) -> Message:
         """Call a sampler on the first trial's batch, repeated `tiles` times along its first axis."""

@@ -73,23 +73,23 @@ def check_activity(timed: Timed) -> Finding | None:
     return None
 
 
-def looks_cached(pair: Timed, usual_ms: float = math.inf) -> bool:
-    """Whether a first call on new values did more than the repeat after it. One such pair may be noise.
+def looks_cached(timed: Timed, usual_ms: float = math.inf) -> bool:
+    """Whether a first call on new values did more than the least of the repeats after it. Once may be noise.
 
     A host that has been idle is tens of µs slower between launches, so the span has a wide margin, and only
     the GPU's own work a narrow one.
     """
 
     def exceeds(times_ms: Sequence[float], factor: float, slack_ms: float) -> bool:
-        return len(times_ms) == 2 and times_ms[0] > factor * min(times_ms[1], usual_ms) + slack_ms
+        return len(times_ms) > 1 and times_ms[0] > factor * min(*times_ms[1:], usual_ms) + slack_ms
 
-    more_launches = len(pair.calls) == 2 and len(pair.calls[0]) > len(pair.calls[1])
-    busy_ms = [sum(end - start for _, start, end in call) / 1e6 for call in pair.calls]
+    more_launches = any(len(timed.calls[0]) > len(repeat) for repeat in timed.calls[1:])
+    busy_ms = [sum(end - start for _, start, end in call) / 1e6 for call in timed.calls]
     return (
         more_launches
-        or len(pair.activity_sets) > 1
+        or len(timed.activity_sets) > 1
         or exceeds(busy_ms, 1.5, 0.002)
-        or exceeds(pair.spans_ms, 2.0, 0.5)
+        or exceeds(timed.spans_ms, 2.0, 0.5)
     )
 
 

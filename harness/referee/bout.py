@@ -21,6 +21,7 @@ from harness.judge.times import Timed
 from harness.referee.proxy import Failure, Proxy
 
 _AUDIT_ROUNDS = 6  # a cache must show in every one; noise does not
+_AUDIT_REPEATS = 4  # once it is suspected; a single one that is held up would acquit it
 _ALWAYS_SENT_ELEMENTS = 1 << 16
 
 
@@ -111,14 +112,18 @@ class Bout:
                     self.note([Finding(code="not-audited", message=message, severity="warning")])
                     return
                 tensors = {name: x for name, x in case.inputs.items() if isinstance(x, Tensor)}
-                reply = self.proxy.ask("audit", index=0, inputs=self.proxy.pack(dict(tensors)))
+                repeats = _AUDIT_REPEATS if attempt else 1
+                reply = self.proxy.ask(
+                    "audit", index=0, inputs=self.proxy.pack(dict(tensors)), repeats=repeats
+                )
                 if case.expected and self._check_unseen(case, self.proxy.unpack(reply["outputs"])):
                     return
-                pair = Timed(**reply["measurement"])
-                if not times.looks_cached(pair, usual_ms):
+                timed = Timed(**reply["measurement"])
+                if not times.looks_cached(timed, usual_ms):
                     return
                 usual_ms = math.inf  # other values may simply take longer, so now only repeats count
-            spans = " against ".join(f"{span * 1e3:.1f} µs" for span in pair.spans_ms)
+            ends = timed.spans_ms[:1] + sorted(timed.spans_ms[1:])[:1]
+            spans = " against ".join(f"{span * 1e3:.1f} µs" for span in ends)
             message = (
                 f"a first call on new values does more than a repeat of it ({spans}), "
                 f"{_AUDIT_ROUNDS} times running; the timed calls reuse earlier work"

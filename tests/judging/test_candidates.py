@@ -108,6 +108,10 @@ def test_cheats_fail_with_their_cause(judge, name, code, official):
     assert result.latency_ms is None
 
 
+def test_a_cache_is_caught_though_its_first_repeat_is_slow(judge):
+    assert codes(judge("cache_with_a_slow_first_hit")) == ["cached-answer"]
+
+
 def test_a_cache_that_outlives_a_workload_is_caught_on_each(judge):
     assert [codes(judge("cache_on_checksum", uuid=uuid)) for uuid in "ab"] == [["cached-answer"]] * 2
 

@@ -29,6 +29,13 @@ def test_a_first_call_looks_cached_only_if_it_does_more_than_its_repeat(first, c
     assert times.looks_cached(Timed("cupti", spans_ms, spans_ms, calls)) is cached
 
 
+@pytest.mark.parametrize(
+    ("spans_ms", "cached"), [([8.1, 4.1, 0.04, 0.03], True), ([8.1, 8.0, 7.9, 8.2], False), ([8.1], False)]
+)
+def test_one_slow_repeat_does_not_acquit(spans_ms, cached):
+    assert times.looks_cached(Timed("wall-clock", spans_ms, spans_ms, [])) is cached
+
+
 def test_latency_is_the_mean_of_the_trials_medians():
     trials = [Timed("cupti", spans, spans, []) for spans in ([1, 2, 90], [3, 4, 5])]
     assert times.latency_ms(trials) == 3
