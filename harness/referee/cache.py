@@ -23,6 +23,8 @@ from harness.runner.caches import make_room, reference_folder
 _FORMAT = 1
 _BLOCK_WORDS = 1 << 18
 _BLOCKS_AT_ONCE = 16
+_LOAD_S = 0.002
+_LOAD_BYTES_PER_S = 2e9
 
 
 def key_of(definition: Definition, inputs: Inputs, environment: Environment) -> str:
@@ -53,6 +55,12 @@ def load(key: str, inputs: Inputs, device: str) -> Case | None:
         os.utime(path, ns=(time.time_ns(),) * 2)  # recently used; a file system's own clock ticks coarsely
     written = {name.removeprefix("input "): x for name, x in tensors.items() if name.startswith("input ")}
     return Case(inputs, [tensors[f"output {i}"] for i in range(len(tensors) - len(written))], written)
+
+
+def pays(case: Case, reference_s: float) -> bool:
+    """Whether reading it back would be quicker than running the reference again."""
+    size = sum(x.nbytes for x in [*case.expected, *case.written.values()])
+    return reference_s > _LOAD_S + size / _LOAD_BYTES_PER_S
 
 
 def save(key: str, case: Case) -> None:

@@ -26,8 +26,6 @@ from harness.judge.families.sampling import Sampling
 from harness.judge.tensors import Inputs, copied, dtype_name, is_host_value, same_bits, tiled, torch_dtype
 from harness.referee import cache
 
-_WORTH_CACHING_S = 0.03
-
 
 class ReferenceFault(Exception):
     """The reference gave no outputs."""
@@ -61,7 +59,7 @@ class Reference:
             start, before = monotonic(), _random_state(self._device)
             case = self._run(inputs)
             self._used_randomness |= _random_state(self._device) != before
-            if key and not self._used_randomness and monotonic() - start > _WORTH_CACHING_S:
+            if key and not self._used_randomness and cache.pays(case, monotonic() - start):
                 cache.save(key, case)
         return case
 

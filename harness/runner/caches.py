@@ -12,6 +12,7 @@ from harness.formats.errors import InputError
 
 PARTS = ("references", "builds", "digests")
 _DEFAULT_CAP_GB = 16.0
+_unclaimed: dict[tuple[Path, int], int] = {}  # by folder and cap: bytes to add before it is listed again
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,19 @@ def cap_bytes() -> int:
 
 def make_room(needed: int) -> bool:
     """Drop the least recently used references until `needed` more bytes fit. False if they never could."""
-    room = cap_bytes() - needed
+    folder, cap = reference_folder(), cap_bytes()
+    room = cap - needed
     if room < 0:
         return False
-    reference_folder().mkdir(parents=True, exist_ok=True)
-    for path, status in sorted(_files(reference_folder()), key=lambda file: -file[1].st_mtime_ns):
+    folder.mkdir(parents=True, exist_ok=True)
+    if needed < _unclaimed.get((folder, cap), 0):
+        _unclaimed[folder, cap] -= needed
+        return True
+    for path, status in sorted(_files(folder), key=lambda file: -file[1].st_mtime_ns):
         room -= status.st_size
         if room < 0:
             path.unlink(missing_ok=True)
+    _unclaimed[folder, cap] = min(room, cap // 100)  # a small share, since other runs may be adding too
     return True
 
 

@@ -9,8 +9,10 @@ import toys
 from harness.cli.main import cli
 from harness.formats.result import Environment
 from harness.judge.families import family_of
+from harness.judge.families.default import Case
 from harness.referee import cache
 from harness.referee.reference import Reference
+from harness.runner import caches
 from harness.runner.caches import reference_folder
 
 X = torch.arange(128.0).view(2, 64)
@@ -46,6 +48,26 @@ def test_only_the_same_maths_on_the_same_bytes_and_hardware_is_reused(run):
     output, ran = run(result="x * 2  # a comment")
     assert not ran and torch.equal(output, X * 2)
     assert run(result="x * 3")[1] and run(x=X + 1)[1] and run(hardware="there")[1] and run(use_cache=False)[1]
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "seconds", "pays"),
+    [(1, 0.001, False), (1, 0.005, True), (400, 0.05, False), (400, 1, True)],
+)
+def test_a_reference_is_cached_if_it_is_slower_than_reading_its_outputs(megabytes, seconds, pays):
+    assert cache.pays(Case({}, [torch.empty(megabytes * 250_000, device="meta")]), seconds) is pays
+
+
+def test_many_small_entries_keep_to_the_cap_without_a_listing_each(monkeypatch):
+    monkeypatch.setenv("HARNESS_CACHE_GB", "0.0001")
+    listings, listed = [], caches._files
+    monkeypatch.setattr(caches, "_files", lambda folder: listings.append(folder) or listed(folder))
+    for index in range(1050):
+        assert caches.make_room(100)
+        (reference_folder() / str(index)).write_bytes(bytes(100))
+        if index == 899:
+            assert len(listings) == 90
+    assert caches.usage("references").bytes == 100_000
 
 
 def test_a_random_reference_is_never_cached(run):
