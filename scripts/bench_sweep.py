@@ -1,17 +1,20 @@
 """Time whole runs of `harness evaluate`, as a user waits for them.
 
-    python scripts/bench_sweep.py DATASET [sweep] [tie] [repeat] [official] [scaling]
+    python scripts/bench_sweep.py DATASET [sweep] [tie] [repeat] [official] [defaults] [scaling]
 
 sweep     our entries with an empty reference cache, with a full one, and with --quick
 tie       our entries against themselves, as candidate and as baseline
 repeat    five sweeps against FlashInfer: how far the scores differ
 official  ten prefill workloads, beside flashinfer-bench's `run` with the contest's settings and,
           as there, a process per workload
+defaults  the same with no flags to `run`, and its 10 warm-ups and 50 iterations for us too; it would
+          take a quarter of an hour, so it is stopped at 55 times our time with a full cache
 scaling   time and peak memory for 30 and 300 small workloads; needs no GPU and ignores DATASET
 """
 
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -73,6 +76,17 @@ def repeat(dataset: Path, _work: Path) -> None:
 
 
 def official(dataset: Path, work: Path) -> None:
+    ours = time_ten(dataset, work)
+    time_official(work, ours, ["--warmup-runs", "1", "--iterations", "5", "--use-isolated-runner"])
+
+
+def defaults(dataset: Path, work: Path) -> None:
+    ours = time_ten(dataset, work, "--warmup", "10", "--iterations", "50")
+    time_official(work, ours, [], limit_s=55 * ours[1])
+
+
+def time_ten(dataset: Path, work: Path, *flags: str) -> tuple[float, float]:
+    """Make `work` a dataset of ten workloads and our entry. Our seconds with an empty and a full cache."""
     opened = open_dataset(str(dataset))
     ordered = sorted(opened.workloads[PREFILL], key=lambda workload: workload.axes["total_seq_len"])
     chosen = ordered[4::10]  # the middle of each tenth
@@ -84,21 +98,33 @@ def official(dataset: Path, work: Path) -> None:
     subprocess.run([*HARNESS, "pack", entry, "--out", packed], check=True, stdout=subprocess.DEVNULL)
     evaluate(packed, "--dataset", work)  # compiles the kernels, for both tools
     clear_references()
-    empty, *again = (evaluate(packed, "--dataset", work)[0] for _ in range(6))
+    empty, *again = (evaluate(packed, "--dataset", work, *flags)[0] for _ in range(6))
     full = statistics.median(again)
     print(f"tokens {[w.axes['total_seq_len'] for w in chosen]}")
     print(f"ours: {empty:.1f} s empty; {full:.2f} s full, the median of {min(again):.2f} to {max(again):.2f}")
-    program = [sys.executable, "-c", "from flashinfer_bench.cli.main import cli; cli()"]
-    settings = ["--warmup-runs", "1", "--iterations", "5", "--num-trials", "3", "--use-isolated-runner"]
-    start = monotonic()
-    subprocess.run([*program, "run", "--local", work, *settings], check=True)
-    theirs = monotonic() - start
-    passed = sum(line.count('"PASSED"') for file in work.glob("traces/**/*.jsonl") for line in file.open())
-    if passed != len(chosen):  # it exits with 0 all the same
-        sys.exit(
-            f"official: only {passed} of {len(chosen)} passed, so its {theirs:.1f} s compare with nothing"
-        )
-    print(f"official: {theirs:.1f} s, {theirs / empty:.1f}x and {theirs / full:.1f}x ours")
+    return empty, full
+
+
+def time_official(
+    work: Path, ours: tuple[float, float], flags: Sequence[str], limit_s: float | None = None
+) -> None:
+    program = [sys.executable, "-u", "-c", "from flashinfer_bench.cli.main import cli; cli()"]
+    with tempfile.TemporaryFile("w+") as file:
+        start = monotonic()
+        run = psutil.Popen([*program, "run", "--local", str(work), *flags], stdout=file, stderr=file)
+        with suppress(psutil.TimeoutExpired):
+            run.wait(limit_s)
+        theirs, stopped = monotonic() - start, run.is_running()
+        for process in [*run.children(recursive=True), run] if stopped else []:
+            with suppress(psutil.Error):
+                process.kill()
+        file.seek(0)
+        log = file.read()
+    statuses = re.findall(r"for workload \S+: ([A-Z_]+)", log)  # it exits with 0 whatever they are
+    if set(statuses) != {"PASSED"} or not (stopped or len(statuses) == 10):
+        sys.exit(f"{log}\nofficial: not all passed, so its {theirs:.1f} s compare with nothing")
+    lead = f"stopped with {len(statuses)} of 10 done, so more than " if stopped else ""
+    print(f"official: {lead}{theirs:.1f} s, {theirs / ours[0]:.1f}x and {theirs / ours[1]:.1f}x ours")
 
 
 def scaling(_dataset: Path, work: Path) -> None:
@@ -133,7 +159,7 @@ def write_dataset(root: Path, definition: dict[str, Any], workloads: Sequence[di
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (sweep, tie, repeat, official, scaling)}
+    parts = {part.__name__: part for part in (sweep, tie, repeat, official, defaults, scaling)}
     if len(sys.argv) < 2 or not parts.keys() >= set(sys.argv[2:]):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
