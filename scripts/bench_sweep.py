@@ -7,8 +7,8 @@ tie       our entries against themselves, as candidate and as baseline
 repeat    five sweeps against FlashInfer: how far the scores differ
 official  ten prefill workloads, beside flashinfer-bench's `run` with the contest's settings and,
           as there, a process per workload
-defaults  the same with no flags to `run`, and its 10 warm-ups and 50 iterations for us too; it would
-          take a quarter of an hour, so it is stopped at 55 times our time with a full cache
+defaults  the same with no flags to `run`, and its 10 warm-ups and 50 iterations for us too; it is
+          stopped at 55 times our time with a full cache, so its figure is a lower bound
 scaling   time and peak memory for 30 and 300 small workloads; needs no GPU and ignores DATASET
 """
 
@@ -115,9 +115,11 @@ def time_official(
         with suppress(psutil.TimeoutExpired):
             run.wait(limit_s)
         theirs, stopped = monotonic() - start, run.is_running()
-        for process in [*run.children(recursive=True), run] if stopped else []:
+        left = [*run.children(recursive=True), run] if stopped else []
+        for process in left:
             with suppress(psutil.Error):
                 process.kill()
+        psutil.wait_procs(left, timeout=10)  # so that the next part has the GPU to itself
         file.seek(0)
         log = file.read()
     statuses = re.findall(r"for workload \S+: ([A-Z_]+)", log)  # it exits with 0 whatever they are
