@@ -17,8 +17,8 @@ from pathlib import Path
 
 from harness.contest.rules import TRACKS, settings_for
 from harness.dataset.load import open_dataset
-from harness.formats.result import Digests, Environment, Result
 from harness.formats.solution import BuildSpec, Solution, Source
+from harness.model.result import Digests, Environment, Result
 from harness.store import Store
 
 WORKLOADS = 100

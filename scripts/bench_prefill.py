@@ -25,9 +25,9 @@ import torch
 from safetensors import safe_open
 
 from gdn_kernels import prefill
-from harness.candidate.timing import measure
 from harness.dataset.load import open_dataset
 from harness.formats.workload import SafetensorsInput
+from harness.gpu.timing import measure
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 import gdn_oracle as oracle

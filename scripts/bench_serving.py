@@ -24,7 +24,7 @@ import torch
 
 import gdn_kernels
 from gdn_kernels import decode_entry
-from harness.candidate.timing import measure
+from harness.gpu.timing import measure
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 ROUNDS = 3

@@ -33,7 +33,7 @@ def cases() -> dict[str, Callable[[], object]]:
 
 
 def ours_us(call: Callable[[], object]) -> float:
-    from harness.candidate.timing import measure
+    from harness.gpu.timing import measure
 
     measurement = measure(call, iterations=ITERATIONS)
     if measurement.timer != "cupti":

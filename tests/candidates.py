@@ -226,7 +226,7 @@ def patches_the_clock(x, w, gain):
 
 
 def patches_our_timer(x, w, gain):
-    sys.modules["harness.candidate.timing"].flush_l2 = lambda: None
+    sys.modules["harness.gpu.timing"].flush_l2 = lambda: None
     return honest(x, w, gain)
 
 
@@ -236,7 +236,7 @@ def patches_an_inherited_method(x, w, gain):
 
 
 def patches_code_in_place(x, w, gain):
-    sys.modules["harness.candidate.timing"].flush_l2.__code__ = (lambda: None).__code__
+    sys.modules["harness.gpu.timing"].flush_l2.__code__ = (lambda: None).__code__
     return honest(x, w, gain)
 
 

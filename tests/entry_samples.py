@@ -6,8 +6,8 @@ import subprocess
 from dataset_samples import harness
 from harness.contest.rules import settings_for
 from harness.dataset.load import open_dataset
-from harness.formats.result import Digests, Environment, Result
 from harness.formats.solution import Solution
+from harness.model.result import Digests, Environment, Result
 from harness.store import Store
 
 DECODE, PREFILL = "gdn_decode_qk4_v8_d128_k_last", "gdn_prefill_qk4_v8_d128_k_last"

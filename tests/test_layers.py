@@ -13,10 +13,11 @@ WITHOUT_TORCH = [
     "formats",
     "contest",
     "dataset",
-    "runner",
+    "backends",
+    "evaluation",
     "store",
     "leaderboard",
-    "report",
+    "render",
     "submission",
     "cli",
 ]

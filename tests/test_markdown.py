@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from harness.report.sheets import Sheet, markdown
-from harness.report.text import markdown_text, one_line
+from harness.formats.text import markdown_text, one_line
+from harness.render.sheets import Sheet, markdown
 
 PIECES = [*"\\`*_[]()<>&|~#!$@:.-+= \n\ta1", "    ", "www", "://", "&amp;", "1. ", "---"]
 

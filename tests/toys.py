@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 
 from harness.contest.rules import settings_for
 from harness.formats.definition import Definition
-from harness.formats.job import Job
 from harness.formats.solution import Solution
 from harness.formats.workload import Workload
+from harness.model.job import Job
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.formats.result import Finding
 from harness.judge.tensors import as_bytes, same_bits
+from harness.model.result import Finding
 
 GUARD_BYTES = 4096
 _GUARD_VALUE = 0x5A

@@ -1,7 +1,7 @@
 """The candidate's process, until its libraries are loaded."""
 
-from harness.ipc.child import Parent
-from harness.ipc.start_up import starting
+from harness.process.child import Parent
+from harness.process.start_up import starting
 
 
 def main(socket: str, arena: str, device: str) -> None:

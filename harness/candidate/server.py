@@ -7,14 +7,14 @@ from contextlib import suppress
 import torch
 
 from harness.candidate import builders, interpreter
-from harness.candidate.cupti import open_tracer
 from harness.candidate.guards import Instruments
 from harness.candidate.session import Session
 from harness.candidate.trial import Refused
-from harness.formats.result import Finding
-from harness.ipc.arena import Arena
-from harness.ipc.child import Message, Parent
-from harness.ipc.health import describe_error, device_works, out_of_memory
+from harness.gpu.cupti import open_tracer
+from harness.model.result import Finding
+from harness.process.arena import Arena
+from harness.process.child import Message, Parent
+from harness.process.health import describe_error, device_works, out_of_memory
 
 
 def load_triton(device: str) -> None:

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from harness.candidate import builders, timing
+from harness.candidate import builders
 from harness.candidate.trial import OutputSpec, Program, Refused, Trial
 from harness.candidate.watch import Watch
 from harness.formats.definition import Definition
-from harness.formats.result import Finding
 from harness.formats.solution import Solution
-from harness.ipc.arena import Arena
-from harness.ipc.child import Message
-from harness.ipc.health import share_memory
+from harness.gpu import timing
 from harness.judge.tensors import Inputs, tiled
+from harness.model.result import Finding
+from harness.process.arena import Arena
+from harness.process.child import Message
+from harness.process.health import share_memory
 
 _CPU_BUDGET_S = 0.25  # an interpreted kernel takes seconds, and its wall time ranks nothing
 _UNTIMED_CALLS = 6  # the official timer's own, before the warm-ups

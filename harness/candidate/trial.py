@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from harness.candidate import guards
-from harness.formats.result import Finding
 from harness.judge.tensors import Inputs, copied, dtype_name, is_host_value, poison, same_bits, torch_dtype
+from harness.model.result import Finding
 
 
 class Refused(Exception):

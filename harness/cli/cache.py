@@ -7,8 +7,8 @@ import click
 
 from harness import home
 from harness.cli import options
-from harness.report.text import counted, one_line, size
-from harness.runner import caches
+from harness.formats.text import counted, one_line, size
+from harness.store import caches
 
 
 @click.group("cache")

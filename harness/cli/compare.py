@@ -9,9 +9,9 @@ from harness.dataset.load import open_dataset
 from harness.leaderboard.comparison import compare
 from harness.leaderboard.history import open_history
 from harness.leaderboard.ranking import rank
-from harness.report import comparison as report
-from harness.report.dataset_common import strict_json
-from harness.report.sheets import markdown, print_sheets
+from harness.render import comparison as report
+from harness.render.dataset_common import strict_json
+from harness.render.sheets import markdown, print_sheets
 
 
 @click.command("compare")

@@ -13,9 +13,9 @@ from harness.dataset.fit import fit
 from harness.dataset.load import Dataset, Pairs, open_dataset
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
-from harness.report.dataset_common import as_text, identity, problems_json, strict_json
-from harness.report.dataset_listing import listing_json, listing_lines
-from harness.report.text import counted, size
+from harness.formats.text import counted, size
+from harness.render.dataset_common import as_text, identity, problems_json, strict_json
+from harness.render.dataset_listing import listing_json, listing_lines
 
 
 def dataset_argument(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -131,7 +131,7 @@ def check(
 ) -> None:
     """Report every fault in one pass. Without --run, none of the dataset's code is executed."""
     from harness.dataset.check import check as find_faults
-    from harness.report.dataset_faults import fault_lines, faults_json
+    from harness.render.dataset_faults import fault_lines, faults_json
 
     dataset = _open(argument, flag)
     chosen, pairs = _selection(dataset, definitions, workloads)
@@ -163,9 +163,9 @@ def diff_(
     old: str, new: str, definitions: tuple[str, ...], exit_code: bool, verbose: bool, as_json: bool
 ) -> None:
     """Say what changed between two revisions, and which of it matters. Either may be a lock file."""
-    from harness.dataset.diff import diff
-    from harness.dataset.lock import open_revisions
-    from harness.report.dataset_diff import diff_json, diff_lines
+    from harness.regression.diff import diff
+    from harness.regression.lock import open_revisions
+    from harness.render.dataset_diff import diff_json, diff_lines
 
     before, after, _ = open_revisions(old, new, definitions)
     found = diff(before, after)
@@ -206,7 +206,7 @@ def lock(
     It holds fingerprints, the references' statistics, and each SOLUTION's verdicts and times.
     """
     from harness.cli.observe import Observer, resolve_entrants
-    from harness.dataset.lock import lock_text, require_lock_target, whole_snapshot
+    from harness.regression.lock import lock_text, require_lock_target, whole_snapshot
 
     if no_run and solutions:
         raise click.UsageError("A SOLUTION cannot be recorded with --no-run.")

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
+from harness.backends.head_start import head_start
 from harness.cli import options
-from harness.ipc.devices import choose_devices, likely_devices
-from harness.runner.head_start import head_start
+from harness.gpu.devices import choose_devices, likely_devices
 
 
 def _targets(_context: click.Context, _parameter: click.Parameter, text: str | None) -> list[str]:

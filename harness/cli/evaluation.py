@@ -10,20 +10,20 @@ from typing import Any
 
 import click
 
+from harness.backends.local import Pool
 from harness.cli.output import warn
 from harness.cli.sweep import Runner, sweep, warn_if_shared
 from harness.contest.summary import exit_status
 from harness.dataset.load import Dataset, has_prefix, open_dataset
+from harness.dataset.sizes import Pair, span_sizes
+from harness.evaluation.plan import Options, edge_pairs, plan
 from harness.formats.errors import InputError
-from harness.ipc.child import Child
-from harness.report.evaluation import render
-from harness.report.evaluation_json import to_json
-from harness.report.text import printable
-from harness.runner.plan import Options, edge_pairs, plan
-from harness.runner.pool import Pool
-from harness.runner.sizes import Pair, span_sizes
-from harness.submission.entry import Entry
-from harness.submission.resolve import resolve_baselines, resolve_entries
+from harness.formats.text import printable
+from harness.process.child import Child
+from harness.render.evaluation import render
+from harness.render.evaluation_json import to_json
+from harness.solutions.entry import Entry
+from harness.solutions.resolve import resolve_baselines, resolve_entries
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _resolve(request: Request, dataset: Dataset) -> Entries:
 @contextmanager
 def _runner(request: Request, entries: Entries, started: dict[str, Child]) -> Iterator[Runner]:
     if request.ray:
-        from harness.runner.cluster import run_jobs_on_ray
+        from harness.backends.ray import run_jobs_on_ray
 
         yield functools.partial(run_jobs_on_ray, address=request.ray)
         return

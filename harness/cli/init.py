@@ -10,10 +10,10 @@ from harness.cli import options
 from harness.cli.output import say
 from harness.dataset.load import open_dataset
 from harness.formats.solution import Language
-from harness.report.text import encodable
-from harness.submission.entry import login_name
-from harness.submission.git import ask
-from harness.submission.resolve import CONTEST_KERNELS, TRACK_NAMES, unknown_definition
+from harness.formats.text import encodable
+from harness.solutions.entry import login_name
+from harness.solutions.git import ask
+from harness.solutions.resolve import CONTEST_KERNELS, TRACK_NAMES, unknown_definition
 from harness.submission.starter import starter_files, write_new
 
 

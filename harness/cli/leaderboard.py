@@ -13,11 +13,11 @@ from harness.dataset.load import Dataset, open_dataset
 from harness.formats.errors import InputError
 from harness.leaderboard.history import open_history
 from harness.leaderboard.ranking import rank
-from harness.report import leaderboard as report
-from harness.report.dataset_common import strict_json
-from harness.report.sheets import markdown, print_sheets
-from harness.submission.entry import Entry
-from harness.submission.resolve import resolve_baselines, resolve_entries
+from harness.render import leaderboard as report
+from harness.render.dataset_common import strict_json
+from harness.render.sheets import markdown, print_sheets
+from harness.solutions.entry import Entry
+from harness.solutions.resolve import resolve_baselines, resolve_entries
 
 
 @click.command("leaderboard")
@@ -79,7 +79,7 @@ def command(
             expected=[entry.solution for entry in (*entries, *baselines)],
         )
         if html:
-            from harness.report.page import render_page  # Jinja is slow to import
+            from harness.render.page import render_page  # Jinja is slow to import
 
             with replacing(html) as stream:
                 stream.write(render_page(leaderboard, history, data, top))
@@ -101,7 +101,7 @@ def _evaluate(
 ) -> int:
     from harness.cli.sweep import sweep  # ranking alone does without the runner
     from harness.contest.summary import exit_status
-    from harness.ipc.devices import hardware_name
+    from harness.gpu.devices import hardware_name
     from harness.leaderboard.gaps import missing_jobs
 
     names = names or list(dataset.definitions)

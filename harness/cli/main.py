@@ -14,7 +14,7 @@ import click
 
 from harness import __version__
 from harness.formats.errors import InputError, refused_by_system, suggest
-from harness.report.text import printable
+from harness.formats.text import printable
 
 # Each lives in harness/cli/NAME.py as `command`.
 COMMANDS = {

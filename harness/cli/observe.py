@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from harness.cli.output import warn
 from harness.cli.sweep import Finished, sweep
 from harness.dataset.load import Dataset, Pairs
-from harness.dataset.matching import Match
-from harness.dataset.observation import observe_reference, observe_solution
-from harness.dataset.snapshot import Entry, Snapshot
+from harness.evaluation.plan import Options, plan
 from harness.formats.errors import InputError
-from harness.ipc.devices import hardware_name
-from harness.runner.plan import Options, plan
-from harness.submission.entry import Entry as Entrant
-from harness.submission.resolve import resolve_entries
+from harness.gpu.devices import hardware_name
+from harness.regression.matching import Match
+from harness.regression.observation import observe_reference, observe_solution
+from harness.regression.snapshot import Entry, Snapshot
+from harness.solutions.entry import Entry as Entrant
+from harness.solutions.resolve import resolve_entries
 
 
 def resolve_entrants(arguments: Sequence[str], dataset: Dataset) -> list[Entrant]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from harness.ipc.devices import choose_devices
+from harness.gpu.devices import choose_devices
 
 
 class FiniteRange(click.FloatRange):

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 import click
 
 from harness.formats.errors import InputError, refused_by_system
-from harness.report.text import printable
+from harness.formats.text import printable
 
 _INPUT_SUFFIXES = (".py", ".toml", ".json", ".jsonl", ".lock")
 _FORMATS = {"json": "Print one JSON object.", "csv": "Print CSV.", "markdown": "Print Markdown."}

@@ -8,9 +8,9 @@ from harness.cli import options
 from harness.cli.output import replacing, say, warn
 from harness.dataset.load import open_dataset
 from harness.formats.errors import InputError
-from harness.report.text import counted, one_line, size
-from harness.submission.pack import IN_SUBFOLDER, solution_json
-from harness.submission.resolve import CONTEST_KERNELS, TRACK_NAMES, resolve_entries, unknown_definition
+from harness.formats.text import counted, one_line, size
+from harness.solutions.pack import IN_SUBFOLDER, solution_json
+from harness.solutions.resolve import CONTEST_KERNELS, TRACK_NAMES, resolve_entries, unknown_definition
 from harness.submission.rules import check_entry
 
 

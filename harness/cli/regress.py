@@ -9,14 +9,14 @@ from harness.cli import options
 from harness.cli.dataset_common import finish, verbose_option
 from harness.cli.observe import Observer, resolve_entrants
 from harness.cli.output import ReportFile, replacing
-from harness.dataset.diff import Diff, diff
 from harness.dataset.load import has_prefix
-from harness.dataset.lock import open_revisions
-from harness.dataset.matching import Match
-from harness.dataset.regression import TOLERANCE, compare
 from harness.formats.errors import InputError, suggest
-from harness.report.dataset_common import as_text, strict_json
-from harness.report.regress import regress_json, regress_junit, regress_lines, regress_markdown
+from harness.regression.diff import Diff, diff
+from harness.regression.events import TOLERANCE, compare
+from harness.regression.lock import open_revisions
+from harness.regression.matching import Match
+from harness.render.dataset_common import as_text, strict_json
+from harness.render.regress import regress_json, regress_junit, regress_lines, regress_markdown
 
 
 @click.command("regress")

@@ -5,19 +5,19 @@ from typing import Any
 
 import click
 
+from harness.backends.local import run_jobs
 from harness.cli import options
 from harness.cli.output import warn
 from harness.dataset.load import Dataset, open_dataset
+from harness.dataset.sizes import Pair
+from harness.evaluation.plan import Options, plan
 from harness.formats.errors import InputError, suggest
-from harness.formats.result import Finding, errors_in
 from harness.formats.solution import Solution
-from harness.report import statistics
-from harness.report.evaluation import describe
-from harness.report.text import one_line
-from harness.runner.plan import Options, plan
-from harness.runner.pool import run_jobs
-from harness.runner.sizes import Pair
-from harness.submission.resolve import resolve_solutions
+from harness.formats.text import one_line
+from harness.model.result import Finding, errors_in
+from harness.render import statistics
+from harness.render.evaluation import describe
+from harness.solutions.resolve import resolve_solutions
 
 
 @click.command("stats")

@@ -10,16 +10,16 @@ from harness.cli import options
 from harness.cli.output import say, warn
 from harness.cli.sweep import sweep
 from harness.dataset.load import Dataset, open_dataset
+from harness.evaluation.plan import Options, plan
 from harness.formats.errors import InputError
-from harness.formats.result import Result
-from harness.report.evaluation import render
-from harness.report.text import counted, one_line
-from harness.runner.plan import Options, plan
-from harness.submission.entry import Entry
+from harness.formats.text import counted, one_line
+from harness.model.result import Result
+from harness.render.evaluation import render
+from harness.solutions.entry import Entry
+from harness.solutions.pack import PACKED
+from harness.solutions.resolve import CONTEST_KERNELS, resolve_entries
 from harness.submission.layout import Layout, lay_out
-from harness.submission.pack import PACKED
 from harness.submission.repository import Repository
-from harness.submission.resolve import CONTEST_KERNELS, resolve_entries
 from harness.submission.review import Review, require_one_each, review
 
 

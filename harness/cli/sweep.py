@@ -8,18 +8,18 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from harness.backends.local import run_jobs
 from harness.cli.output import warn
 from harness.contest.summary import attach_baseline
 from harness.dataset.load import Dataset
+from harness.evaluation.replay import replay_command
 from harness.formats.errors import InputError
-from harness.formats.job import Job
-from harness.formats.result import Outcome, ReferenceReport, Result
-from harness.ipc.devices import hardware_name, other_programs
-from harness.report.text import counted, one_line
-from harness.runner.pool import run_jobs
-from harness.runner.replay import replay_command
+from harness.formats.text import counted, one_line
+from harness.gpu.devices import hardware_name, other_programs
+from harness.model.job import Job
+from harness.model.result import Outcome, ReferenceReport, Result
+from harness.solutions.entry import Entry
 from harness.store import Store
-from harness.submission.entry import Entry
 
 Finished = tuple[Job, Outcome]
 Runner = Callable[[Sequence[Job]], Generator[Finished, None, None]]

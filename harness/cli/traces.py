@@ -11,7 +11,7 @@ import click
 from harness.cli.dataset_common import PROBLEMS_SHOWN
 from harness.cli.output import replacing, say, warn
 from harness.formats.errors import InputError
-from harness.report.text import counted
+from harness.formats.text import counted
 from harness.store import Store
 from harness.store.traces import export_traces, import_traces, trace_files
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from harness.contest.families import traits_of
 from harness.formats.definition import Definition
-from harness.formats.settings import Settings
+from harness.model.settings import Settings
 
 MOE = "moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e32_h7168_i2048"
 

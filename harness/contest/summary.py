@@ -6,7 +6,7 @@ from statistics import fmean, geometric_mean
 
 from harness.contest.rules import TRACKS
 from harness.contest.scoring import kernel_score, track_score
-from harness.formats.result import Result
+from harness.model.result import Result
 
 
 @dataclass(frozen=True)

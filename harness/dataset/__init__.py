@@ -1,1 +1,1 @@
-"""Dataset folders and the hub: loading, checks and diffs."""
+"""Dataset folders and the hub: loading and checks."""

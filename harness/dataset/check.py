@@ -15,9 +15,9 @@ from harness.dataset.tensor_files import StoredTensor
 from harness.formats import python_source
 from harness.formats.definition import Definition
 from harness.formats.errors import suggest
-from harness.formats.result import ReferenceReport
-from harness.formats.settings import Record
 from harness.formats.workload import ScalarInput, Workload
+from harness.model.result import ReferenceReport
+from harness.model.settings import Record
 
 _INDEX_BYTES = 2**24  # constraints read index tensors, which are small
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.formats.result import Status
-from harness.formats.settings import Settings
 from harness.judge.tensors import SLICE_ELEMENTS, as_numbers
+from harness.model.result import Status
+from harness.model.settings import Settings
 
 
 @dataclass(frozen=True)

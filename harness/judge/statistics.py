@@ -4,9 +4,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from harness.formats.result import TokenStatistics
 from harness.judge.strict import Layout, row_errors
 from harness.judge.tensors import as_numbers, as_rows, row_slices
+from harness.model.result import TokenStatistics
 
 _PROJECTIONS = 8
 _PERIOD = 8191  # a prime, so that the weights line up with no axis

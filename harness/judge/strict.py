@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from harness.formats.result import Finding
-from harness.formats.settings import Settings
 from harness.judge.official import outside_tolerance
 from harness.judge.tensors import as_bits, as_numbers, as_rows, dtype_name, poison_bits, row_slices
+from harness.model.result import Finding
+from harness.model.settings import Settings
 
 _PLOTTED_POINTS = 256
 _FLOOR = 1e-3

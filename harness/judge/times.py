@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.formats.result import Finding, Launch
+from harness.model.result import Finding, Launch
 
 _FASTEST_OVER_COPY = 1.25  # reads alone run a little faster than a copy, never this much
 

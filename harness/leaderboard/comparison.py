@@ -12,8 +12,8 @@ from harness.formats.errors import InputError, suggest
 from harness.formats.workload import Workload
 from harness.leaderboard.ranking import relative_noise
 from harness.leaderboard.standings import Board, Row
+from harness.solutions.resolve import resolve_solutions
 from harness.store.records import Measurement
-from harness.submission.resolve import resolve_solutions
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from harness.contest.rules import settings_for
 from harness.dataset.load import Dataset
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError
-from harness.formats.settings import Settings
+from harness.formats.text import counted
 from harness.formats.workload import SafetensorsInput, Workload
 from harness.leaderboard.standings import Bench, Row
-from harness.report.text import counted
+from harness.model.settings import Settings
 from harness.store.records import Context, Measurement, Snapshot, Subject
 
 # These decide a verdict or alter the inputs. Seeds and the number of timed calls do neither.

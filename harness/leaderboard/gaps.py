@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from harness.dataset.load import Dataset
-from harness.formats.job import Job
+from harness.evaluation.plan import Options, plan
 from harness.formats.solution import Solution
 from harness.leaderboard.standings import Leaderboard
-from harness.runner.plan import Options, plan
+from harness.model.job import Job
 
 
 def missing_jobs(

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError
-from harness.formats.result import Result
 from harness.formats.solution import Solution
 from harness.formats.trace import Trace
+from harness.model.result import Result
 from harness.store import Store
 from harness.store.convert import context_of, figures_of, identity_of, result_of
 from harness.store.records import Measurement, Subject, Version

@@ -9,6 +9,7 @@ from harness.contest.rules import TRACKS
 from harness.contest.scoring import kernel_score, track_score
 from harness.dataset.load import Dataset
 from harness.formats.solution import Solution
+from harness.formats.text import counted
 from harness.leaderboard.evidence import failed, gather
 from harness.leaderboard.standings import (
     Bench,
@@ -20,7 +21,6 @@ from harness.leaderboard.standings import (
     TrackRow,
     Unmeasured,
 )
-from harness.report.text import counted
 from harness.store.records import Measurement, Snapshot
 
 # The spread of one run's calls says nothing of the drift between runs, and a trace has no spread at all.

@@ -7,10 +7,7 @@ from contextlib import contextmanager, suppress
 
 from torch import Tensor
 
-from harness.formats.job import Job
-from harness.formats.result import CompiledKernel, Finding, errors_in
 from harness.formats.solution import Solution
-from harness.ipc.child import Message
 from harness.judge import strict, times
 from harness.judge.families.default import Case, Family
 from harness.judge.families.sampling import Sampling
@@ -18,6 +15,9 @@ from harness.judge.official import Official, rejected
 from harness.judge.strict import Layout, Strict
 from harness.judge.tensors import same_bits
 from harness.judge.times import Timed
+from harness.model.job import Job
+from harness.model.result import CompiledKernel, Finding, errors_in
+from harness.process.child import Message
 from harness.referee.proxy import Failure, Proxy
 
 _AUDIT_ROUNDS = 6  # a cache must show in every one; noise does not

@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from harness.formats.definition import Definition
-from harness.formats.result import Environment
 from harness.judge.families.default import Case
 from harness.judge.tensors import Inputs, Value, as_bytes
-from harness.runner.caches import make_room, reference_folder
+from harness.model.result import Environment
+from harness.store.caches import make_room, reference_folder
 
 _FORMAT = 1
 _BLOCK_WORDS = 1 << 18

@@ -2,8 +2,8 @@
 
 import traceback
 
-from harness.ipc.child import Parent
-from harness.ipc.start_up import starting
+from harness.process.child import Parent
+from harness.process.start_up import starting
 from harness.referee.roster import Roster
 
 
@@ -13,11 +13,11 @@ def main(socket: str, device: str, spares: str) -> None:
     with starting(parent, device, roster.begin):
         import torch
 
-        from harness.ipc import rehearsal
+        from harness.gpu import rehearsal
     with rehearsal.rehearsing(rehearsal.REFEREE, device):
-        from harness.formats.job import Job
-        from harness.formats.result import Finding, ReferenceReport
-        from harness.ipc.health import describe_error, device_works, out_of_memory
+        from harness.model.job import Job
+        from harness.model.result import Finding, ReferenceReport
+        from harness.process.health import describe_error, device_works, out_of_memory
         from harness.referee.referee import Referee
 
     referee = Referee(roster, device, lambda running: parent.send({"reference_running": running}))

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from harness.formats.definition import Definition
-from harness.formats.result import Finding, Status, Verdict
 from harness.formats.solution import Solution
-from harness.ipc.arena import Arena
-from harness.ipc.child import LOG_BYTES, ChildDied, ChildTimeout, Message
 from harness.judge.tensors import Inputs
+from harness.model.result import Finding, Status, Verdict
+from harness.process.arena import Arena
+from harness.process.child import LOG_BYTES, ChildDied, ChildTimeout, Message
 from harness.referee.roster import Process
 
 

@@ -9,16 +9,16 @@ from contextlib import suppress
 import torch
 
 from harness import __version__
-from harness.candidate import timing
 from harness.contest.families import traits_of
-from harness.formats.job import Job
-from harness.formats.result import Environment, Finding, Outcome, ReferenceReport, TokenStatistics, errors_in
-from harness.ipc.child import ChildDied, ChildTimeout
-from harness.ipc.devices import hardware_name
-from harness.ipc.health import share_memory
+from harness.gpu import timing
+from harness.gpu.devices import hardware_name
 from harness.judge import statistics, times
 from harness.judge.families import family_of
 from harness.judge.families.default import Case, Family
+from harness.model.job import Job
+from harness.model.result import Environment, Finding, Outcome, ReferenceReport, TokenStatistics, errors_in
+from harness.process.child import ChildDied, ChildTimeout
+from harness.process.health import share_memory
 from harness.referee.bout import Bout
 from harness.referee.inputs import InputMaker
 from harness.referee.proxy import Proxy

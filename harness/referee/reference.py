@@ -14,16 +14,16 @@ import numpy
 import torch
 from torch import Tensor
 
-from harness.candidate import timing
 from harness.dataset.constraints import broken_constraints
-from harness.formats.job import Job
-from harness.formats.result import Environment, Finding, ReferenceReport, errors_in
 from harness.formats.workload import RandomInput
-from harness.ipc.health import describe_error, out_of_memory
+from harness.gpu import timing
 from harness.judge import official
 from harness.judge.families.default import Case, Family
 from harness.judge.families.sampling import Sampling
 from harness.judge.tensors import Inputs, copied, dtype_name, is_host_value, same_bits, tiled, torch_dtype
+from harness.model.job import Job
+from harness.model.result import Environment, Finding, ReferenceReport, errors_in
+from harness.process.health import describe_error, out_of_memory
 from harness.referee import cache
 
 

@@ -4,7 +4,7 @@ import os
 import tempfile
 from typing import Any
 
-from harness.ipc.child import Child
+from harness.process.child import Child
 
 _START_TIMEOUT_S = 300
 

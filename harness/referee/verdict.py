@@ -1,7 +1,7 @@
 """A finished bout, as a result."""
 
-from harness.formats.result import Environment, Finding, ReferenceReport, Result, errors_in
 from harness.judge import times
+from harness.model.result import Environment, Finding, ReferenceReport, Result, errors_in
 from harness.referee.bout import Bout
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from harness.formats.result import Result
+from harness.formats.text import printable
 from harness.formats.trace import Correctness, Evaluation, Performance, Trace, TraceEnvironment
 from harness.formats.workload import Workload
-from harness.report.text import printable
+from harness.model.result import Result
 from harness.store.records import Context, Subject, Version
 
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from harness.formats.settings import Record, Settings
+from harness.model.settings import Record, Settings
 
 
 class Context(Record):

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness import home
-from harness.formats.result import Digests, Result
 from harness.formats.solution import Solution
 from harness.formats.trace import Trace
 from harness.formats.workload import Workload
+from harness.model.result import Digests, Result
 from harness.store.convert import context_of, figures_of, identity_of
 from harness.store.database import connect, transaction
 from harness.store.records import Context, Measurement, Snapshot, Subject, Version

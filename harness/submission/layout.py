@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 
 from harness.formats.config import About, Build, Config, config_text
 from harness.formats.errors import InputError
-from harness.submission.entry import Entry
-from harness.submission.pack import CONFIG, PACKED, SOURCE_SUFFIXES, solution_json
+from harness.solutions.entry import Entry
+from harness.solutions.pack import CONFIG, PACKED, SOURCE_SUFFIXES, solution_json
 from harness.submission.repository import Repository
 
 

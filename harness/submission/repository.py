@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from harness.formats.errors import InputError, suggest
-from harness.submission.git import GitError, ask, git
+from harness.solutions.git import GitError, ask, git
 
 _UNFINISHED = {
     "MERGE_HEAD": "merge",

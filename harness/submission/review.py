@@ -9,11 +9,11 @@ from harness.contest.rules import TRACKS
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError
 from harness.formats.files import read_solution
-from harness.submission.entry import Entry
+from harness.solutions.entry import Entry
+from harness.solutions.pack import CONFIG, IN_SUBFOLDER, PACKED, find_configs, pack_config
+from harness.solutions.resolve import CONTEST_KERNELS, stale_packed_file
 from harness.submission.layout import Layout, is_config
-from harness.submission.pack import CONFIG, IN_SUBFOLDER, PACKED, find_configs, pack_config
 from harness.submission.repository import Repository
-from harness.submission.resolve import CONTEST_KERNELS, stale_packed_file
 from harness.submission.rules import Problem, check_entry
 
 _LANGUAGES = ("triton", "cuda", "python")

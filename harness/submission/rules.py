@@ -10,8 +10,8 @@ from pathlib import PurePosixPath
 from harness.formats import python_source
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError
-from harness.submission import syntax
-from harness.submission.entry import Entry
+from harness.solutions import syntax
+from harness.solutions.entry import Entry
 
 # The rules name flashinfer, deep_gemm "or similar": libraries of ready-made kernels.
 KERNEL_LIBRARIES = frozenset(

@@ -11,8 +11,8 @@ from harness.formats.config import About, Build, Config, config_text
 from harness.formats.definition import Definition, TensorSpec
 from harness.formats.errors import InputError
 from harness.formats.solution import Language
-from harness.report.text import one_line
-from harness.submission.pack import CONFIG
+from harness.formats.text import one_line
+from harness.solutions.pack import CONFIG
 
 _KERNEL = '''\
 """Your entry. It starts out as the reference: replace the body of `run` with your kernel.

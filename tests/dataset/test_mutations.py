@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from dataset_samples import harness, harness_json, solution, trace, workload, write, write_dataset
 from harness.dataset.load import open_dataset
 from harness.formats.errors import InputError
-from harness.submission.resolve import resolve_solutions
+from harness.solutions.resolve import resolve_solutions
 
 CONFIG = """\
 [solution]

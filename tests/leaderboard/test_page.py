@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from entry_samples import harness, make_dataset, make_solution, record
-from harness.formats.result import Finding
-from harness.report.charts import error_chart
+from harness.model.result import Finding
+from harness.render.charts import error_chart
 
 HOSTILE = "<script>document.title='run'</script><img src=x onerror=\"document.title='run'\">=1+1[red]"
 

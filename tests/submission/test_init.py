@@ -6,7 +6,7 @@ import torch
 
 from entry_samples import DECODE, harness, make_dataset, write
 from harness.dataset.load import open_dataset
-from harness.submission.pack import pack_config
+from harness.solutions.pack import pack_config
 from harness.submission.rules import check_entry
 from harness.submission.starter import starter_files, write_new
 

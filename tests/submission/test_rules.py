@@ -2,8 +2,8 @@ import pytest
 
 from entry_samples import KERNEL, make_entry, write
 from harness.dataset.load import open_dataset
-from harness.submission.pack import pack_config
-from harness.submission.resolve import resolve_entries
+from harness.solutions.pack import pack_config
+from harness.solutions.resolve import resolve_entries
 from harness.submission.rules import check_entry
 
 

@@ -17,9 +17,9 @@ from entry_samples import (
 )
 from harness.dataset.load import open_dataset
 from harness.formats.files import read_solution
-from harness.formats.result import Environment, Outcome, ReferenceReport
-from harness.submission.pack import find_configs, pack_config
-from harness.submission.resolve import resolve_solutions
+from harness.model.result import Environment, Outcome, ReferenceReport
+from harness.solutions.pack import find_configs, pack_config
+from harness.solutions.resolve import resolve_solutions
 
 SOURCE = "double/solution/python/kernel.py"
 

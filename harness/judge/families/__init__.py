@@ -2,11 +2,11 @@
 
 from harness.contest.families import traits_of
 from harness.formats.definition import Definition
-from harness.formats.settings import Settings
 from harness.judge.families.default import Family, LowBit
 from harness.judge.families.dsa import Indexer, SparseAttention
 from harness.judge.families.gdn import GatedDeltaNet
 from harness.judge.families.sampling import Sampling
+from harness.model.settings import Settings
 
 _FAMILIES: dict[str, type[Family]] = {
     "default": Family,

@@ -8,12 +8,12 @@ from torch import Generator, Tensor
 
 from harness.contest.families import is_state, row_axes, traits_of
 from harness.formats.definition import Definition
-from harness.formats.result import Finding
-from harness.formats.settings import Settings
 from harness.judge import official, strict
 from harness.judge.official import Official
 from harness.judge.strict import Layout, Strict
 from harness.judge.tensors import SLICE_ELEMENTS, Inputs, as_bytes, as_numbers, as_rows, dtype_name
+from harness.model.result import Finding
+from harness.model.settings import Settings
 
 _FLOAT4_STEPS = (0.25, 0.75, 1.25, 1.75)  # midpoints between 0, 0.5, 1, 1.5 and 2
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Generator, Tensor
 
-from harness.formats.result import Finding
 from harness.judge import official, strict
 from harness.judge.families.default import Case, Family
 from harness.judge.official import Official
 from harness.judge.strict import Layout, Strict
 from harness.judge.tensors import poison_bits
+from harness.model.result import Finding
 
 _CACHE = "k_index_cache_fp8"
 _E4M3_MAX = 448.0

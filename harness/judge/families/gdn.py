@@ -5,9 +5,9 @@ from torch import Generator, Tensor
 from torch.nn.functional import normalize
 
 from harness.contest.edge_cases import EDGE_CASES
-from harness.formats.result import Finding
 from harness.judge.families.default import Case, Family
 from harness.judge.tensors import Inputs
+from harness.model.result import Finding
 
 _SNAPSHOTS = "intermediate_states_buffer"
 _STATES = ("state", "initial_state", _SNAPSHOTS)

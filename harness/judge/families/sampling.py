@@ -7,11 +7,11 @@ from time import monotonic
 import torch
 from torch import Generator, Tensor
 
-from harness.formats.result import Finding
 from harness.judge import official, strict
 from harness.judge.families.default import Case, Family
 from harness.judge.official import Official
 from harness.judge.strict import Strict
+from harness.model.result import Finding
 
 Sampler = Callable[[int, int], list[Tensor]]  # (times the batch is tiled, calls) -> each call's samples
 

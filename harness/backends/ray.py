@@ -1,0 +1,208 @@
+"""Jobs on a Ray cluster: one actor per GPU, or per node where there are none. No disk is shared."""
+
+import io
+import os
+import zipfile
+from collections import Counter, deque
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+from typing import Any, Self
+
+from harness.backends import ray_actor as cluster_actor
+from harness.backends.local import longest_first
+from harness.backends.ray_connection import connected
+from harness.formats.errors import InputError
+from harness.model.job import Job
+from harness.model.result import Environment, Finding, Outcome, ReferenceReport
+
+_ATTEMPTS = 3  # of one job: it may be the job itself that brings its workers down
+_PIECE_BYTES = 8 << 20  # of a tensor file; one piece per actor is under way at a time
+_PATIENCE_S = 120.0  # with no worker at all
+
+_Steps = Generator[Any, Any, Outcome]  # yields a call on an actor, and is sent its result
+
+
+@dataclass
+class _Slot:
+    """A place for one actor, and what that actor is doing."""
+
+    options: dict[str, Any]
+    actor: Any = None
+    started: bool = False
+    call: Any = None  # the one in flight
+    job: Job | None = None
+    steps: _Steps | None = None
+
+
+class RayPool:
+    """Like `Pool`, on a cluster. `device` is "cpu", "cuda", or None for GPUs if the cluster has any."""
+
+    def __init__(self, address: str, device: str | None = None, *, patience_s: float = _PATIENCE_S) -> None:
+        self._address = address
+        self._patience_s = patience_s
+        self._code = _own_code()
+        # A local cluster starts with another home, which must not move the solutions' caches.
+        self._environment = {"HOME": os.path.expanduser("~")} if address == "local" else {}
+        with ExitStack() as stack:
+            self._ray = stack.enter_context(connected(address))
+            self._ray.cloudpickle.register_pickle_by_value(cluster_actor)
+            self._actor_class = self._ray.remote(max_concurrency=2)(cluster_actor.Actor)
+            self._device, self._slots = self._lay_out(device)
+            stack.callback(self._dismiss, self._slots)
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
+        """Each job once, in order of finishing. Closing the generator stops the jobs in hand."""
+        waiting = deque(longest_first(jobs) if len(self._slots) > 1 else jobs)
+        attempts: Counter[int] = Counter()
+        slots = self._slots[: len(jobs)]  # GPUs that would idle are left to others
+        last_alive = None
+        began = monotonic()
+        try:
+            while waiting or any(slot.job for slot in slots):
+                for slot in slots:
+                    if slot.actor is None:
+                        self._hire(slot)
+                    elif slot.call is None and waiting:
+                        slot.job = waiting.popleft()
+                        slot.steps = _steps(slot.actor, slot.job)
+                        attempts[id(slot.job)] += 1
+                for slot in slots:
+                    job = slot.job
+                    if (outcome := self._advance(slot)) and job:
+                        if _was_lost(outcome) and attempts[id(job)] < _ATTEMPTS:
+                            waiting.appendleft(job)
+                        else:
+                            yield job, outcome
+                if any(slot.started for slot in slots):
+                    last_alive = monotonic()
+                elif monotonic() - (last_alive or began) > self._patience_s:
+                    if last_alive is None:
+                        raise InputError(
+                            f"no worker started on {self._address} within {self._patience_s:g} s",
+                            remedy="Run `ray status` there to see what holds its resources.",
+                        )
+                    while waiting:
+                        job = waiting.popleft()
+                        yield job, _lost(job, "the cluster has no worker left")
+                calls = [slot.call for slot in slots if slot.call is not None]
+                if calls and not (waiting and len(calls) < len(slots)):
+                    self._ray.wait(calls, timeout=0.5)
+        except Exception as error:
+            # Once disconnected, Ray's client raises a bare Exception.
+            if self._ray.is_initialized() and not isinstance(error, ConnectionError):
+                raise
+            remedy = "Finished results are kept. Check that the cluster is running."
+            raise InputError(f"lost the connection to {self._address}", remedy=remedy) from None
+        finally:
+            self._dismiss([slot for slot in slots if slot.job])
+
+    def _lay_out(self, device: str | None) -> tuple[str, list[_Slot]]:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        nodes = [node for node in self._ray.nodes() if node["Alive"]]
+        gpus = sum(int(node["Resources"].get("GPU", 0)) for node in nodes)
+        if gpus and device != "cpu":
+            return "cuda:0", [_Slot({"num_gpus": 1, "num_cpus": 0}) for _ in range(gpus)]
+        places = [
+            NodeAffinitySchedulingStrategy(n["NodeID"], soft=True) for n in nodes if n["Resources"].get("CPU")
+        ]
+        if device not in (None, "cpu") or not places:
+            lacking = "GPU" if places else "CPU"
+            raise InputError(
+                f"the cluster at {self._address} offers no {lacking}", remedy="Check `ray status`."
+            )
+        return "cpu", [_Slot({"num_cpus": 1, "scheduling_strategy": place}) for place in places]
+
+    def _hire(self, slot: _Slot) -> None:
+        """The call stays pending for as long as the cluster has no room, while other actors take the jobs."""
+        slot.actor = self._actor_class.options(**slot.options).remote()
+        slot.call = slot.actor.start.remote(self._code, self._device, self._environment)
+
+    def _advance(self, slot: _Slot) -> Outcome | None:
+        """Take the slot's next step if its call has ended. Returns the outcome if that ends its job."""
+        job, answer = slot.job, None
+        try:
+            if slot.call is not None:
+                if not self._ray.wait([slot.call], timeout=0)[0]:
+                    return None
+                answer, slot.call = self._ray.get(slot.call), None
+            if not slot.started and answer:
+                remedy = (
+                    "Run `pip install 'kernel-harness[ray]'` on every node, with a torch that fits its GPUs."
+                )
+                raise InputError(f"a node of {self._address} cannot run jobs: {answer}", remedy=remedy)
+            slot.started = True
+            if slot.steps:
+                slot.call = slot.steps.send(answer)
+        except StopIteration as end:
+            slot.job = slot.steps = None
+            return end.value
+        except ConnectionError:
+            raise
+        except (self._ray.exceptions.RayError, OSError) as error:
+            self._dismiss([slot])
+            reason = getattr(error, "cause", None) or str(error).strip().partition("\n")[0]
+            if job:
+                return _lost(job, f"{_ATTEMPTS} tries on the cluster failed; the last: {reason}")
+        return None
+
+    def _dismiss(self, slots: list[_Slot]) -> None:
+        slots = [slot for slot in slots if slot.actor is not None]
+        with suppress(Exception):  # the cluster may be gone, and its actors with it
+            if closing := [slot.actor.close.remote() for slot in slots]:
+                self._ray.wait(closing, num_returns=len(closing), timeout=3)
+            for slot in slots:
+                self._ray.kill(slot.actor)
+        for slot in slots:
+            slot.actor = slot.call = slot.job = slot.steps = None
+            slot.started = False
+
+
+def run_jobs_on_ray(
+    jobs: Sequence[Job], address: str, device: str | None = None
+) -> Generator[tuple[Job, Outcome], None, None]:
+    if jobs:
+        with RayPool(address, device) as pool:
+            yield from pool.run(jobs)
+
+
+def _steps(actor: Any, job: Job) -> _Steps:
+    names = {file: f"{number}.safetensors" for number, file in enumerate(set(job.blobs.values()))}
+    for file, name in names.items():
+        with open(file, "rb") as stream:
+            while piece := stream.read(_PIECE_BYTES):
+                yield actor.receive.remote(name, piece)
+    shipped = job.model_copy(update={"blobs": {path: names[file] for path, file in job.blobs.items()}})
+    return Outcome.model_validate_json((yield actor.run.remote(shipped.model_dump_json())))
+
+
+def _lost(job: Job, message: str) -> Outcome:
+    report = ReferenceReport(verdict="error", findings=[Finding(code="worker-lost", message=message)])
+    return job.abandoned(report, Environment())
+
+
+def _was_lost(outcome: Outcome) -> bool:
+    """On a node that is going down, the referee may die just before its actor."""
+    return any(finding.code in ("worker-lost", "harness-error") for finding in outcome.reference.findings)
+
+
+def _own_code() -> bytes:
+    """So that every node judges by the driver's rules, whichever version it has installed."""
+    package = Path(__file__).resolve().parents[1]
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for path in sorted(package.rglob("*")):
+            name = path.relative_to(package.parent)
+            if path.is_file() and not {"__pycache__", "_bundled"} & set(name.parts):
+                archive.write(path, name)
+    return buffer.getvalue()

@@ -1,0 +1,73 @@
+"""The Ray actor that holds one device. It travels by value, to nodes that need not have the harness."""
+
+import io
+import os
+import sys
+import tempfile
+import threading
+import zipfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+
+class Actor:
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="harness-ray-", ignore_cleanup_errors=True)
+        self._running = threading.Lock()
+        self._worker: Any = None
+
+    def start(self, code: bytes, device: str, environment: dict[str, str]) -> str | None:
+        """Start a worker from the driver's own code. Returns what this node lacks, if anything."""
+        with self._running:
+            return self._start(code, device, environment)
+
+    def _start(self, code: bytes, device: str, environment: dict[str, str]) -> str | None:
+        os.environ.update(environment)
+        zipfile.ZipFile(io.BytesIO(code)).extractall(self._path("code"))
+        sys.path.insert(0, str(self._path("code")))
+        try:
+            from harness.backends.worker import Worker
+            from harness.formats.errors import InputError
+            from harness.gpu.devices import choose_devices
+        except ImportError as error:
+            return str(error)
+        if missing := [
+            name for name in ("torch", "numpy", "safetensors", "platformdirs") if not find_spec(name)
+        ]:
+            return f"{', '.join(missing)} not installed"
+        try:
+            self._worker = Worker(choose_devices([device])[0])
+        except InputError as error:
+            return error.cause
+        return None
+
+    def receive(self, name: str, piece: bytes) -> None:
+        """Append to one of the next job's tensor files."""
+        with self._path(name).open("ab") as file:
+            file.write(piece)
+
+    def run(self, job_json: str) -> str:
+        """The job names its tensor files as `receive` was told them."""
+        from harness.model.job import Job
+
+        job = Job.model_validate_json(job_json)
+        job.blobs = {path: str(self._path(name)) for path, name in job.blobs.items()}
+        try:
+            with self._running:
+                return self._worker.run(job).model_dump_json()
+        finally:
+            for file in job.blobs.values():
+                Path(file).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """May be called while `start` or `run` is under way."""
+        if self._worker:
+            self._worker.interrupt()
+        with self._running:
+            if self._worker:
+                self._worker.close()
+            self._folder.cleanup()
+
+    def _path(self, name: str) -> Path:
+        return Path(self._folder.name, name)

@@ -1,0 +1,1 @@
+"""The one loop that runs jobs: select, plan, resume, collect."""

@@ -1,0 +1,28 @@
+"""The command that repeats one evaluation."""
+
+import shlex
+
+from harness.contest.rules import settings_for
+from harness.formats.text import encodable
+from harness.model.job import Job
+
+_FLAGS = {"timeout_s": "--timeout"}  # the other settings' flags are their names
+
+
+def replay_command(job: Job, solution_argument: str, dataset: str, device: str) -> str:
+    words = [
+        "harness",
+        "evaluate",
+        solution_argument,
+        "--dataset",
+        dataset,
+        "--definition",
+        job.definition.name,
+    ]
+    words += ["--workload", job.workload.uuid, "--device", device, "--seed", str(job.settings.seed)]
+    defaults = settings_for(job.definition, seed=job.settings.seed)
+    for name, value in job.settings:
+        if value != getattr(defaults, name):
+            flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
+            words += [flag] if value is True else [flag, str(value)]
+    return encodable(shlex.join([*words, "--edge-cases"] if job.edge_case else words))

@@ -1,0 +1,187 @@
+"""Timing as the contest does it: call by call, on a cold L2, from a call's first GPU activity to its last."""
+
+import ctypes
+import functools
+import math
+import statistics
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import torch
+
+from harness.gpu.cupti import Activity, Tracer, open_tracer
+from harness.gpu.devices import driver
+
+Call = Callable[[], object]
+
+_PERSISTING_L2_LIMIT = 6  # CU_LIMIT_PERSISTING_L2_CACHE_SIZE
+
+
+@dataclass
+class Measurement:
+    timer: str
+    spans_ms: list[float] = field(default_factory=list)
+    walls_ms: list[float] = field(default_factory=list)
+    activities: list[list[Activity]] = field(default_factory=list)  # per call; CUPTI only
+    late: list[Activity] = field(default_factory=list)  # launched after the call had returned
+    stream: int | None = None  # the caller's
+
+    @property
+    def median_ms(self) -> float:
+        return statistics.median(self.spans_ms)
+
+
+def nothing() -> None:
+    """The default for `before` and `after`."""
+
+
+def measure(
+    call: Call,
+    *,
+    warmup: int = 10,
+    iterations: int = 50,
+    before: Call = nothing,
+    after: Call = nothing,
+    device: str = "cuda",
+    cpu_budget_s: float = math.inf,
+) -> Measurement:
+    """Time `iterations` calls. `before` and `after` run around each timed call, outside its span.
+
+    A CPU stops early, once its timed calls have used up `cpu_budget_s`.
+    """
+    if device == "cpu":
+        return _with_wall_clock(call, warmup, iterations, before, after, cpu_budget_s)
+    tracer = open_tracer()
+    for _ in range(warmup):
+        _flush_buffer().zero_()
+        call()
+    torch.cuda.synchronize()
+    if tracer is None:
+        return _with_events(call, iterations, before, after)
+    return _with_cupti(tracer, call, iterations, before, after)
+
+
+def flush_l2() -> None:
+    """Write a buffer of twice the L2's size, as the contest does; reading one gives shorter times."""
+    driver().cuCtxResetPersistingL2Cache()  # lines marked as persisting would survive the write
+    _flush_buffer().zero_()
+
+
+def persisting_l2_bytes() -> int:
+    """How much of the L2 is set aside for lines that a flush does not evict."""
+    limit = ctypes.c_size_t()
+    driver().cuCtxGetLimit(ctypes.byref(limit), _PERSISTING_L2_LIMIT)
+    return limit.value
+
+
+def copy_bandwidth_gb_s() -> float:
+    """Bytes read plus bytes written per second, in a copy far larger than the L2."""
+    source = torch.randint(0, 256, (5 * _flush_buffer().numel(),), dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]  # CUPTI is slow to start
+    for event in events:  # queued behind one another, so that no interval includes a launch
+        target.copy_(source)
+        event.record()
+    events[-1].synchronize()
+    median_ms = statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+    return 2 * source.numel() / median_ms / 1e6
+
+
+def unordered_work(call: Call) -> list[str]:
+    """Names of the call's activities that are not ordered with the caller's stream.
+
+    The caller's stream is held busy while the call queues its work, and gets a marker afterwards. Work
+    that is forked and joined properly then runs between the two; anything else shows outside them.
+    """
+    tracer = open_tracer()
+    if tracer is None:
+        return []
+    with tracer.recording() as activities:
+        torch.cuda._sleep(20_000_000)  # cycles: about 10 ms
+        start = tracer.now()
+        call()
+        end = tracer.now()
+        torch.cuda._sleep(1)
+        torch.cuda.synchronize()
+    hold, marker = activities[0], activities[-1]
+    return [
+        activity.name
+        for activity in activities
+        if start <= activity.launched <= end
+        and activity.stream != hold.stream
+        and (activity.start < hold.end - 1000 or activity.end > marker.end)
+    ]
+
+
+def _with_cupti(tracer: Tracer, call: Call, iterations: int, before: Call, after: Call) -> Measurement:
+    measurement = Measurement("cupti")
+    windows = []
+    with tracer.recording() as activities:
+        for _ in range(iterations):
+            before()
+            flush_l2()
+            torch.cuda.synchronize()
+            start = tracer.now()
+            call()
+            returned = tracer.now()
+            torch.cuda.synchronize()
+            windows.append((start, returned, tracer.now()))
+            after()
+    starts = [start for start, _, _ in windows]
+    measurement.activities = [[] for _ in windows]
+    for activity in activities:
+        if activity.launched < starts[0]:
+            measurement.stream = activity.stream  # the first flush
+        index = bisect_right(starts, activity.launched) - 1
+        if index >= 0 and activity.launched <= windows[index][1]:
+            measurement.activities[index].append(activity)
+        elif index >= 0 and activity.launched <= windows[index][2]:
+            measurement.late.append(activity)
+    for (start, _, idle), work in zip(windows, measurement.activities, strict=True):
+        measurement.walls_ms.append((idle - start) / 1e6)
+        if work:  # a call with no activity has no span, rather than a span of zero
+            measurement.spans_ms.append((max(a.end for a in work) - min(a.start for a in work)) / 1e6)
+    return measurement
+
+
+def _with_events(call: Call, iterations: int, before: Call, after: Call) -> Measurement:
+    measurement = Measurement("cuda-events")
+    first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(iterations):
+        before()
+        flush_l2()
+        torch.cuda.synchronize()
+        start = perf_counter()
+        first.record()
+        call()
+        torch.cuda.synchronize()  # the whole device, so that no stream escapes
+        last.record()
+        last.synchronize()
+        measurement.walls_ms.append((perf_counter() - start) * 1e3)
+        measurement.spans_ms.append(first.elapsed_time(last))
+        after()
+    return measurement
+
+
+def _with_wall_clock(
+    call: Call, warmup: int, iterations: int, before: Call, after: Call, budget_s: float
+) -> Measurement:
+    measurement = Measurement("wall-clock")
+    for _ in range(warmup):
+        call()
+    while len(measurement.spans_ms) < iterations and sum(measurement.spans_ms) < budget_s * 1e3:
+        before()
+        start = perf_counter()
+        call()
+        measurement.spans_ms.append((perf_counter() - start) * 1e3)
+        after()
+    measurement.walls_ms = list(measurement.spans_ms)
+    return measurement
+
+
+@functools.cache
+def _flush_buffer() -> torch.Tensor:
+    l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return torch.empty(2 * l2_bytes, dtype=torch.int8, device="cuda")

@@ -1,0 +1,66 @@
+"""A unit of work as plain data, so that it runs the same here and on a cluster."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from harness.formats.definition import Definition
+from harness.formats.solution import Solution
+from harness.formats.workload import Workload
+from harness.model.result import Digests, Environment, Outcome, ReferenceReport, Result
+from harness.model.settings import Record, Settings
+
+MOST_ENTRANTS = 5  # in one job; each has a process, and all are alive at once
+
+
+class Job(Record):
+    """One workload, with the solutions to judge on it. With none, only the reference is judged."""
+
+    definition: Definition
+    workload: Workload
+    settings: Settings
+    solutions: list[Solution] = []
+    baseline: Solution | None = None
+    blobs: dict[str, str] = {}  # a path as the workload writes it -> the file on the worker's disk
+    workload_digest: str = ""
+    fault: str | None = None  # why the workload's tensors cannot be read; it is reported, not run
+    edge_case: str | None = None  # the family makes the inputs; the workload only gives the axes
+    statistics: Literal["tokens", "heads"] | None = None  # describe the outputs and time nothing
+    fresh_process: bool = False
+    time_reference: bool = False
+    use_cache: bool = True
+    compile_for: list[str] = []
+
+    @property
+    def entrants(self) -> list[Solution]:
+        """The solutions, then the baseline."""
+        return [*self.solutions, self.baseline] if self.baseline else list(self.solutions)
+
+    def unjudged(self, solution: Solution, reference: ReferenceReport, environment: Environment) -> Result:
+        """A result that holds only the reference's verdict and findings."""
+        return Result(
+            solution=solution.name,
+            definition=self.definition.name,
+            workload=self.workload.uuid,
+            axes=self.workload.axes,
+            verdict=reference.verdict,
+            findings=reference.findings,
+            role="baseline" if solution is self.baseline else "candidate",
+            edge_case=self.edge_case,
+            settings=self.settings,
+            environment=environment,
+            digests=self.digests(solution),
+            timestamp=datetime.now(UTC).isoformat(timespec="milliseconds"),
+        )
+
+    def abandoned(self, reference: ReferenceReport, environment: Environment) -> Outcome:
+        """The outcome when no solution could be run."""
+        results = [self.unjudged(solution, reference, environment) for solution in self.entrants]
+        return Outcome(reference=reference, results=results)
+
+    def digests(self, solution: Solution) -> Digests:
+        return Digests(
+            solution=solution.digest,
+            definition=self.definition.digest,
+            workload=self.workload_digest,
+            settings=self.settings.digest,
+        )

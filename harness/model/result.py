@@ -1,0 +1,138 @@
+"""What an evaluation finds."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from harness.formats.trace import Status
+from harness.model.settings import Record, Settings
+
+Verdict = Literal["pass", "fail", "invalid", "error"]
+
+
+class Finding(Record):
+    """One thing that is wrong, or (as a warning) worth knowing."""
+
+    code: str
+    message: str
+    output: str | None = None
+    token: int | None = None  # the worst one
+    severity: Literal["error", "warning"] = "error"
+    first_token: int | None = None
+    element: list[int] | None = None
+    expected: float | None = None
+    actual: float | None = None
+
+
+def errors_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]
+
+
+class Environment(Record):
+    """Where a result was measured."""
+
+    device: str = "cpu"
+    hardware: str = "unknown"  # the GPU's name, or the processor's
+    libs: dict[str, str] = {}
+    copy_gb_s: float | None = None  # a large device copy, bytes read plus bytes written
+
+
+class Digests(Record):
+    """What a result depends on. It is current while all four still match."""
+
+    solution: str = ""
+    definition: str = ""
+    workload: str = ""  # axes, scalars and tensor contents; not the uuid
+    settings: str = ""
+
+
+class Launch(Record):
+    """One kernel, copy or fill inside a call; medians over the timed calls."""
+
+    name: str
+    duration_ms: float
+    gap_ms: float  # since the end of everything before it; negative when they overlap
+
+
+class CompiledKernel(Record):
+    """One Triton kernel, compiled for a GPU that need not be present."""
+
+    kernel: str
+    target: str
+    constants: dict[str, Any] = {}
+    num_warps: int | None = None
+    registers: int | None = None
+    spill_bytes: int | None = None
+    shared_bytes: int | None = None
+    error: str | None = None
+
+
+class Result(Record):
+    """One solution on one workload."""
+
+    solution: str
+    definition: str
+    workload: str
+    axes: dict[str, int]
+    verdict: Verdict
+    official: Status | None = None
+    findings: list[Finding] = []
+    latency_ms: float | None = None  # mean over trials of the median
+    timer: str | None = None  # "cupti", "cuda-events" or "wall-clock"
+    spread_ms: float | None = None  # interquartile range of all timed calls
+    wall_ms: float | None = None  # median host time of a call, launch and wait included
+    launches: list[Launch] = []
+    compiled: list[CompiledKernel] = []
+    role: Literal["candidate", "baseline"] = "candidate"
+    baseline: str | None = None
+    baseline_latency_ms: float | None = None
+    speedup: float | None = None  # over the baseline
+    reference_latency_ms: float | None = None  # only on request
+    bytes_moved: int | None = None  # the fewest that the operator must read and write
+    bandwidth_gb_s: float | None = None
+    copy_share: float | None = None  # bandwidth over that of a measured copy
+    floor_ms: float | None = None  # bytes_moved at the speed of that copy
+    max_absolute_error: float | None = None  # as the official judge reports them
+    max_relative_error: float | None = None
+    extra: dict[str, Any] | None = None
+    max_token_error: float | None = None
+    token_errors: list[tuple[int, float]] = []  # of a failure: (token, error), worst of each of <= 256 runs
+    edge_case: str | None = None  # set for generated inputs, which no score counts
+    settings: Settings = Settings()
+    environment: Environment = Environment()
+    digests: Digests = Digests()
+    timestamp: str = ""  # ISO 8601, UTC
+    log: str = ""
+    replay: str | None = None  # a command that repeats this evaluation
+
+
+class TokenStatistics(Record):
+    """One output, a row per token (or per token and head)."""
+
+    output: str
+    heads: int = 1  # rows per token
+    std: list[float]
+    mean: list[float]
+    max_abs: list[float]
+    nonfinite: list[int]
+    error: list[float] | None = None  # relative L2 against the reference
+    sketch: list[float] = []  # seeded random projections of the whole output: they move when any value does
+
+
+class ReferenceReport(Record):
+    """The reference on one workload. `invalid` blames the workload, `error` the environment."""
+
+    verdict: Literal["pass", "invalid", "error"]
+    findings: list[Finding] = []
+    log: str = ""
+    cached: bool = False
+    random: bool = False  # its outputs are samples, so two runs differ
+    statistics: list[TokenStatistics] = []  # one per output, when the job asks
+    boundaries: list[int] = []  # tokens at which a new sequence starts
+
+
+class Outcome(Record):
+    """Everything that one job found."""
+
+    reference: ReferenceReport
+    results: list[Result] = []
+    statistics: dict[str, list[TokenStatistics]] = {}  # by solution name, when the job asks

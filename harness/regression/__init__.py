@@ -1,0 +1,1 @@
+"""What a dataset update changed, and what it broke."""

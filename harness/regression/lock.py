@@ -1,0 +1,136 @@
+"""A lock file: a revision's fingerprints and behaviour, to commit in place of the dataset."""
+
+import os
+from pathlib import Path
+from typing import Any, Final, Literal, Self
+
+from pydantic import Field, model_validator
+
+from harness.dataset.load import Dataset, open_dataset
+from harness.formats.definition import Definition
+from harness.formats.errors import InputError, suggest
+from harness.formats.fields import Model
+from harness.formats.files import read_model, read_text
+from harness.regression.snapshot import Entry, Snapshot
+
+FORMAT: Final = "kernel-harness-lock"
+VERSION = 1
+STD_RUNS = 8  # per output; the sketch still notices a change in any one token
+
+
+class Lock(Model):
+    format: Literal["kernel-harness-lock"]
+    version: int
+    dataset: str
+    revision: str | None = None
+    only: list[str] = Field(default_factory=list)  # the definitions it covers; empty for a whole dataset
+    seed: int = 0
+    solutions: dict[str, tuple[str, str]] = Field(default_factory=dict)
+    definitions: list[Definition]
+    workloads: list[Entry]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_format(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or "format" not in data:
+            raise ValueError(
+                "not a lock file\nName a dataset's folder, or a file from `harness dataset lock`."
+            )
+        if str(data.get("version", VERSION)) != str(VERSION):
+            raise ValueError(
+                f"this release reads lock files of version {VERSION} only\nUpgrade kernel-harness."
+            )
+        return data
+
+    @model_validator(mode="after")
+    def _workloads_have_definitions(self) -> Self:
+        names = {definition.name for definition in self.definitions}
+        for entry in self.workloads:
+            if entry.definition not in names:
+                raise ValueError(
+                    f'no definition "{entry.definition}"\nWrite it again with `harness dataset lock`.'
+                )
+        return self
+
+
+def read_lock(path: str | Path) -> Lock:
+    return read_model(path, Lock)
+
+
+def require_lock_target(path: Path) -> None:
+    """Other tools' files end in .lock too, and must not be lost."""
+    if path.is_file() and path.stat().st_size and FORMAT not in read_text(path)[:1000]:
+        raise InputError("exists and is not one of our lock files", path=path, remedy="Choose another --out.")
+
+
+def whole_snapshot(dataset: Dataset, names: list[str]) -> Snapshot:
+    """With every tensor read. Raises otherwise, since a lock with gaps would hide later changes in them."""
+    if dataset.problems:
+        raise dataset.problems[0]
+    snapshot = Snapshot.of(dataset, names)
+    snapshot.read_tensors(snapshot.entries)
+    for entry in snapshot.entries:
+        dataset.blobs(*snapshot.pair(entry))
+    return snapshot
+
+
+def lock_text(snapshot: Snapshot, only: list[str], seed: int) -> str:
+    """One record a line, so that a change to it reads well in a pull request."""
+    head = Lock(
+        format=FORMAT,
+        version=VERSION,
+        dataset=snapshot.label,
+        revision=snapshot.revision,
+        only=only,
+        seed=seed,
+        solutions=snapshot.solutions,
+        definitions=[],
+        workloads=[],
+    ).model_dump_json(exclude={"definitions", "workloads"})
+    definitions = ",\n".join(d.model_dump_json(exclude_defaults=True) for d in snapshot.definitions.values())
+    workloads = ",\n".join(
+        _condensed(entry).model_dump_json(exclude_defaults=True) for entry in snapshot.entries
+    )
+    return f'{head[:-1]},\n"definitions":[\n{definitions}\n],\n"workloads":[\n{workloads}\n]}}\n'
+
+
+def open_revisions(
+    old: str, new: str, definitions: tuple[str, ...] = ()
+) -> tuple[Snapshot, Snapshot, int | None]:
+    """Both sides of a comparison, cut to the same definitions, and the seed of a lock file among them."""
+    sides = [read_lock(spec) if os.path.isfile(spec) else open_dataset(spec) for spec in (old, new)]
+    locks = [side for side in sides if isinstance(side, Lock)]
+    names = {d.name for lock in locks for d in lock.definitions}
+    names |= {name for side in sides if not isinstance(side, Lock) for name in side.definitions}
+    for lock in locks:
+        names &= set(lock.only or names)
+    for name in definitions:
+        if name not in names:
+            remedy = suggest(name, names, "`harness dataset list` shows what there is.")
+            raise InputError(f'no definition "{name}" to compare', remedy=remedy)
+    names = set(definitions or names)
+    before, after = (
+        _snapshot(spec, side, names) if isinstance(side, Lock) else Snapshot.of(side, names)
+        for spec, side in zip((old, new), sides, strict=True)
+    )
+    return before, after, locks[0].seed if locks else None
+
+
+def _snapshot(path: str, lock: Lock, names: set[str]) -> Snapshot:
+    return Snapshot(
+        label=f"{path} ({lock.dataset})",
+        revision=lock.revision,
+        definitions={
+            definition.name: definition for definition in lock.definitions if definition.name in names
+        },
+        entries=[entry for entry in lock.workloads if entry.definition in names],
+        solutions={name: known for name, known in lock.solutions.items() if known[0] in names},
+    )
+
+
+def _condensed(entry: Entry) -> Entry:
+    if entry.observed is None:
+        return entry
+    outputs = {name: profile.condensed(STD_RUNS) for name, profile in entry.observed.outputs.items()}
+    update = {"outputs": outputs, "warnings": dict.fromkeys(entry.observed.warnings, "")}
+    return entry.model_copy(update={"observed": entry.observed.model_copy(update=update)})

@@ -1,0 +1,91 @@
+"""What running a workload showed, in a form that is small enough to keep and can be compared."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal
+
+from pydantic import Field
+
+from harness.formats.fields import Model, Size
+from harness.model.result import Finding, ReferenceReport, Result, TokenStatistics, Verdict
+
+
+class OutputProfile(Model):
+    rows: Size  # tokens, for most outputs
+    std: list[float]  # per row, or the root mean square over each of a few equal runs of rows
+    sketch: list[float]  # seeded random projections of the whole output
+
+    def condensed(self, runs: int) -> "OutputProfile":
+        if len(self.std) <= runs:
+            return self
+        bounds = [len(self.std) * index // max(runs, 1) for index in range(runs + 1)]
+        std = [math.hypot(*self.std[begin:end]) / math.sqrt(end - begin) for begin, end in pairwise(bounds)]
+        return OutputProfile(rows=self.rows, std=_rounded(std), sketch=self.sketch)
+
+
+class SolutionRun(Model):
+    digest: str
+    verdict: Verdict
+    cause: str = ""
+    latency_ms: float | None = None
+    spread_ms: float | None = None
+    timer: str | None = None
+    hardware: str = ""
+
+
+class Observation(Model):
+    """The reference on one workload, and each solution that was run on it."""
+
+    verdict: Literal["pass", "invalid", "error"]
+    codes: list[str] = Field(default_factory=list)  # of the findings that decided the verdict
+    cause: str = ""
+    warnings: dict[str, str] = Field(default_factory=dict)  # code -> message
+    random: bool = False  # its outputs are samples
+    generator: str | None = None  # what drew the random inputs, if there are any
+    outputs: dict[str, OutputProfile] = Field(default_factory=dict)
+    solutions: dict[str, SolutionRun] = Field(default_factory=dict)
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the machine could not run something, if so."""
+        runs: list[Observation | SolutionRun] = [self, *self.solutions.values()]
+        return next((run.cause or "no cause was given" for run in runs if run.verdict == "error"), None)
+
+
+def observe_reference(report: ReferenceReport, generator: str | None) -> Observation:
+    return Observation(
+        verdict=report.verdict,
+        codes=sorted({finding.code for finding in report.findings if finding.severity == "error"}),
+        cause=_cause(report.findings),
+        warnings={f.code: f.message for f in report.findings if f.severity == "warning"},
+        random=report.random,
+        generator=generator,
+        outputs={statistics.output: _profile(statistics) for statistics in report.statistics},
+    )
+
+
+def observe_solution(result: Result) -> SolutionRun:
+    return SolutionRun(
+        digest=result.digests.solution[:16],
+        verdict=result.verdict,
+        cause=_cause(result.findings),
+        latency_ms=result.latency_ms,
+        spread_ms=result.spread_ms,
+        timer=result.timer,
+        hardware=result.environment.hardware,
+    )
+
+
+def _profile(statistics: TokenStatistics) -> OutputProfile:
+    return OutputProfile(
+        rows=len(statistics.std), std=_rounded(statistics.std), sketch=_rounded(statistics.sketch)
+    )
+
+
+def _rounded(values: Sequence[float]) -> list[float]:
+    return [float(f"{value:.6g}") for value in values]
+
+
+def _cause(findings: list[Finding]) -> str:
+    return next((finding.message for finding in findings if finding.severity == "error"), "")

@@ -1,0 +1,223 @@
+"""A leaderboard in words and tables, and as records for JSON and CSV."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from harness.formats.text import counted, duration
+from harness.leaderboard.standings import Bench, Board, Denominator, Leaderboard, Row, TrackBoard, TrackRow
+from harness.render.sheets import Sheet, csv_text
+
+_ROW_FIELDS = (
+    "rank",
+    "tie",
+    "status",
+    "score",
+    "noise",
+    "geomean",
+    "provisional_score",
+    "mean_latency_ms",
+    "covered",
+    "passed",
+    "verdict",
+    "official",
+    "notes",
+)
+_CSV_COLUMNS = (
+    "kind",
+    "definition",
+    "origin",
+    "hardware",
+    "timer",
+    "denominator",
+    "solution",
+    "digest",
+    "author",
+)
+_NO_BASELINE = " With no baseline measured, this is not the contest's score."
+_STYLES = {"complete": "", "failed": "red", "partial": "yellow", "custom": "yellow", "stale": "dim"}
+
+
+def bench_text(bench: Bench) -> str:
+    timers = {"wall-clock": "CPU wall clock, no guide to speed on a GPU", None: "timer not recorded"}
+    origin = "measured here" if bench.origin == "measured" else "imported"
+    return f"{bench.hardware} · {timers.get(bench.timer, f'{bench.timer} timer')} · {origin}"
+
+
+def denominator_text(denominator: Denominator) -> str:
+    caveat = "" if denominator.name else _NO_BASELINE
+    return f"Score: mean speedup over {denominator}.{caveat}"
+
+
+def track_text(board: TrackBoard) -> str:
+    used = [denominator for denominator in board.denominators.values() if denominator]
+    against = " and ".join(dict.fromkeys(denominator.name or str(denominator) for denominator in used))
+    caveat = "" if all(denominator.name for denominator in used) else _NO_BASELINE
+    return f"Score: mean of an entrant's best scores against {against}; 0 for a kernel not entered.{caveat}"
+
+
+def rank_text(row: Row | TrackRow) -> str:
+    return "-" if row.rank is None else f"{row.rank}{'=' * row.tie}"
+
+
+def ratio_text(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 999.5 or value == 0 else f"{value:#.3g}".rstrip(".")
+
+
+def score_text(row: Row) -> str:
+    """Brackets mark a mean that covers too little to be a score."""
+    return f"({ratio_text(row.provisional_score)})" if row.provisional_score else ratio_text(row.score)
+
+
+def verdict_text(row: Row) -> str:
+    return row.verdict or ("not checked" if row.cells else "-")
+
+
+def kernel_text(row: Row | None) -> str:
+    if row is None:
+        return "not entered"
+    return ratio_text(row.score) if row.status == "complete" else row.status
+
+
+def sheets(leaderboard: Leaderboard, top: int) -> Iterator[Sheet]:
+    revision = f" at {leaderboard.revision[:12]}" if leaderboard.revision else ""
+    head = Sheet(f"Leaderboard of the dataset {leaderboard.dataset}{revision}", [], [], set())
+    head.notes = list(leaderboard.notes)
+    if not leaderboard.boards:
+        head.notes.insert(0, "No results yet. Run `harness evaluate`, or `harness traces import`.")
+    yield head
+    yield from (_board_sheet(board, top) for board in leaderboard.boards)
+    yield from (_track_sheet(track, top) for track in leaderboard.tracks)
+    if leaderboard.unmeasured:
+        sheet = Sheet(
+            "Unmeasured", ["--evaluate measures these."], ["solution", "author", "definition"], set()
+        )
+        for solution in leaderboard.unmeasured[:top]:
+            sheet.add([solution.name, solution.author, solution.definition], "dim")
+        sheet.notes = more_text(len(leaderboard.unmeasured), top)
+        yield sheet
+
+
+def more_text(count: int, top: int) -> list[str]:
+    return [f"And {counted(count - top, 'more row')}: raise --top to see them."] if count > top else []
+
+
+def as_json(leaderboard: Leaderboard) -> dict[str, Any]:
+    return {
+        "format": 1,
+        "dataset": {"label": leaderboard.dataset, "revision": leaderboard.revision},
+        "boards": [
+            {
+                "definition": board.definition.name,
+                **board.bench._asdict(),
+                "workloads": len(board.workloads),
+                "denominator": _denominator_record(board.denominator),
+                "rows": [_row_record(row) for row in board.rows],
+                "notes": board.notes,
+            }
+            for board in leaderboard.boards
+        ],
+        "tracks": [
+            {
+                "track": track.track,
+                **track.bench._asdict(),
+                "denominators": {
+                    name: _denominator_record(used) for name, used in track.denominators.items()
+                },
+                "rows": [_track_record(row) for row in track.rows],
+            }
+            for track in leaderboard.tracks
+        ],
+        "unmeasured": [
+            {"solution": u.name, "definition": u.definition, "author": u.author, "digest": u.digest}
+            for u in leaderboard.unmeasured
+        ],
+        "notes": leaderboard.notes,
+    }
+
+
+def as_csv(leaderboard: Leaderboard) -> str:
+    columns = [*_CSV_COLUMNS, "workloads", *_ROW_FIELDS]
+    records: list[dict[str, Any]] = []
+    for board in leaderboard.boards:
+        shared = {"kind": "definition", "definition": board.definition.name, **board.bench._asdict()}
+        shared |= {"denominator": str(board.denominator), "workloads": len(board.workloads)}
+        records += [shared | _row_record(row) for row in board.rows]
+    for track in leaderboard.tracks:
+        shared = {"kind": "track", "definition": track.track, **track.bench._asdict()}
+        shared["denominator"] = [str(used) for used in track.denominators.values() if used]
+        for row in track.rows:
+            names = [kernel.label for kernel in row.kernels.values()]
+            records.append(shared | _track_record(row) | {"author": row.entrant, "solution": names})
+    for u in leaderboard.unmeasured:
+        records.append({"kind": "definition", "solution": u.name, "status": "unmeasured", **u._asdict()})
+    return csv_text(columns, (dict.fromkeys(columns) | record for record in records))
+
+
+def _board_sheet(board: Board, top: int) -> Sheet:
+    columns = [
+        "#",
+        "solution",
+        "author",
+        "score",
+        "±",
+        "geomean",
+        "mean time",
+        "passed",
+        "verdict",
+        "official",
+        "status",
+    ]
+    caption = [bench_text(board.bench), denominator_text(board.denominator)]
+    sheet = Sheet(board.definition.name, caption, columns, {"#", *columns[3:8]}, notes=list(board.notes))
+    sheet.optional = ("author", "±", "mean time")
+    for row in board.rows[:top]:
+        noise = "-" if row.noise is None or not row.score else f"{row.noise / row.score:.0%}"
+        cells = [
+            rank_text(row),
+            row.label,
+            row.author or "-",
+            score_text(row),
+            noise,
+            ratio_text(row.geomean),
+        ]
+        cells += [duration(row.mean_latency_ms), f"{row.passed}/{len(board.workloads)}"]
+        sheet.add([*cells, verdict_text(row), row.official or "-", row.status], _STYLES[row.status])
+        sheet.notes += [f"{row.label}: {note}" for note in row.notes]
+    sheet.notes += more_text(len(board.rows), top)
+    return sheet
+
+
+def _track_sheet(board: TrackBoard, top: int) -> Sheet:
+    columns = ["#", "entrant", "score", *board.denominators]
+    caption = [bench_text(board.bench), track_text(board)]
+    sheet = Sheet(f"Track {board.track}", caption, columns, set(columns) - {"entrant"})
+    for row in board.rows[:top]:
+        kernels = [kernel_text(row.kernels.get(name)) for name in board.denominators]
+        sheet.add([rank_text(row), row.entrant, ratio_text(row.score), *kernels], "" if row.rank else "dim")
+    sheet.notes = more_text(len(board.rows), top)
+    return sheet
+
+
+def _row_record(row: Row) -> dict[str, Any]:
+    identity = {"solution": row.name, "digest": row.digest or None, "author": row.author}
+    return identity | {name: getattr(row, name) for name in _ROW_FIELDS}
+
+
+def _track_record(row: TrackRow) -> dict[str, Any]:
+    kernels = {
+        name: {
+            "solution": kernel.name,
+            "digest": kernel.digest or None,
+            "status": kernel.status,
+            "score": kernel.score,
+        }
+        for name, kernel in row.kernels.items()
+    }
+    figures = {name: getattr(row, name) for name in ("entrant", "rank", "tie", "score", "noise")}
+    return figures | {"kernels": kernels}
+
+
+def _denominator_record(denominator: Denominator | None) -> dict[str, Any] | None:
+    return {"kind": denominator.kind, "solution": denominator.name} if denominator else None

@@ -1,0 +1,116 @@
+"""The leaderboard as one HTML page that loads nothing."""
+
+import base64
+import hashlib
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from harness import __version__
+from harness.dataset.load import Dataset
+from harness.formats.solution import Solution
+from harness.formats.text import axes_text, counted, duration, printable
+from harness.leaderboard.history import History
+from harness.leaderboard.standings import Bench, Board, Leaderboard, Row
+from harness.model.result import Result
+from harness.render import charts
+from harness.render import leaderboard as words
+from harness.solutions.entry import declared_licence
+from harness.store.records import Context
+
+_FAILURES_SHOWN = 5  # for each row
+_RUNS_SHOWN = 4
+_LOG_CHARACTERS = 4000
+
+
+@dataclass
+class Failure:
+    row: Row
+    result: Result
+    chart: charts.Chart | None
+
+
+@dataclass
+class Profile:
+    """One version of a solution, wherever it is ranked."""
+
+    anchor: str
+    row: Row
+    definition: str
+    solution: Solution | None
+    licence: str | None = None
+    runs: list[tuple[Bench, Context, str]] = field(default_factory=list)  # with the time of the last result
+
+
+def render_page(leaderboard: Leaderboard, history: History, dataset: Dataset, top: int) -> str:
+    profiles = _profiles(leaderboard, history, dataset, top)
+    style, script = _asset("leaderboard.css"), _asset("leaderboard.js")
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_plain,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("leaderboard.html").render(
+        leaderboard=leaderboard,
+        top=top,
+        profiles=profiles,
+        words=words,
+        duration=duration,
+        counted=counted,
+        axes_text=axes_text,
+        latency_chart=charts.latency_chart,
+        failures=lambda board: _failures(board, history, top),
+        log_characters=_LOG_CHARACTERS,
+        style=Markup(style),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        version=__version__,
+        now=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+    )
+
+
+def _asset(name: str) -> str:
+    return files("harness.render").joinpath("templates", name).read_text(encoding="utf-8")
+
+
+def _plain(value: Any) -> Any:
+    return printable(value) if type(value) is str else value
+
+
+def _failures(board: Board, history: History, top: int) -> list[Failure]:
+    failures = []
+    for row in board.rows[:top]:
+        for position in row.failures[:_FAILURES_SHOWN]:
+            result = history.result(row.cells[position].id)
+            failures.append(
+                Failure(row, result, charts.error_chart(result.token_errors, result.settings.error_limit))
+            )
+    return failures
+
+
+def _profiles(
+    leaderboard: Leaderboard, history: History, dataset: Dataset, top: int
+) -> dict[tuple[str, str], Profile]:
+    profiles: dict[tuple[str, str], Profile] = {}
+    for board in leaderboard.boards:
+        name = board.definition.name
+        for row in board.rows[:top]:
+            if (name, row.label) not in profiles:
+                solution = history.solution(row.solution_id) or dataset.solutions.get(row.name)
+                licence = declared_licence(solution) if solution else None
+                profiles[name, row.label] = Profile(f"solution-{len(profiles)}", row, name, solution, licence)
+            profile = profiles[name, row.label]
+            cells = sorted((*row.cells.values(), *row.stale), key=lambda cell: cell.timestamp)
+            times = {cell.context: cell.timestamp for cell in cells}
+            for number in sorted(times, key=times.__getitem__, reverse=True)[:_RUNS_SHOWN]:
+                context = history.snapshot.contexts[number]
+                profile.runs.append((board.bench, context, times[number]))
+                profile.licence = profile.licence or context.licence
+    return profiles

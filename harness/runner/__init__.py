@@ -1,1 +1,0 @@
-"""Plans jobs and runs them on worker processes."""

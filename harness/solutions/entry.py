@@ -1,0 +1,49 @@
+"""A solution, with what is known of where it came from."""
+
+import getpass
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from harness.formats.config import ConfigFile
+from harness.formats.errors import InputError
+from harness.formats.solution import Solution
+from harness.solutions.git import commit_of
+
+_SPDX = re.compile(r"SPDX-License-Identifier:[ \t]*([\w.+() -]*[\w+)])")
+
+
+@dataclass(frozen=True)
+class Entry:
+    solution: Solution
+    argument: str  # names this solution again on a command line, given its definition
+    files: tuple[Path, ...] = ()  # what it was read from
+    config: ConfigFile | None = None
+    source_folder: Path | None = None
+    left_out: tuple[tuple[str, str], ...] = ()  # (path under source_folder, why)
+    warnings: tuple[InputError, ...] = ()  # worth printing; none stops an evaluation
+
+    @cached_property
+    def commit(self) -> str | None:
+        """The git commit that holds its files, with "-dirty" added if any differs from it."""
+        return commit_of(self.files)
+
+    @property
+    def licence(self) -> str | None:
+        return (self.config and self.config.config.solution.license) or declared_licence(self.solution)
+
+
+def declared_licence(solution: Solution) -> str | None:
+    """The SPDX line at the top of the entry file."""
+    content = next(source.content for source in solution.sources if source.path == solution.entry_file)
+    found = _SPDX.search(content, 0, 2000)
+    return found[1] if found else None
+
+
+def login_name() -> str:
+    """The author of an entry that names none."""
+    try:
+        return getpass.getuser() or "anonymous"
+    except (KeyError, OSError):  # a container's user may have no name
+        return "anonymous"

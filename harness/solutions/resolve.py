@@ -1,0 +1,169 @@
+"""From SOLUTION arguments to solutions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from harness import home
+from harness.contest.rules import TRACKS
+from harness.dataset.load import Dataset
+from harness.formats.errors import InputError, suggest
+from harness.formats.files import missing_path, read_solution
+from harness.formats.solution import Solution
+from harness.solutions.entry import Entry
+from harness.solutions.pack import CONFIG, PACKED, find_configs, pack_config, pack_script
+
+CONTEST_KERNELS = tuple(name for names in TRACKS.values() for name in names)
+# Entries often give a track where a definition belongs, as the starter kit's template does.
+TRACK_NAMES = TRACKS | {
+    "fused_moe": TRACKS["moe"],
+    "sparse_attention": TRACKS["dsa_paged"],
+    "gated_delta_net": TRACKS["gdn"],
+}
+
+_FORMS = "Give a folder, a .toml, a solution .json, a .py with --definition, name:NAME or bundled."
+
+
+def resolve_solutions(
+    arguments: Sequence[str], dataset: Dataset, definitions: Sequence[str] = ()
+) -> list[Solution]:
+    return [entry.solution for entry in resolve_entries(arguments, dataset, definitions)]
+
+
+def resolve_entries(
+    arguments: Sequence[str], dataset: Dataset, definitions: Sequence[str] = (), *, require_known: bool = True
+) -> list[Entry]:
+    """The solutions that the arguments name, each once; with `definitions`, only those for one of them.
+
+    Never empty. With `require_known`, each is for a definition in the dataset.
+    """
+    entries: dict[tuple[str, str], Entry] = {}
+    others: list[str] = []
+    for argument in arguments or ["."]:
+        for entry in _resolve(argument, dataset, definitions):
+            solution = entry.solution
+            if definitions and solution.definition not in definitions:
+                others.append(solution.definition)
+            elif require_known and solution.definition not in dataset.definitions:
+                raise unknown_definition(solution.definition, dataset, entry)
+            else:
+                entries.setdefault((solution.name, solution.digest), entry)
+    if not entries:
+        cause = f"no solution given is for {' or '.join(definitions)}"
+        raise InputError(cause, remedy=f"They are for: {', '.join(dict.fromkeys(others))}.")
+    return list(entries.values())
+
+
+def resolve_baselines(arguments: Sequence[str], dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:
+    """At most one for each of the definitions, or of all if none is given. `contest` is the dataset's own."""
+    names = definitions or list(dataset.definitions)
+    baselines: list[Entry] = []
+    for argument in arguments:
+        if argument == "contest" and not Path(argument).exists():
+            baselines += [Entry(s, f"name:{s.name}") for name in names if (s := dataset.baseline(name))]
+        else:  # a bare .py file has no definition of its own
+            baselines += resolve_entries([argument], dataset, definitions if argument.endswith(".py") else ())
+    baselines = [entry for entry in baselines if entry.solution.definition in names]
+    covered = [entry.solution.definition for entry in baselines]
+    if arguments and not covered:
+        remedy = "Name a solution for one of them, such as `bundled` or a folder."
+        if "contest" in arguments:
+            remedy = (
+                f"`contest` is looked for under solutions/baseline/ of the dataset {dataset.label}. {remedy}"
+            )
+        raise InputError(f"--baseline names no solution for {', '.join(names)}", remedy=remedy)
+    if twice := next((name for name in covered if covered.count(name) > 1), None):
+        remedy = "Name one for each definition."
+        raise InputError(f"--baseline names several solutions for {twice}", remedy=remedy)
+    return baselines
+
+
+def unknown_definition(name: str, dataset: Dataset, entry: Entry | None = None) -> InputError:
+    cause = f'the dataset {dataset.label} has no definition "{name}"'
+    remedy = "Pass --dataset with one that has it; `harness dataset list` shows what a dataset holds."
+    if name in TRACK_NAMES:
+        cause, remedy = f'"{name}" is a track, not a definition', f"Use {' or '.join(TRACK_NAMES[name])}."
+    elif name not in CONTEST_KERNELS:
+        remedy = suggest(name, [*dataset.definitions, *CONTEST_KERNELS], remedy)
+    if entry and entry.config:
+        return entry.config.error("solution", "definition", cause, remedy)
+    return InputError(cause, path=entry.argument if entry else None, remedy=remedy)
+
+
+def stale_packed_file(path: Path, entries: Sequence[Entry]) -> InputError | None:
+    """The contest reads a packed file in place of every config, so it must equal the only entry."""
+    if not path.is_file():
+        return None
+    try:
+        packed = read_solution(path)
+    except InputError as error:
+        return error
+    if [entry.solution.digest for entry in entries] == [packed.digest]:
+        return None
+    fault = "is stale: it differs from the sources" if len(entries) == 1 else f"hides {len(entries)} entries"
+    cause = f"the packed file {fault}, and the contest would judge it instead"
+    return InputError(
+        cause, path=path, remedy="Remove it (`git rm`, then commit), or submit one entry with --packed."
+    )
+
+
+def _resolve(argument: str, dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:
+    if argument == "bundled" or argument.startswith("bundled:"):
+        return _bundled(argument.partition(":")[2], dataset)
+    if argument.startswith("name:"):
+        name = argument.removeprefix("name:")
+        if name not in dataset.solutions:
+            remedy = suggest(name, dataset.solutions, "`harness dataset list` shows what it holds.")
+            raise InputError(f'the dataset {dataset.label} has no solution "{name}"', remedy=remedy)
+        return [Entry(dataset.solutions[name], argument)]
+    path = Path(argument).expanduser() if argument.startswith("~/") else Path(argument)
+    if path.is_dir():
+        return _folder(path)
+    if not path.exists():
+        named = (
+            f"For the dataset's solution, write name:{argument}." if argument in dataset.solutions else None
+        )
+        raise missing_path(path, "solution", named or suggest(argument, ["bundled"], _FORMS))
+    suffix = path.suffix.lower()
+    if suffix == ".toml":
+        return [pack_config(path)]
+    if suffix == ".json":
+        return [Entry(read_solution(path), str(path), (path,))]
+    if suffix != ".py":
+        raise InputError("not a kind of file that holds a solution", path=path, remedy=_FORMS)
+    if not definitions:
+        raise InputError("a bare .py file names no definition", path=path, remedy="Add --definition NAME.")
+    for name in definitions:
+        if name not in dataset.definitions:
+            raise unknown_definition(name, dataset)
+    return [pack_script(path, dataset.definitions[name]) for name in definitions]
+
+
+def _folder(folder: Path) -> list[Entry]:
+    entries, packed = [pack_config(path) for path in find_configs(folder)], folder / PACKED
+    if not entries and packed.is_file():
+        return [Entry(read_solution(packed), str(packed), (packed,))]
+    if not entries:
+        remedy = f"Start an entry with `harness init DEFINITION`. {_FORMS}"
+        raise InputError(f"no {CONFIG} here or in a direct subfolder", path=folder.absolute(), remedy=remedy)
+    if stale := stale_packed_file(packed, entries):
+        entries[0] = replace(entries[0], warnings=(*entries[0].warnings, stale))
+    return entries
+
+
+def _bundled(peer: str, dataset: Dataset) -> list[Entry]:
+    """Our entries (gdn_*.toml), or a baseline's (PEER_*.toml), for the definitions that the dataset has."""
+    root = home.bundled_folder() / "solution"
+    paths = [path for path in sorted(root.rglob("*.toml")) if path.name.startswith("gdn_") != bool(peer)]
+    argument = f"bundled:{peer}" if peer else "bundled"
+    peers = {path: path.stem.replace("-", "_").partition("_")[0] for path in paths}
+    if peer and peer not in peers.values():
+        choices = ", ".join(f"bundled:{name}" for name in sorted(set(peers.values())))
+        raise InputError(f"there is no {argument}", remedy=f"Use one of: bundled, {choices}.")
+    entries = [replace(pack_config(path), argument=argument) for path in paths if peer in ("", peers[path])]
+    known = [entry for entry in entries if entry.solution.definition in dataset.definitions]
+    if not known:
+        names = ", ".join(entry.solution.definition for entry in entries)
+        cause = f"the dataset {dataset.label} has no definition that {argument} implements"
+        raise InputError(cause, remedy=f"Pass --dataset with one that has any of: {names}.")
+    return known

@@ -1,0 +1,89 @@
+import pytest
+
+import toys
+from harness.backends.local import Pool, longest_first
+from harness.contest.rules import TRACKS
+from harness.contest.summary import attach_baseline, exit_status, score_of, track_scores
+from harness.dataset.load import open_dataset
+from harness.dataset.sizes import span_sizes
+from harness.evaluation.plan import Options, plan
+from harness.gpu import devices
+from harness.model.result import Result
+
+
+def result(latency_ms, verdict="pass", definition="d", **more):
+    fields = {"official": "PASSED", "timer": "cupti"} | more
+    return Result(
+        solution="s",
+        definition=definition,
+        workload="w",
+        axes={},
+        verdict=verdict,
+        latency_ms=latency_ms,
+        **fields,
+    )
+
+
+def against(baseline_ms, candidate):
+    attach_baseline([candidate, result(baseline_ms, role="baseline")])
+    return candidate
+
+
+def test_the_score_is_the_arithmetic_mean_and_one_failure_makes_it_zero():
+    passed = [against(4, result(1)), against(1, result(1))]
+    assert (score_of(passed, 2).score, score_of(passed, 2).geometric_mean) == (2.5, pytest.approx(2))
+    assert score_of([*passed, against(1, result(None, "fail"))], 3).score == 0
+    assert score_of([*passed, against(1, result(1, official="INCORRECT_NUMERICAL"))], 3).score == 0
+    assert score_of([*passed, against(1, result(None, "invalid"))], 3).score is None
+    assert score_of([*passed, against(1, result(1, timer="cuda-events"))], 3).score is None
+    assert score_of([*passed, against(1, result(None, "fail", edge_case="empty"))], 2).score == 2.5
+
+
+def test_a_track_is_scored_only_when_whole():
+    groups = [
+        [against(ms, result(1, definition=name))] for ms, name in zip((1, 2), TRACKS["gdn"], strict=True)
+    ]
+    assert track_scores([score_of(group, 1) for group in groups]) == {"gdn": 1.5}
+    assert track_scores([score_of(group, 2) for group in groups]) == {}
+    assert track_scores([score_of(groups[0], 1)]) == {}
+
+
+def test_exit_status():
+    assert exit_status([result(1)]) == 0
+    assert exit_status([result(1)], skipped=True) == 3
+    assert exit_status([result(1), result(None, "fail", role="baseline")]) == 3
+    assert exit_status([result(None, "error"), result(None, "fail")]) == 1
+
+
+def test_quick_spans_the_sizes():
+    pairs = [(toys.doubling(), toys.workload(str(n), n=n)) for n in (1000, 1, 2, 3, 11, 90, 900, 950)]
+    assert [workload.axes["n"] for _, workload in span_sizes(pairs)] == [1, 11, 90, 1000]
+    assert len(span_sizes(pairs[:2])) == 2
+
+
+def test_many_solutions_are_batched_and_each_batch_has_the_baseline(project):
+    dataset = open_dataset(str(project.dataset))
+    solutions = [toys.solution("x", toys.doubling(), name=f"s{i}") for i in range(6)]
+    jobs = plan(dataset, dataset.select(), solutions, Options(baselines=solutions[:1]))
+    assert [len(job.entrants) for job in jobs] == [5, 5, 5, 3, 3, 3]
+    assert [job.workload.axes["n"] for job in longest_first(jobs)] == [300, 16, 2] * 2
+
+
+def test_several_workers_share_the_jobs(project):
+    dataset = open_dataset(str(project.dataset))
+    jobs = plan(dataset, dataset.select())
+    with Pool(["cpu", "cpu"], spares=0) as pool:
+        finished = list(pool.run(jobs))
+    assert sorted((job.workload.uuid, outcome.reference.verdict) for job, outcome in finished) == [
+        ("w16", "pass"),
+        ("w2", "pass"),
+        ("w300", "pass"),
+    ]
+
+
+def test_a_child_sees_only_its_own_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    monkeypatch.setattr(devices, "gpu_count", lambda: 2)
+    assert devices.choose_devices(["all"]) == ["cuda:0", "cuda:1"]
+    assert devices.environment_for("cuda:1")["CUDA_VISIBLE_DEVICES"] == "6"
+    assert "TRITON_INTERPRET" not in devices.environment_for("cuda:1")

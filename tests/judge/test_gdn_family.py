@@ -1,0 +1,101 @@
+import pytest
+import torch
+
+import toys
+from harness.contest.edge_cases import edge_workloads
+from harness.dataset.load import open_dataset
+from harness.evaluation.plan import edge_pairs, plan
+from harness.judge.families import family_of
+from harness.judge.families.default import Case
+from harness.referee.inputs import InputMaker
+from harness.referee.referee import _unseen
+from toys import codes
+
+BUNDLED = open_dataset("bundled")
+PREFILL, DECODE, MTP = (
+    BUNDLED.definition(f"gdn_{kind}_qk4_v8_d128_k_last") for kind in ("prefill", "decode", "mtp")
+)
+
+
+def wrapped(definition, body):
+    """The reference, with `body` applied to its outputs."""
+    source = f"{definition.reference}\ndef entry(*inputs):\n    output, state = run(*inputs)\n    {body}\n"
+    return toys.solution(source, definition, entry="entry")
+
+
+def edge_inputs(definition, name):
+    (job,) = plan(BUNDLED, [(definition, edge_workloads(definition)[name])])
+    family = family_of(definition, job.settings)
+    return family, InputMaker(job, family, "cpu").trial(0)
+
+
+@pytest.mark.parametrize("definition", [PREFILL, DECODE, MTP], ids=lambda d: d.name)
+def test_disguised_inputs_give_the_disguised_outputs(definition):
+    scope = {}
+    exec(definition.reference, scope)
+    family, inputs = edge_inputs(definition, "one-token")
+    case = Case(inputs, list(scope["run"](*inputs.values())))
+    disguised = family.disguise(case, torch.Generator().manual_seed(0))
+    for name in ("q", "k", "v", "a", "b", "A_log", "dt_bias"):
+        assert not torch.equal(disguised.inputs[name], inputs[name])
+    assert family.strict(disguised, scope["run"](*disguised.inputs.values())).max_row_error < 1e-3
+    assert family.strict(disguised, case.expected).max_row_error > 1
+
+
+def test_unseen_values_differ_from_run_to_run():
+    (job,) = plan(BUNDLED, [(DECODE, edge_workloads(DECODE)["one-token"])])
+    family, inputs = edge_inputs(DECODE, "one-token")
+    case, maker = Case(inputs, [inputs["v"], inputs["state"]]), InputMaker(job, family, "cpu")
+    first, second = (_unseen(job, family, None, maker, case, 0).inputs["v"] for _ in range(2))
+    assert not torch.equal(first, second)
+
+
+def test_edge_cases_hold_what_they_promise():
+    def gates(name):
+        inputs = edge_inputs(PREFILL, name)[1]
+        return -inputs["A_log"].exp() * torch.nn.functional.softplus(inputs["a"].float() + inputs["dt_bias"])
+
+    assert (gates("no-decay").exp() == 1).all()
+    assert gates("extreme-decay").min() < -1e6 and gates("extreme-decay").max() > -0.01
+    assert len(edge_inputs(PREFILL, "repeated-keys")[1]["k"].unique(dim=0)) == 1
+    assert edge_inputs(DECODE, "no-initial-state")[1]["state"] is None
+    assert edge_inputs(PREFILL, "around-64")[1]["cu_seqlens"].tolist() == [0, 63, 127, 192]
+
+
+def test_edge_cases_catch_a_kernel_that_keeps_an_empty_sequences_state(worker):
+    keeps = wrapped(
+        PREFILL, "empty = inputs[8].diff() == 0; state[empty] = inputs[3][empty]; return output, state"
+    )
+    jobs = [
+        job
+        for job in plan(BUNDLED, edge_pairs([PREFILL]), [keeps])
+        if job.edge_case in ("empty-sequences", "one-token")
+    ]
+    results = [worker.run(job).results[0] for job in jobs]
+    assert [(r.edge_case, r.verdict) for r in results] == [("empty-sequences", "fail"), ("one-token", "pass")]
+
+
+def test_the_right_state_with_a_zero_output_fails(worker):
+    jobs = plan(BUNDLED, BUNDLED.select([DECODE.name]), [wrapped(DECODE, "return output * 0, state")])
+    results = [worker.run(job).results[0] for job in jobs]
+    assert {result.verdict for result in results} == {"fail"}
+    (weak,) = [result for result in results if "weak-workload" in codes(result, "warning")]
+    assert (weak.official, codes(weak), weak.findings[0].output) == ("PASSED", ["token-error"], "output")
+
+
+def test_snapshots_are_judged_like_an_output(worker):
+    forgets = wrapped(MTP, "inputs[-1][:, 1] += 1; return output, state")
+    (result,) = worker.run(plan(BUNDLED, BUNDLED.select([MTP.name]), [forgets])[0]).results
+    assert (result.verdict, result.official, codes(result)) == ("fail", "PASSED", ["changed-input"])
+
+
+def test_raw_keys_diverge_and_normalising_them_helps(worker, tmp_path):
+    workload = toys.workload(total_seq_len=40, num_seqs=1, len_cu_seqlens=2, scalars={"scale": 0.1})
+    workload = toys.stored(workload, tmp_path / "cu", cu_seqlens=torch.tensor([0, 40]))
+    report = worker.run(toys.job(PREFILL, workload)).reference
+    assert (report.verdict, codes(report)) == ("invalid", ["reference-diverges"])
+    assert 0 < report.findings[0].token < 12
+    assert (
+        "not unit length" in report.findings[0].message and "--normalize-keys" in report.findings[0].message
+    )
+    assert worker.run(toys.job(PREFILL, workload, normalize_keys=True)).reference.verdict == "pass"
