@@ -24,10 +24,10 @@ from types import SimpleNamespace
 import torch
 from safetensors import safe_open
 
-from gdn_kernels import prefill
 from harness.dataset.load import open_dataset
 from harness.formats.workload import SafetensorsInput
 from harness.gpu.timing import measure
+from harness_kernels.gdn import prefill
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 import gdn_oracle as oracle

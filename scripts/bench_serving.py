@@ -23,8 +23,8 @@ from typing import Any
 import torch
 
 import gdn_kernels
-from gdn_kernels import decode_entry
 from harness.gpu.timing import measure
+from harness_kernels.gdn import decode_entry
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 ROUNDS = 3

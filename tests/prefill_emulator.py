@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from gdn_kernels import prefill_cuda
+from harness_kernels.gdn import prefill_cuda
 
 ENTRY = """
 extern "C" bool emulate(u32 blocks, u32 layer, const Arguments* args, const void* bytes, u32 seed) {

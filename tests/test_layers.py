@@ -46,7 +46,9 @@ def test_nothing_imports_the_commands():
 
 
 def test_the_kernels_stand_alone():
-    assert [x for x in imports("solution/gdn_kernels") if x[1].startswith(("harness", "gdn_kernels"))] == []
+    assert [
+        x for x in imports("solution/harness_kernels") if x[1].startswith(("harness", "gdn_kernels"))
+    ] == []
 
 
 def test_the_coordinator_never_imports_torch():

@@ -1,12 +1,12 @@
 """`config.toml`, which names an entry and says how to build it."""
 
-import json
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 from pydantic import AliasChoices, Field, ValidationError, field_validator
 
 from harness.formats.errors import InputError, paste_remedy, suggest
@@ -29,6 +29,7 @@ class Build(Model):
     destination_passing_style: bool = True
     binding: Binding | None = None
     source_dir: FilePath | None = None  # under solution/; the language by default
+    flatten: bool = False  # pack only what the entry file reaches, moved into one folder
     target_hardware: list[Name] = Field(default=["cuda"], min_length=1)
     dependencies: list[Name] = Field(default_factory=list)
 
@@ -81,18 +82,8 @@ class ConfigFile:
 
 
 def config_text(config: Config) -> str:
-    tables = config.model_dump(exclude_none=True)
-    if not config.build.dependencies:
-        del tables["build"]["dependencies"]
-    return "\n".join(
-        f"[{table}]\n" + "".join(f"{key} = {_value(value)}\n" for key, value in keys.items())
-        for table, keys in tables.items()
-    )
-
-
-def _value(value: str | bool | list[str]) -> str:
-    # For these types TOML's syntax is JSON's, except that DEL must be escaped too.
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    unused = {key for key in ("dependencies", "flatten") if not getattr(config.build, key)}
+    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude={"build": unused}))
 
 
 def _parse(text: str, path: Path) -> dict[str, Any]:

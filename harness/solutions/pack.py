@@ -15,6 +15,7 @@ from harness.formats.files import invalid, read_text
 from harness.formats.solution import Solution
 from harness.solutions import syntax
 from harness.solutions.entry import Entry, login_name
+from harness.solutions.reach import MAX_SOURCE_BYTES, flatten, reach
 
 CONFIG = "config.toml"
 PACKED = "packed_solution.json"
@@ -22,7 +23,6 @@ SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".c", ".h", ".hpp", ".cc", ".cx
 IN_SUBFOLDER = "the contest's packer skips subfolders"
 
 _COMPILED_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
-_MAX_SOURCE_BYTES = 16 * 2**20
 _MAX_FILES = 5000
 
 
@@ -43,7 +43,7 @@ def pack_config(path: Path, *, subfolders: bool = True) -> Entry:
         name = source.relative_to(folder).as_posix()
         if not reason and "/" in name and not subfolders:
             reason = IN_SUBFOLDER
-        if not reason and (content := read_text(source, _MAX_SOURCE_BYTES)):
+        if not reason and (content := read_text(source, MAX_SOURCE_BYTES)):
             sources[name] = content
         elif source != path:
             left_out.append((name, reason or "empty, which the format forbids"))
@@ -52,22 +52,19 @@ def pack_config(path: Path, *, subfolders: bool = True) -> Entry:
     if entry_point != build.entry_point:
         cause = f'entry_point "{build.entry_point}" is taken to mean "{entry_point}"'
         warnings.append(file.error("build", "entry_point", cause, "Write it that way: the contest needs it."))
-    spec = build.model_dump(exclude={"source_dir"}) | {"entry_point": entry_point}
+    origins = list(sources)
+    if build.flatten and subfolders:
+        sources, origins = flatten(folder, entry_point.partition("::")[0])
+        entry_point, left_out = entry_point.rpartition("/")[2], []
+    spec = build.model_dump(exclude={"source_dir", "flatten"}) | {"entry_point": entry_point}
     solution = _solution(path, sources, spec=spec, **about.model_dump(exclude={"license"}))
-    files = (path, *(folder / name for name in sources))
+    files = (path, *(folder / name for name in origins))
     return Entry(solution, str(path), files, file, folder, tuple(left_out), tuple(warnings))
 
 
 def pack_script(path: Path, definition: Definition) -> Entry:
     """A file with a `run`, and the files beside it that it imports relatively."""
-    sources: dict[str, str] = {}
-    pending = [path.name]
-    while pending:
-        name = pending.pop()
-        if name not in sources and (content := read_text(path.parent / name, _MAX_SOURCE_BYTES)):
-            sources[name] = content
-            wanted = (file for found in syntax.imports(content) for file in found.files(name))
-            pending += [file for file in wanted if os.path.isfile(path.parent / file)]
+    sources = reach(path.parent, path.name)
     if not sources:
         raise InputError("the file is empty", path=path, remedy="Define `run` in it.")
     uses_triton = any(

@@ -152,15 +152,15 @@ def _folder(folder: Path) -> list[Entry]:
 
 
 def _bundled(peer: str, dataset: Dataset) -> list[Entry]:
-    """Our entries (gdn_*.toml), or a baseline's (PEER_*.toml), for the definitions that the dataset has."""
+    """Our entries (FAMILY_*.toml), or a baseline's (PEER_*.toml), for definitions that the dataset has."""
     root = home.bundled_folder() / "solution"
-    paths = [path for path in sorted(root.rglob("*.toml")) if path.name.startswith("gdn_") != bool(peer)]
     argument = f"bundled:{peer}" if peer else "bundled"
-    peers = {path: path.stem.replace("-", "_").partition("_")[0] for path in paths}
-    if peer and peer not in peers.values():
-        choices = ", ".join(f"bundled:{name}" for name in sorted(set(peers.values())))
+    prefixes = {path: path.stem.replace("-", "_").partition("_")[0] for path in sorted(root.rglob("*.toml"))}
+    peers = {path: "" if (root / "harness_kernels" / n).is_dir() else n for path, n in prefixes.items()}
+    if peer not in peers.values():
+        choices = ", ".join(f"bundled:{name}" for name in sorted(set(peers.values())) if name)
         raise InputError(f"there is no {argument}", remedy=f"Use one of: bundled, {choices}.")
-    entries = [replace(pack_config(path), argument=argument) for path in paths if peer in ("", peers[path])]
+    entries = [replace(pack_config(path), argument=argument) for path in peers if peers[path] == peer]
     known = [entry for entry in entries if entry.solution.definition in dataset.definitions]
     if not known:
         names = ", ".join(entry.solution.definition for entry in entries)

@@ -29,6 +29,7 @@ _EMBEDDED_BINARY = re.compile(
     r"|0x7f,\s*0x45,\s*0x4c,\s*0x46|\b127,\s*69,\s*76,\s*70\b)"
 )
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.MULTILINE)
+_OURS = ("harness", "harness_kernels", "gdn_kernels", "solution")
 _ALWAYS_INSTALLED = sys.stdlib_module_names | {
     "torch",
     "triton",
@@ -111,7 +112,9 @@ def _check_absolute_import(entry: Entry, path: str, found: syntax.Import) -> Ite
         remedy = f"The sources become a package with a name of its own, so write `{statement}`."
         # A fallback, or a folder put on the search path, may make it work: the evaluation will tell.
         fatal = not found.guarded and not any("sys.path" in source.content for source in sources)
-    elif found.package in ("harness", "gdn_kernels", "solution") or _lies_nearby(entry, found.package or ""):
+    elif found.package in _OURS or _lies_nearby(
+        entry, found.package or ""
+    ):
         remedy = (
             "The judge has only the packed sources. Copy what you need among them, and import it relatively."
         )

@@ -1,27 +1,16 @@
-"""Gated DeltaNet kernels in Triton, callable as FlashInfer's are.
+"""The public names of `harness_kernels.gdn`."""
 
-Names load on first use: this package is also packed as a contest entry, which needs one module of it.
-"""
-
-from importlib import import_module
 from typing import Any
 
-_HOMES = {
-    "GatedDeltaNet": "layer",
-    "LayerCache": "layer",
-    "chunk_gated_delta_rule": "prefill_api",
-    "gated_delta_rule_decode_pretranspose": "decode",
-    "gated_delta_rule_mtp": "decode",
-}
+from harness_kernels import gdn
 
-__all__ = sorted(_HOMES)
+__all__ = gdn.__all__
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = getattr(import_module(f".{_HOMES[name]}", __name__), name)
-    globals()[name] = value
+    value = globals()[name] = getattr(gdn, name)
     return value
 
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import gdn_oracle as oracle
-from gdn_kernels import decode_entry, mtp_entry
+from harness_kernels.gdn import decode_entry, mtp_entry
 
 ROOT = Path(__file__).parents[2]
 NAMES = {stage: f"gdn_{stage}_qk4_v8_d128_k_last" for stage in ("decode", "prefill", "mtp")}

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import gdn_oracle as oracle
-from gdn_kernels import gated_delta_rule_decode_pretranspose, gated_delta_rule_mtp, recurrent
-from gdn_kernels.tiling import Tiling
+from gdn_kernels import gated_delta_rule_decode_pretranspose, gated_delta_rule_mtp
+from harness_kernels.gdn import recurrent
+from harness_kernels.gdn.tiling import Tiling
 
 DEVICE = oracle.DEVICE
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -9,6 +9,7 @@ import torch
 
 import gdn_kernels
 import gdn_oracle as oracle
+import harness_kernels
 
 DEVICE = oracle.DEVICE
 # Inductor on a CPU would spend a minute in the C++ compiler; tracing and functionalising are the same.
@@ -91,11 +92,12 @@ def test_a_captured_graph_follows_new_values_slots_and_lengths(make):
 
 
 def test_a_second_copy_of_the_package_keeps_its_own_operators(monkeypatch):
-    name, path = "packed-entry_1", Path(gdn_kernels.__file__)
+    name, path = "packed-entry_1", Path(harness_kernels.__file__)
     spec = importlib.util.spec_from_file_location(name, path, submodule_search_locations=[str(path.parent)])
     second = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, name, second)
     spec.loader.exec_module(second)
-    assert f"{name}.decode" not in sys.modules
+    second = importlib.import_module(f"{name}.gdn")
+    assert f"{name}.gdn.decode" not in sys.modules
     assert_same_effects(decode_step(1, second)[0], *decode_step(1))
-    assert torch.ops.packed_entry_1.advance_pool is not torch.ops.gdn_kernels.advance_pool
+    assert torch.ops.packed_entry_1_gdn.advance_pool is not torch.ops.harness_kernels_gdn.advance_pool

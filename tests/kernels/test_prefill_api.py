@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import gdn_oracle as oracle
-from gdn_kernels import chunk_gated_delta_rule, prefill, prefill_cuda
-from gdn_kernels.prefill_job import Prefill
+from gdn_kernels import chunk_gated_delta_rule
+from harness_kernels.gdn import prefill, prefill_cuda
+from harness_kernels.gdn.prefill_job import Prefill
 
 SIZES = {} if torch.cuda.is_available() else {"heads": (2, 4), "dim": 32}
 

@@ -8,16 +8,17 @@ from pathlib import Path
 import pytest
 
 import gdn_oracle as oracle
-from gdn_kernels import prefill_cuda, prefill_nvrtc
-from gdn_kernels.prefill_job import Prefill
+from harness_kernels.common import nvrtc
+from harness_kernels.gdn import prefill_cuda
+from harness_kernels.gdn.prefill_job import Prefill
 
-needs_nvrtc = pytest.mark.skipif(not prefill_nvrtc.available(), reason="needs cuda-bindings and NVRTC")
+needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="needs cuda-bindings and NVRTC")
 
 # Triton compiles nothing in a process whose interpreter is on.
 COMPILE_TRITON = """
 import gdn_oracle, triton
-from gdn_kernels import prefill_triton
-from gdn_kernels.prefill_job import Prefill
+from harness_kernels.gdn import prefill_triton
+from harness_kernels.gdn.prefill_job import Prefill
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
@@ -42,16 +43,16 @@ def test_cuda_kernel_compiles_once(architecture, whole_head, tmp_path, monkeypat
     x = oracle.make_prefill_inputs([40])
     job = Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0, x.a, x.b, x.A_log, x.dt_bias, x.state, x.state)
     sources = prefill_cuda.sources(prefill_cuda.settings(job, architecture == "sm_90a", whole_head))
-    cubin = prefill_nvrtc.compile_cubin(*sources, architecture)
+    cubin = nvrtc.compile_cubin(*sources, architecture)
     assert cubin.startswith(b"\x7fELF") and b"gdn_prefill" in cubin
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcCreateProgram", None)
-    assert prefill_nvrtc.compile_cubin(*sources, architecture) == cubin
+    assert nvrtc.compile_cubin(*sources, architecture) == cubin
 
 
 @needs_nvrtc
 def test_compiler_messages_reach_the_user():
     with pytest.raises(RuntimeError, match="mistake"):
-        prefill_nvrtc.compile_cubin("mistake x;", {}, "sm_90a")
+        nvrtc.compile_cubin("mistake x;", {}, "sm_90a")
 
 
 def test_no_length_is_compiled_in():

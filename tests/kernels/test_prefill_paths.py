@@ -9,8 +9,8 @@ import torch
 
 import gdn_oracle as oracle
 import prefill_emulator
-from gdn_kernels import prefill_cuda, prefill_triton
-from gdn_kernels.prefill_job import Prefill
+from harness_kernels.gdn import prefill_cuda, prefill_triton
+from harness_kernels.gdn.prefill_job import Prefill
 
 ON_GPU = torch.cuda.is_available()
 HEADS = (4, 8) if ON_GPU else (1, 2)

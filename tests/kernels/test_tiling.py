@@ -3,8 +3,8 @@
 from itertools import product
 from types import SimpleNamespace
 
-from gdn_kernels.checks import HEAD_SIZES
-from gdn_kernels.tiling import choose_tiling
+from harness_kernels.gdn.limits import HEAD_SIZES
+from harness_kernels.gdn.tiling import choose_tiling
 
 
 def test_every_gpu_tiling_divides_the_state_and_gives_each_thread_its_own_elements():

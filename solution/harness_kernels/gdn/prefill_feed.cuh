@@ -18,7 +18,7 @@ DEVICE void fetch_chunk(const Maps& maps, Share share, Span tokens, Stage stage)
     start_box(stage.tiles + VALUES + i * TILE, maps.v, share.first_row + 64 * i, late, end, share.head, stage.fetched);
 }
 
-// The same without the copy engine, which takes a microsecond to start. Keys, queries and values are a group each.
+// The same without TMA, which takes a microsecond to start. Keys, queries and values are a group each.
 DEVICE void fetch_first_chunk(const Arguments& args, Share share, Span tokens, Stage stage, u32 lane) {
   const u32 key_head = share.head / (VALUE_HEADS / KEY_HEADS), channel = lane % 8 * 8;
   const u32 place = piece_at(stage.tiles, lane / 8, lane % 8), token = tokens.start + lane / 8;

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common.indexing import find_slot, strides_of, tile_offsets
 from .gates import log_decay, write_strength
-from .indexing import find_slot, strides_of, tile_offsets
 
 MAX_TOKENS = 8
 

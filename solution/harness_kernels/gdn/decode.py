@@ -5,9 +5,10 @@ import warnings
 import torch
 from torch import Tensor
 
+from ..common.checks import FLOATS, INDICES, check_runnable, expect
+from ..common.ops import mutating_op
 from . import projected
-from .checks import FLOATS, INDICES, STATES, check_heads, check_runnable, check_slots, expect
-from .ops import mutating_op
+from .limits import STATES, check_heads, check_slots
 from .recurrent import advance
 
 

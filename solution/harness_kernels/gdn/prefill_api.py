@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .checks import FLOATS, INDICES, check_heads, check_runnable, expect
-from .ops import mutating_op
+from ..common.checks import FLOATS, INDICES, check_runnable, expect
+from ..common.ops import mutating_op
+from .limits import check_heads
 from .prefill import launch
 from .prefill_job import Prefill
 

@@ -18,8 +18,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common.indexing import find_sequence, find_slot, sequence_start, strides_of
 from .gates import log_decay, write_strength
-from .indexing import find_sequence, find_slot, sequence_start, strides_of
 from .prefill_job import CHUNK, LOG_DECAY_FLOOR, Prefill
 
 

@@ -101,7 +101,7 @@ constexpr u32 KEY_FACTORS = 0, QUERY_FACTORS = 4 * CHUNK, KEPT = 8 * CHUNK, FACT
 struct Stage {
   u32 tiles, factors;
   // Barriers, in the order of a chunk's life:
-  u32 fetched;  // the copy engine has brought its tokens
+  u32 fetched;  // TMA has brought its tokens
   u32 ready;    // the scan may read it
   u32 scanned;  // its outputs have replaced its values
 };

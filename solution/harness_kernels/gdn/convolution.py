@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .indexing import find_sequence, find_slot, strides_of
+from ..common.indexing import find_sequence, find_slot, strides_of
 
 
 @triton.jit

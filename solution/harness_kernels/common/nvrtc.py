@@ -4,12 +4,15 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from triton.runtime.cache import get_cache_manager
+
+_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*")([^"\n]+)', re.MULTILINE)
 
 
 @functools.cache
@@ -27,6 +30,22 @@ def _checked(status: Any, *results: Any) -> Any:
     if int(status) != 0:
         raise RuntimeError(f"a CUDA call failed with {status.name}")
     return results[0] if len(results) == 1 else results
+
+
+def read_sources(path: Path) -> tuple[str, dict[str, str]]:
+    """The text of a .cu file, and of each header that it reaches, by bare name: NVRTC knows no folders.
+
+    Give the file's name as a plain string in the module beside it, which is how the packer finds it.
+    A header that is not on disk is the caller's to add.
+    """
+    texts: dict[str, str] = {}
+    pending = [path]
+    while pending:
+        if (file := pending.pop()).name not in texts:
+            text = file.read_text(encoding="utf-8")
+            texts[file.name] = _INCLUDE.sub(lambda found: found[1] + Path(found[2]).name, text)
+            pending += filter(Path.is_file, (file.parent / name for _, name in _INCLUDE.findall(text)))
+    return texts.pop(path.name), texts
 
 
 def compile_cubin(source: str, headers: dict[str, str], architecture: str) -> bytes:
@@ -55,7 +74,7 @@ def compile_cubin(source: str, headers: dict[str, str], architecture: str) -> by
 
 
 class Boxes(NamedTuple):
-    """A tensor of 16-bit numbers that the copy engine reads box by box. Axes are listed innermost first."""
+    """A tensor of 16-bit numbers that TMA reads box by box. Axes are listed innermost first."""
 
     address: int
     sizes: tuple[int, ...]
@@ -64,7 +83,7 @@ class Boxes(NamedTuple):
 
 
 def tensor_map(boxes: Boxes) -> bytes:
-    """The copy engine's description of `boxes`, with 128-byte swizzling and zeros past the tensor's end."""
+    """TMA's description of `boxes`, with 128-byte swizzling and zeros past the tensor's end."""
     from cuda.bindings import driver
 
     encoded = _checked(

@@ -48,14 +48,14 @@ template <int PENDING> DEVICE void await_pieces() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Has the copy engine fetch the map's box at (a, b, c, d); `barrier` counts the bytes.
+// Has TMA fetch the map's box at (a, b, c, d); `barrier` counts the bytes.
 DEVICE void start_box(u32 target, const TensorMap& map, u32 a, u32 b, u32 c, u32 d, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%2, %3, %4, %5}], [%6];"
                ::"r"(target), "l"(&map), "r"(a), "r"(b), "r"(c), "r"(d), "r"(barrier) : "memory");
 }
 
-// Orders this thread's use of shared memory before that of the copy engine and of wgmma.
+// Orders this thread's use of shared memory before that of TMA and of wgmma.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void store_word(u32 address, u32 word) {

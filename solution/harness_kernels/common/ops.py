@@ -9,9 +9,6 @@ import torch
 
 P = ParamSpec("P")
 
-# The package may be loaded twice, as the library and as a packed entry; each copy keeps its own operators.
-_NAMESPACE = re.sub(r"\W", "_", __package__ or "gdn_kernels")
-
 
 def mutating_op(name: str, *, mutates: tuple[str, ...]) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """Register a fully annotated function that writes into the arguments named in `mutates`.
@@ -21,7 +18,9 @@ def mutating_op(name: str, *, mutates: tuple[str, ...]) -> Callable[[Callable[P,
     """
 
     def register(launch: Callable[P, None]) -> Callable[P, None]:
-        operator = torch.library.custom_op(f"{_NAMESPACE}::{name}", launch, mutates_args=mutates)
+        # A family may be loaded twice, as the library and as a packed entry; each copy has its own operators.
+        namespace = re.sub(r"\W", "_", launch.__module__.rpartition(".")[0])
+        operator = torch.library.custom_op(f"{namespace}::{name}", launch, mutates_args=mutates)
 
         @functools.wraps(launch)
         def call(*args: P.args, **kwargs: P.kwargs) -> None:

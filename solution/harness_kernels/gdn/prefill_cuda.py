@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import prefill_nvrtc
+from ..common import nvrtc
 from .prefill_job import CHUNK, LOG_DECAY_FLOOR, Prefill
 
 THREADS = 384
@@ -50,7 +50,7 @@ class Arguments(ctypes.Structure):
 def _device(index: int) -> tuple[str | None, int]:
     """The architecture to compile for, if any, and the number of multiprocessors."""
     properties = torch.cuda.get_device_properties(index)
-    usable = torch.version.hip is None and prefill_nvrtc.available()
+    usable = torch.version.hip is None and nvrtc.available()
     architecture = ARCHITECTURES.get((properties.major, properties.minor)) if usable else None
     return architecture, properties.multi_processor_count
 
@@ -139,10 +139,9 @@ def sources(fixed: Settings) -> tuple[str, dict[str, str]]:
     }
     lines = [f"using {alias} = {type_of(name)};" for alias, name in aliases.items()]
     lines += [f"constexpr auto {name} = {value};" for name, value in constants.items()]
-    folder = Path(__file__).parent
-    headers = {path.name: path.read_text(encoding="utf-8") for path in folder.glob("prefill_*.cuh")}
+    source, headers = nvrtc.read_sources(Path(__file__).with_name("prefill_kernel.cu"))
     headers["prefill_settings.h"] = "\n".join([*lines, ""])
-    return (folder / "prefill_kernel.cu").read_text(encoding="utf-8"), headers
+    return source, headers
 
 
 def _overwrites_source(job: Prefill) -> bool:
@@ -187,24 +186,22 @@ def plan(job: Prefill, multiprocessors: int) -> tuple[tuple[int, int], Arguments
     )
 
 
-def boxes(job: Prefill) -> list[prefill_nvrtc.Boxes]:
+def boxes(job: Prefill) -> list[nvrtc.Boxes]:
     """q, k and v by (channel, row, end, head): the 32 tokens before `end`, so each chunk has an edge."""
 
-    def describe(tensor: Tensor) -> prefill_nvrtc.Boxes:
+    def describe(tensor: Tensor) -> nvrtc.Boxes:
         tokens, heads, size = tensor.shape
         token, head = 2 * tensor.stride(0), 2 * tensor.stride(1)
         sizes = (size, CHUNK, tokens + 1, heads)
-        return prefill_nvrtc.Boxes(
-            tensor.data_ptr() - CHUNK * token, sizes, (token, token, head), (64, CHUNK, 1, 1)
-        )
+        return nvrtc.Boxes(tensor.data_ptr() - CHUNK * token, sizes, (token, token, head), (64, CHUNK, 1, 1))
 
     return [describe(job.q), describe(job.k), describe(job.v)]
 
 
 @functools.cache
-def _kernel(fixed: Settings, architecture: str, device: int) -> prefill_nvrtc.Kernel:
-    cubin = prefill_nvrtc.compile_cubin(*sources(fixed), architecture)
-    return prefill_nvrtc.Kernel(cubin, "gdn_prefill", device, THREADS, SHARED_BYTES)
+def _kernel(fixed: Settings, architecture: str, device: int) -> nvrtc.Kernel:
+    cubin = nvrtc.compile_cubin(*sources(fixed), architecture)
+    return nvrtc.Kernel(cubin, "gdn_prefill", device, THREADS, SHARED_BYTES)
 
 
 def launch(job: Prefill, wgmma: bool = True) -> None:
@@ -215,5 +212,5 @@ def launch(job: Prefill, wgmma: bool = True) -> None:
     fixed = settings(job, wgmma and architecture == "sm_90a", whole_head=arguments.split == 0)
     kernel = _kernel(fixed, architecture, device)
     with kernel.on_device():
-        maps = b"".join(map(prefill_nvrtc.tensor_map, boxes(job)))
+        maps = b"".join(map(nvrtc.tensor_map, boxes(job)))
         kernel.launch(grid, arguments, ctypes.create_string_buffer(maps, len(maps)))

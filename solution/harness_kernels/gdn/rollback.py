@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .checks import check_runnable
-from .indexing import find_slot
-from .ops import mutating_op
+from ..common.checks import check_runnable
+from ..common.indexing import find_slot
+from ..common.ops import mutating_op
 
 
 @triton.jit(do_not_specialize=["slot_count"])

@@ -1,0 +1,73 @@
+"""The files that an entry file reaches, and the same moved into one folder."""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from harness.formats.errors import InputError
+from harness.formats.files import read_text
+from harness.solutions import syntax
+
+MAX_SOURCE_BYTES = 16 * 2**20
+
+_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*")([^"\n]+)', re.MULTILINE)
+_NAMED_SOURCE = re.compile(r"""["']([\w-]+\.(?:cu|cuh|cpp|h|hpp))["']""")
+
+
+def imported(name: str, content: str) -> list[str]:
+    return [file for found in syntax.imports(content) for file in found.files(name)]
+
+
+def reach(folder: Path, start: str, wanted: Callable[[str, str], Iterable[str]] = imported) -> dict[str, str]:
+    """Contents by path under `folder`. `wanted` gives the paths that one file may need."""
+    sources: dict[str, str] = {}
+    pending = [start]
+    while pending:
+        name = pending.pop()
+        if name not in sources and (content := read_text(folder / name, MAX_SOURCE_BYTES)):
+            sources[name] = content
+            pending += [file for file in wanted(name, content) if os.path.isfile(folder / file)]
+    return sources
+
+
+def flatten(folder: Path, start: str) -> tuple[dict[str, str], list[str]]:
+    """What `start` reaches by bare file name, as the contest's packer needs, and the paths it came from.
+
+    Only import and include lines change, and every line keeps its number.
+    """
+    sources = reach(folder, start, _needed)
+    origins: dict[str, str] = {}
+    for path in sorted(sources):
+        if (other := origins.setdefault(posixpath.basename(path), path)) != path:
+            cause = f"this file and {other} would have one name once flattened"
+            raise InputError(cause, path=folder / path, remedy="Rename one of them.")
+    flat = {name: _flat_text(folder, path, sources) for name, path in origins.items()}
+    return flat, list(origins.values())
+
+
+def _needed(name: str, content: str) -> list[str]:
+    """Python needs the modules it imports and the C++ beside it that it names; C++, what it includes."""
+    python = name.endswith(".py")
+    named = _NAMED_SOURCE.findall(content) if python else [file for _, file in _INCLUDE.findall(content)]
+    paths = [posixpath.normpath(posixpath.join(posixpath.dirname(name), file)) for file in named]
+    paths += imported(name, content) if python else []
+    return [path for path in paths if not path.startswith(("../", "/")) and not path.endswith("/__init__.py")]
+
+
+def _flat_text(folder: Path, path: str, sources: dict[str, str]) -> str:
+    if not path.endswith(".py"):
+        packed = {posixpath.relpath(other, posixpath.dirname(path) or ".") for other in sources}
+        return _INCLUDE.sub(lambda m: m[1] + Path(m[2]).name if m[2] in packed else m[0], sources[path])
+    lines = sources[path].split("\n")
+    for found in filter(lambda found: found.level, syntax.imports(sources[path])):
+        target = found.target(path)
+        module = target.name if target and f"{target}.py" in sources else ""
+        old = f"from {'.' * found.level}{found.module} import"
+        modules = target and all(f"{target / name}.py" in sources for name in found.names)
+        if old not in lines[found.line - 1] or not (module or modules):
+            remedy = "Write `from .module import name` or `from .package import module`, of a file here."
+            raise InputError("cannot flatten this import", path=folder / path, line=found.line, remedy=remedy)
+        lines[found.line - 1] = lines[found.line - 1].replace(old, f"from .{module} import")
+    return "\n".join(lines)
