@@ -112,9 +112,7 @@ def _check_absolute_import(entry: Entry, path: str, found: syntax.Import) -> Ite
         remedy = f"The sources become a package with a name of its own, so write `{statement}`."
         # A fallback, or a folder put on the search path, may make it work: the evaluation will tell.
         fatal = not found.guarded and not any("sys.path" in source.content for source in sources)
-    elif found.package in _OURS or _lies_nearby(
-        entry, found.package or ""
-    ):
+    elif found.package in _OURS or _lies_nearby(entry, found.package or ""):
         remedy = (
             "The judge has only the packed sources. Copy what you need among them, and import it relatively."
         )
