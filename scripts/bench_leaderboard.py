@@ -15,8 +15,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness.contest.rules import TRACKS, settings_for
+from harness.contest.rules import TRACKS
 from harness.dataset.load import open_dataset
+from harness.families import settings_for
 from harness.formats.solution import BuildSpec, Solution, Source
 from harness.model.result import Digests, Environment, Result
 from harness.store import Store

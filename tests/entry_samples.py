@@ -4,8 +4,8 @@ import json
 import subprocess
 
 from dataset_samples import harness
-from harness.contest.rules import settings_for
 from harness.dataset.load import open_dataset
+from harness.families import settings_for
 from harness.formats.solution import Solution
 from harness.model.result import Digests, Environment, Result
 from harness.store import Store

@@ -8,7 +8,7 @@ import textwrap
 import torch
 from safetensors.torch import save_file
 
-from harness.contest.rules import settings_for
+from harness.families import settings_for
 from harness.formats.definition import Definition
 from harness.formats.solution import Solution
 from harness.formats.workload import Workload

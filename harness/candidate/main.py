@@ -7,7 +7,7 @@ from harness.process.start_up import starting
 def main(socket: str, arena: str, device: str) -> None:
     parent = Parent(socket)
     with starting(parent, device):
-        from harness.ipc import rehearsal  # and with it torch
+        from harness.gpu import rehearsal  # and with it torch
     with rehearsal.rehearsing(rehearsal.CANDIDATE, device):
         from harness.candidate import server
 

@@ -57,7 +57,7 @@ def sweep(
     with closing(running), _keeper(dataset, entries) as keep, _progress(len(waiting)) as advance:
         for job, outcome in running:
             attach_baseline(outcome.results)
-            if outcome.results and not job.statistics:
+            if outcome.results and job.task == "judge":
                 keep(job, outcome)
             outcomes[id(job)] = outcome
             advance(job)

@@ -2,10 +2,6 @@
 
 from typing import Any
 
-from harness.contest.families import traits_of
-from harness.formats.definition import Definition
-from harness.model.settings import Settings
-
 MOE = "moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e32_h7168_i2048"
 
 # Track (an op_type) -> its kernels. A track's score is the sum of theirs divided by their number.
@@ -18,17 +14,7 @@ TRACKS: dict[str, tuple[str, ...]] = {
     "gdn": ("gdn_decode_qk4_v8_d128_k_last", "gdn_prefill_qk4_v8_d128_k_last"),
 }
 
-_OVERRIDES: dict[str, dict[str, Any]] = {
+SETTINGS: dict[str, dict[str, Any]] = {
     MOE: {"atol": 1.0, "rtol": 0.3, "matched_ratio": 0.9},
     "gdn_prefill_qk4_v8_d128_k_last": {"warmup": 1, "iterations": 5},
 }
-
-
-def settings_for(definition: Definition, **flags: Any) -> Settings:
-    """Flags beat the definition's settings, which beat its family's. A flag that is None is not set."""
-    values: dict[str, Any] = {"error_limit": traits_of(definition).error_limit}
-    if definition.op_type == "moe" or "moe_fp8_block_scale" in definition.name:
-        values["matched_ratio"] = 0.95
-    values |= _OVERRIDES.get(definition.name, {})
-    values |= {name: value for name, value in flags.items() if value is not None}
-    return Settings(**values)

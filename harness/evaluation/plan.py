@@ -5,10 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from harness.contest.edge_cases import edge_workloads
-from harness.contest.rules import settings_for
 from harness.dataset.load import Dataset
 from harness.dataset.sizes import Pair
+from harness.families import edge_workloads, settings_for
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError
 from harness.formats.solution import Solution
@@ -72,7 +71,8 @@ def _job(dataset: Dataset, definition: Definition, workload: Workload, options: 
         definition=definition,
         workload=workload,
         settings=settings_for(definition, **options.settings),
-        statistics=options.statistics,
+        task="describe" if options.statistics else "judge",
+        per_head=options.statistics == "heads",
         fresh_process=options.fresh_process,
         time_reference=options.time_reference,
         use_cache=options.use_cache,

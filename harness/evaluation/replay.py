@@ -2,7 +2,7 @@
 
 import shlex
 
-from harness.contest.rules import settings_for
+from harness.families import settings_for
 from harness.formats.text import encodable
 from harness.model.job import Job
 

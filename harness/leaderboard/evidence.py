@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from harness.contest.rules import settings_for
 from harness.dataset.load import Dataset
+from harness.families import settings_for
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError
 from harness.formats.text import counted

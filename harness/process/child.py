@@ -51,6 +51,7 @@ class Child:
         *,
         environment: Mapping[str, str] | None = None,
         descriptors: Sequence[int] = (),
+        prefix: Sequence[str] = (),
     ) -> None:
         self._socket, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
@@ -58,7 +59,7 @@ class Child:
         python = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _BOOTSTRAP]
         try:
             self._process = subprocess.Popen(
-                [*python, root, module, str(theirs.fileno()), *arguments],
+                [*prefix, *python, root, module, str(theirs.fileno()), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

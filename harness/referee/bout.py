@@ -7,10 +7,9 @@ from contextlib import contextmanager, suppress
 
 from torch import Tensor
 
+from harness.families.tensors import Case, Family
 from harness.formats.solution import Solution
 from harness.judge import strict, times
-from harness.judge.families.default import Case, Family
-from harness.judge.families.sampling import Sampling
 from harness.judge.official import Official, rejected
 from harness.judge.strict import Layout, Strict
 from harness.judge.tensors import same_bits
@@ -67,7 +66,7 @@ class Bout:
                     kernels = self.proxy.ask("compile", targets=self.job.compile_for)["kernels"]
                     self.compiled = [CompiledKernel(**kernel) for kernel in kernels]
                 self._check_trial(index, case)
-            if isinstance(self._family, Sampling) and self.official.status == "PASSED":
+            if self._family.random and self.official.status == "PASSED":
                 self.official, findings = self._family.check_distribution(self._cases[0], self._sample)
                 self.note(findings)
             self._check_destinations()

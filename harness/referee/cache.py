@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from harness.families.tensors import Case
 from harness.formats.definition import Definition
-from harness.judge.families.default import Case
 from harness.judge.tensors import Inputs, Value, as_bytes
 from harness.model.result import Environment
 from harness.store.caches import make_room, reference_folder

@@ -6,8 +6,8 @@ import torch
 from safetensors import safe_open
 from torch import Generator, Tensor
 
+from harness.families.tensors import Family
 from harness.formats.workload import SafetensorsInput, ScalarInput
-from harness.judge.families.default import Family
 from harness.judge.tensors import Inputs, Value, as_bits, torch_dtype
 from harness.model.job import Job
 

@@ -9,12 +9,10 @@ from contextlib import suppress
 import torch
 
 from harness import __version__
-from harness.contest.families import traits_of
+from harness.families.tensors import Case, Family, family_of
 from harness.gpu import timing
 from harness.gpu.devices import hardware_name
 from harness.judge import statistics, times
-from harness.judge.families import family_of
-from harness.judge.families.default import Case, Family
 from harness.model.job import Job
 from harness.model.result import Environment, Finding, Outcome, ReferenceReport, TokenStatistics, errors_in
 from harness.process.child import ChildDied, ChildTimeout
@@ -44,7 +42,7 @@ class Referee:
         family = family_of(job.definition, job.settings)
         reference = Reference(job, family, self.environment, self._announce)
         maker = InputMaker(job, family, self._device)
-        trials = 1 if job.statistics or family.random else job.settings.trials
+        trials = 1 if job.task == "describe" or family.random else job.settings.trials
         try:
             cases = [reference.case(maker.trial(trial)) for trial in range(trials if maker.varies else 1)]
             report = reference.judge(cases)
@@ -63,7 +61,7 @@ class Referee:
             bouts[index].check()
             if report.verdict == "pass" and bouts[index].at_fault and key not in self._fail_afresh:
                 bouts[index] = self._confirmed(bouts[index], key, family, cases, warm=warm)
-        if report.verdict == "pass" and not job.statistics and not job.edge_case:
+        if report.verdict == "pass" and job.task == "judge" and not job.edge_case:
             unseen = functools.cache(functools.partial(_unseen, job, family, reference, maker, cases[0]))
             self._time(bouts, family, cases, unseen)
         read = family.bytes_read(cases[0]) if report.verdict == "pass" else None
@@ -73,7 +71,7 @@ class Referee:
         )
         for result in outcome.results:
             result.reference_latency_ms = reference_ms
-        if job.statistics:
+        if job.task == "describe":
             report.statistics = _statistics(job, family, cases[0], None)
             outcome.statistics = {b.solution.name: _statistics(job, family, cases[0], b) for b in bouts}
         for bout, key in zip(bouts, keys, strict=True):
@@ -83,9 +81,9 @@ class Referee:
         return outcome
 
     def _proxy(self, job: Job, key: str) -> Proxy:
-        if job.fresh_process and self._roster.process_for(key).built:
+        if job.fresh_process and self._roster.process_for(key, job.launch_prefix).built:
             self._roster.retire(key)
-        return Proxy(self._roster.process_for(key), self._device, job.settings.timeout_s)
+        return Proxy(self._roster.process_for(key, job.launch_prefix), self._device, job.settings.timeout_s)
 
     def _confirmed(self, failed: Bout, key: str, family: Family, cases: list[Case], *, warm: bool) -> Bout:
         """The contest starts a process per workload, so see whether a warm one's failure recurs in a new one.
@@ -127,14 +125,14 @@ class Referee:
 
     def _cold_bytes(self, family: Family, case: Case) -> int:
         """Certain traffic only: a write may stay in the L2, and an unknown operator may skip an input."""
-        read = family.bytes_read(case) if traits_of(family.definition).dense else 0
+        read = family.bytes_read(case) if family.spec.dense else 0
         l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
         return (read or 0) + max(0, sum(x.nbytes for x in case.expected) - l2_bytes)
 
 
 def _keys(job: Job) -> list[str]:
     """A process per entrant, even where two are the same solution."""
-    digests = [f"{job.definition.digest} {solution.digest}" for solution in job.entrants]
+    digests = [f"{job.definition.digest} {solution.digest} {job.launch_prefix}" for solution in job.entrants]
     return [f"{digest} {digests[:index].count(digest)}" for index, digest in enumerate(digests)]
 
 
@@ -167,9 +165,7 @@ def _statistics(job: Job, family: Family, case: Case, bout: Bout | None) -> list
         if output.shape != expected.shape or output.is_meta:
             break
         described.append(
-            statistics.describe(
-                layout, output, expected if bout else None, per_head=job.statistics == "heads"
-            )
+            statistics.describe(layout, output, expected if bout else None, per_head=job.per_head)
         )
     return described
 

@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 
 from harness.dataset.constraints import broken_constraints
+from harness.families.tensors import Case, Family
 from harness.formats.workload import RandomInput
 from harness.gpu import timing
 from harness.judge import official
-from harness.judge.families.default import Case, Family
-from harness.judge.families.sampling import Sampling
 from harness.judge.tensors import Inputs, copied, dtype_name, is_host_value, same_bits, tiled, torch_dtype
 from harness.model.job import Job
 from harness.model.result import Environment, Finding, ReferenceReport, errors_in
@@ -72,13 +71,13 @@ class Reference:
         if not errors_in(findings):
             findings += self._check_against_itself(first) + self._family.weaknesses(first)
         for finding in errors_in(findings):
-            finding.message += self._suspects() if finding.code != "reference-diverges" else ""
+            finding.message += self._suspects() if finding.code not in self._family.explained else ""
         return ReferenceReport(
             verdict="invalid" if errors_in(findings) else "pass",
             findings=errors_in(findings) + [finding for finding in findings if finding.severity == "warning"],
             cached=all(self._hits),
             random=self._family.random,
-            boundaries=self._family.boundaries(first) if self._job.statistics else [],
+            boundaries=self._family.boundaries(first) if self._job.task == "describe" else [],
         )
 
     def latency_ms(self, inputs: Inputs) -> float | None:
@@ -170,7 +169,7 @@ class Reference:
 
     def _check_against_itself(self, case: Case) -> list[Finding]:
         """Would the reference pass, sent in as a solution? Asked only where a second run could differ."""
-        if isinstance(self._family, Sampling):
+        if self._family.random:
             findings = self._family.check_distribution(
                 case, functools.partial(self._sample, case), trusted=True
             )[1]

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 from harness.process.child import Child
@@ -12,10 +13,10 @@ _START_TIMEOUT_S = 300
 class Process:
     """One candidate's process and the file that tensors cross in."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, prefix: Sequence[str] = ()) -> None:
         self.descriptor = _anonymous_file()
         arguments = [str(self.descriptor), device]
-        self.child = Child("harness.candidate.main", arguments, descriptors=[self.descriptor])
+        self.child = Child("harness.candidate.main", arguments, descriptors=[self.descriptor], prefix=prefix)
         self.arena: Any = None  # mapped on first use
         self.built = False
         self.build_failure: Any = None  # remembered, so that a bad build is not tried on every workload
@@ -53,16 +54,16 @@ class Roster:
         for process in self.spares:
             process.begin()
 
-    def process_for(self, key: str) -> Process:
+    def process_for(self, key: str, prefix: Sequence[str]) -> Process:
         if (
             key in self._assigned
             and self._assigned[key].child.closed
             and not self._assigned[key].build_failure
         ):
             self.retire(key)
-        process = self._assigned.pop(key, None) or (self.spares.pop() if self.spares else None)
+        process = self._assigned.pop(key, None) or (self.spares.pop() if self.spares and not prefix else None)
         if process is None:
-            process = Process(self._device)
+            process = Process(self._device, prefix)
             process.begin()
         self._assigned[key] = process
         if len(self._assigned) > self._most:

@@ -7,8 +7,7 @@ from click.testing import CliRunner
 
 import toys
 from harness.cli.main import cli
-from harness.judge.families import family_of
-from harness.judge.families.default import Case
+from harness.families.tensors import Case, family_of
 from harness.model.result import Environment
 from harness.referee import cache
 from harness.referee.reference import Reference

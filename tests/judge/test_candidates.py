@@ -235,3 +235,10 @@ def test_running_out_of_time_in_the_interpreter_is_not_the_candidates_fault(work
     job = toys.job(toys.doubling(), toys.workload(n=1), toys.solution(source, toys.doubling()), timeout_s=2)
     (result,) = worker.run(job).results
     assert (result.verdict, result.official, codes(result)) == ("error", None, ["needs-gpu"])
+
+
+def test_a_candidate_starts_under_the_jobs_prefix_and_under_no_other(worker):
+    source = "import os\ndef run(x):\n    return x * int(os.environ.get('FACTOR', 3))\n"
+    job = toys.job(toys.doubling(), toys.workload(n=2), toys.solution(source, toys.doubling()))
+    prefixed = job.model_copy(update={"launch_prefix": ["env", "FACTOR=2"]})
+    assert [worker.run(j).results[0].verdict for j in (prefixed, job)] == ["pass", "fail"]

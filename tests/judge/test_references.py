@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import toys
+from harness.families.tensors import family_of
 from harness.formats.definition import DTYPE_BYTES
-from harness.judge.families import family_of
 from harness.referee.inputs import InputMaker
 from toys import codes
 

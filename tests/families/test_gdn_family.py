@@ -2,11 +2,10 @@ import pytest
 import torch
 
 import toys
-from harness.contest.edge_cases import edge_workloads
 from harness.dataset.load import open_dataset
 from harness.evaluation.plan import edge_pairs, plan
-from harness.judge.families import family_of
-from harness.judge.families.default import Case
+from harness.families import edge_workloads
+from harness.families.tensors import Case, family_of
 from harness.referee.inputs import InputMaker
 from harness.referee.referee import _unseen
 from toys import codes

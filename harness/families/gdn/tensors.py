@@ -1,11 +1,9 @@
-"""Gated DeltaNet: decode, prefill and multi-token verification, with states laid out [.., V, K]."""
-
 import torch
 from torch import Generator, Tensor
 from torch.nn.functional import normalize
 
-from harness.contest.edge_cases import EDGE_CASES
-from harness.judge.families.default import Case, Family
+from harness.families.gdn.spec import EDGE_CASES
+from harness.families.tensors import Case, Family
 from harness.judge.tensors import Inputs
 from harness.model.result import Finding
 
@@ -15,6 +13,7 @@ _STATES = ("state", "initial_state", _SNAPSHOTS)
 
 class GatedDeltaNet(Family):
     must_write = (_SNAPSHOTS,)
+    explained = ("reference-diverges",)
 
     def adjust(self, inputs: Inputs) -> Inputs:
         if not self.settings.normalize_keys:
@@ -140,3 +139,6 @@ def _norms(x: Tensor, heads: int) -> Tensor:
     """[tokens, heads], a key head's norm repeated for each of its value heads."""
     norms = torch.linalg.vector_norm(x, dim=-1, dtype=torch.float64).reshape(-1, x.shape[-2])
     return norms.repeat_interleave(heads // x.shape[-2], dim=1)
+
+
+FAMILY = GatedDeltaNet

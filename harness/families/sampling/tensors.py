@@ -1,19 +1,17 @@
-"""Top-k and top-p sampling: samples must come from the allowed tokens, at the right rates."""
+"""Samples must come from the allowed tokens, at the right rates."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import monotonic
 
 import torch
 from torch import Generator, Tensor
 
+from harness.families.tensors import Case, Family, Sampler
 from harness.judge import official, strict
-from harness.judge.families.default import Case, Family
 from harness.judge.official import Official
 from harness.judge.strict import Strict
 from harness.model.result import Finding
-
-Sampler = Callable[[int, int], list[Tensor]]  # (times the batch is tiled, calls) -> each call's samples
 
 _VALIDITY_CALLS = 100
 _TILED_ROWS = {"cuda": 10_000, "cpu": 256}
@@ -55,7 +53,6 @@ class Sampling(Family):
     def check_distribution(
         self, case: Case, sample: Sampler, *, trusted: bool = False
     ) -> tuple[Official, list[Finding]]:
-        """The official test. A `trusted` sampler (the reference) passes unless it is soon seen to fail."""
         probs = case.tensor("probs")
         if probs.numel() == 0:
             return Official(), []
@@ -154,3 +151,6 @@ class Sampling(Family):
 def _margin(samples: int) -> float:
     """Hoeffding's one-in-a-million deviation for this many samples, plus that of the full test."""
     return sum(math.sqrt(math.log(1e6) / (2 * n)) for n in (samples, _SAMPLES_PER_ROW))
+
+
+FAMILY = Sampling

@@ -1,12 +1,14 @@
 """How any operator's inputs are drawn and its outputs judged, unless its family says otherwise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 
 import torch
 from torch import Generator, Tensor
 
-from harness.contest.families import is_state, row_axes, traits_of
+from harness.families import find
+from harness.families.spec import is_state, row_axes
 from harness.formats.definition import Definition
 from harness.judge import official, strict
 from harness.judge.official import Official
@@ -14,6 +16,8 @@ from harness.judge.strict import Layout, Strict
 from harness.judge.tensors import SLICE_ELEMENTS, Inputs, as_bytes, as_numbers, as_rows, dtype_name
 from harness.model.result import Finding
 from harness.model.settings import Settings
+
+Sampler = Callable[[int, int], list[Tensor]]  # (times the batch is tiled, calls) -> each call's samples
 
 _FLOAT4_STEPS = (0.25, 0.75, 1.25, 1.75)  # midpoints between 0, 0.5, 1, 1.5 and 2
 
@@ -33,13 +37,15 @@ class Case:
 
 
 class Family:
-    random = False  # outputs are samples
+    random = False  # outputs are samples, which `check_distribution` judges
     fewest_outputs: int | None = None  # set where a candidate may leave trailing outputs out
     must_write: tuple[str, ...] = ()  # inputs that are really outputs
+    explained: tuple[str, ...] = ()  # codes from `diagnose` whose messages name the whole cause
 
     def __init__(self, definition: Definition, settings: Settings) -> None:
         self.definition = definition
         self.settings = settings
+        self.spec = find(definition)[1]
         self.layouts = [
             Layout(name, row_axes(spec), is_state(spec)) for name, spec in definition.outputs.items()
         ]
@@ -109,6 +115,12 @@ class Family:
             verdict.absorb(strict.check_output(layout, actual, expected, self.settings))
         return verdict
 
+    def check_distribution(
+        self, case: Case, sample: Sampler, *, trusted: bool = False
+    ) -> tuple[Official, list[Finding]]:
+        """The official test. A `trusted` sampler (the reference) passes unless it is soon seen to fail."""
+        raise NotImplementedError(f"the outputs of {self.definition.name} are not samples")
+
     def boundaries(self, case: Case) -> list[int]:
         """Tokens at which a new sequence starts."""
         starts = case.inputs.get("cu_seqlens", case.inputs.get("qo_indptr"))
@@ -123,13 +135,15 @@ class Family:
         tensors = [
             x for name, x in case.inputs.items() if isinstance(x, Tensor) and name not in self.must_write
         ]
-        indexed = self.definition.op_type == "moe" or not all(x.is_floating_point() for x in tensors)
-        return None if indexed and not traits_of(self.definition).dense else sum(x.nbytes for x in tensors)
+        indexed = not all(x.is_floating_point() for x in tensors)
+        return None if indexed and not self.spec.dense else sum(x.nbytes for x in tensors)
 
 
-class LowBit(Family):
-    def official(self, case: Case, outputs: Sequence[Tensor]) -> Official:
-        return official.judge_outputs(outputs, case.expected, self.settings, with_ratio=True)
+FAMILY = Family  # each family's `tensors.py` names its subclass so
+
+
+def family_of(definition: Definition, settings: Settings) -> Family:
+    return import_module(f"{find(definition)[0]}.tensors").FAMILY(definition, settings)
 
 
 def random_tensor(shape: Sequence[int], dtype: torch.dtype, generator: Generator) -> Tensor:

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import toys
-from harness.contest.rules import MOE, settings_for
-from harness.judge.families import family_of, sampling
-from harness.judge.families.default import Case, random_tensor
+from harness.contest.rules import MOE
+from harness.families import settings_for
+from harness.families.sampling import tensors as sampling
+from harness.families.tensors import Case, family_of, random_tensor
 from harness.model.settings import Settings
 from toys import codes
 

@@ -1,13 +1,11 @@
-"""DeepSeek sparse attention and its top-k indexer."""
-
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Generator, Tensor
 
+from harness.families.tensors import Case, Family
 from harness.judge import official, strict
-from harness.judge.families.default import Case, Family
 from harness.judge.official import Official
 from harness.judge.strict import Layout, Strict
 from harness.judge.tensors import poison_bits
@@ -15,16 +13,6 @@ from harness.model.result import Finding
 
 _CACHE = "k_index_cache_fp8"
 _E4M3_MAX = 448.0
-
-
-class SparseAttention(Family):
-    fewest_outputs = 1  # lse may be left out
-
-    def bytes_read(self, case: Case) -> int | None:
-        indices = case.tensor("sparse_indices")
-        row_bytes = sum(x.shape[-1] * x.itemsize for x in map(case.tensor, ("ckv_cache", "kpe_cache")))
-        queries = case.tensor("q_nope").nbytes + case.tensor("q_pe").nbytes
-        return len(indices[indices >= 0].unique()) * row_bytes + queries + indices.nbytes
 
 
 class Indexer(Family):
@@ -136,3 +124,6 @@ class Indexer(Family):
         products = (case.tensor("q_index_fp8").float() @ keys.mT).relu()  # [rows, heads, top-k]
         scores = (products * case.tensor("weights")[:, :, None]).sum(dim=1)
         return scores.where(indices >= 0, -math.inf).sort(dim=1, descending=True).values
+
+
+FAMILY = Indexer

@@ -1,9 +1,9 @@
-"""Valid inputs that the contest's datasets lack. `harness.judge.families.gdn` makes their tensors."""
+"""Which definitions these are, and valid inputs that their datasets lack."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.contest.families import traits_of
+from harness.families.spec import Spec, is_state
 from harness.formats.definition import Definition
 from harness.formats.workload import ScalarInput, Workload
 
@@ -31,12 +31,23 @@ EDGE_CASES = {
 }
 
 _VERIFIED_TOKENS = 4
+_INPUTS = {"q", "k", "v", "A_log", "a", "dt_bias", "b"}
+
+
+def matches(definition: Definition) -> bool:
+    """Whether the tensors are named and laid out as the family's rules assume."""
+    inputs, outputs = definition.inputs, list(definition.outputs.values())
+    if definition.op_type != "gdn" or "k_last" not in definition.name:
+        return False
+    if not inputs.keys() >= _INPUTS or len(outputs) != 2 or not is_state(outputs[1]):
+        return False
+    state = inputs.get("state") or inputs.get("initial_state")
+    rank = 3 if "cu_seqlens" in inputs else 4
+    ranks = [len(spec.shape or []) for spec in (inputs["q"], inputs["k"], inputs["v"], outputs[0])]
+    return state is not None and is_state(state) and set(ranks) == {rank}
 
 
 def edge_workloads(definition: Definition) -> dict[str, Workload]:
-    """By case name. Empty for a family that has none."""
-    if traits_of(definition).family != "gdn":
-        return {}
     state = definition.inputs.get("state")
     workloads = {}
     for name, case in EDGE_CASES.items():
@@ -60,3 +71,6 @@ def edge_workloads(definition: Definition) -> dict[str, Workload]:
                 {"uuid": f"edge-{name}", "axes": axes, "inputs": inputs}
             )
     return workloads
+
+
+SPEC = Spec(matches, dense=True, edge_workloads=edge_workloads)

@@ -1,0 +1,39 @@
+"""The special cases of each operator family: a folder each, with `spec.py` (no torch) and `tensors.py`."""
+
+from importlib import import_module
+from typing import Any
+
+from harness.contest.rules import SETTINGS
+from harness.families.spec import Spec
+from harness.formats.definition import Definition
+from harness.formats.workload import Workload
+from harness.model.settings import Settings
+
+# The first that matches a definition judges it.
+FAMILIES = (
+    "sampling",
+    "moe",
+    "sparse_attention",
+    "indexer",
+    "gdn",
+)
+
+
+def find(definition: Definition) -> tuple[str, Spec]:
+    """The package of the definition's family, and its spec. This package holds the defaults."""
+    for package in (f"{__name__}.{name}" for name in FAMILIES):
+        spec = import_module(f"{package}.spec").SPEC
+        if spec.matches(definition):
+            return package, spec
+    return __name__, Spec(dense=definition.op_type in ("gemm", "rmsnorm"))
+
+
+def settings_for(definition: Definition, **flags: Any) -> Settings:
+    """Flags beat the contest's settings, which beat the family's limits. A flag that is None is not set."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    return Settings(**{**find(definition)[1].limits, **SETTINGS.get(definition.name, {}), **given})
+
+
+def edge_workloads(definition: Definition) -> dict[str, Workload]:
+    """Valid inputs that the datasets lack, by case name. Empty for a family that has none."""
+    return find(definition)[1].edge_workloads(definition)

@@ -1,0 +1,1 @@
+"""Gated DeltaNet: decode, prefill and multi-token verification, with states laid out [.., V, K]."""

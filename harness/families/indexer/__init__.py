@@ -1,0 +1,1 @@
+"""The top-k indexer that chooses the tokens for sparse attention."""
