@@ -9,11 +9,11 @@ import click
 from harness.cli import options
 from harness.cli.dataset_common import finish, verbose_option
 from harness.cli.output import replacing
-from harness.dataset.fit import fit
 from harness.dataset.load import Dataset, Pairs, open_dataset
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
 from harness.formats.text import counted, size
+from harness.model.problem import Problem
 from harness.render.dataset_common import as_text, identity, problems_json, strict_json
 from harness.render.dataset_listing import listing_json, listing_lines
 
@@ -63,10 +63,9 @@ def pull(
         dataset.traces()
     files, problems = set(), list(dataset.problems)
     for definition, workload in pairs:
-        found = fit(definition, workload, dataset.locate)
+        found = dataset.fit(definition, workload)
         files |= {tensor.file for tensor in found.tensors.values()}
-        place = dataset.place(definition, workload)
-        problems += [place.error(m.cause, m.remedy) for m in found.misfits if m.code == "blob"]
+        problems += [problem for problem in found.problems if problem.code == "blob"]
     total = sum(file.stat().st_size for file in files)
     if as_json:
         counts = {"workloads": len(pairs), "files": len(files), "bytes": total}
@@ -223,7 +222,7 @@ def lock(
 
     observations = [(entry, entry.observed) for entry in snapshot.entries if entry.observed]
     skipped = [
-        dataset.place(*snapshot.pair(entry)).error(f"could not be run: {observed.trouble}")
+        dataset.placed(Problem("not-judged", f"could not be run: {observed.trouble}"), *snapshot.pair(entry))
         for entry, observed in observations
         if observed.trouble
     ]

@@ -3,14 +3,14 @@
 import click
 
 from harness.cli.output import say, warn
-from harness.formats.errors import InputError
+from harness.model.problem import Problem
 
 PROBLEMS_SHOWN = 10
 
 verbose_option = click.option("--verbose", "-v", is_flag=True, help="Leave nothing out.")
 
 
-def finish(problems: list[InputError], status: int = 0) -> None:
+def finish(problems: list[Problem], status: int = 0) -> None:
     """Say what was skipped, and exit. A run that skipped something never exits with 0."""
     warn(*problems[:PROBLEMS_SHOWN], label="skipped")
     if rest := problems[PROBLEMS_SHOWN:]:

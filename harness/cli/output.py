@@ -9,8 +9,9 @@ from typing import Any, TextIO
 
 import click
 
-from harness.formats.errors import InputError, refused_by_system
+from harness.formats.errors import refused_by_system
 from harness.formats.text import printable
+from harness.model.problem import Problem
 
 _INPUT_SUFFIXES = (".py", ".toml", ".json", ".jsonl", ".lock")
 _FORMATS = {"json": "Print one JSON object.", "csv": "Print CSV.", "markdown": "Print Markdown."}
@@ -47,7 +48,7 @@ def say(text: str, *, err: bool = False) -> None:
     click.echo(printable(text), err=err)
 
 
-def warn(*problems: InputError | str, label: str = "warning") -> None:
+def warn(*problems: Problem | str, label: str = "warning") -> None:
     for problem in problems:
         say(f"{label}: {problem}", err=True)
 

@@ -9,6 +9,7 @@ from harness.cli.output import replacing, say, warn
 from harness.dataset.load import open_dataset
 from harness.formats.errors import InputError
 from harness.formats.text import counted, one_line, size
+from harness.model.problem import Problem
 from harness.solutions.pack import IN_SUBFOLDER, solution_json
 from harness.solutions.resolve import CONTEST_KERNELS, TRACK_NAMES, resolve_entries, unknown_definition
 from harness.submission.rules import check_entry
@@ -45,8 +46,9 @@ def command(argument: str, out: Path, dataset: str | None, definition: str | Non
         unknown = unknown_definition(solution.definition, data, entry)
         if dataset or solution.definition in TRACK_NAMES:
             raise unknown
-        warnings.append(unknown)  # it may well be for a dataset that we were not shown
-    warnings += [problem.error for problem in check_entry(entry, data.definitions.get(solution.definition))]
+        # It may well be for a dataset that we were not shown.
+        warnings.append(Problem.of("unknown-definition", unknown, "warning"))
+    warnings += check_entry(entry, data.definitions.get(solution.definition))
     with replacing(out) as stream:
         stream.write(solution_json(solution))
 

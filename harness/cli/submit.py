@@ -73,8 +73,8 @@ def command(
     found = review(layout, repository, data)
     reviewed = repository.root / PACKED
     warn(*(w for entry in entries for w in entry.warnings if Path(w.path or "").resolve() != reviewed))
-    warn(*(problem.error for problem in found.problems if not problem.fatal))
-    if faults := [problem.error for problem in found.problems if problem.fatal]:
+    warn(*(problem for problem in found.problems if not problem.fatal))
+    if faults := [problem for problem in found.problems if problem.fatal]:
         warn(*faults, label="error")
         raise _stop(f"{counted(len(faults), 'fault')} against the contest's rules", 1)
     repository.require_writable(layout.written)

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from harness.dataset.constraints import broken_constraints, unknown_names
-from harness.dataset.fit import fit
 from harness.dataset.load import Dataset, Pairs
 from harness.dataset.records import Place, files_under
 from harness.dataset.tensor_files import StoredTensor
@@ -16,26 +14,15 @@ from harness.formats import python_source
 from harness.formats.definition import Definition
 from harness.formats.errors import suggest
 from harness.formats.workload import ScalarInput, Workload
+from harness.model.problem import Problem, Severity
 from harness.model.result import ReferenceReport
-from harness.model.settings import Record
 
 _INDEX_BYTES = 2**24  # constraints read index tensors, which are small
 
 
-class Fault(Record):
-    code: str
-    severity: Literal["error", "warning"] = "error"
-    path: str | None = None
-    line: int | None = None
-    message: str
-    remedy: str | None = None
-    definition: str | None = None
-    workload: str | None = None
-
-
 @dataclass
 class Checked:
-    faults: list[Fault]
+    faults: list[Problem]
     definitions: int
     workloads: int
     references_run: int | None = None  # None unless they were asked for
@@ -54,7 +41,6 @@ class Checked:
     ) -> None:
         """What a run of the reference found, placed at the workload's line."""
         place = dataset.place(definition, workload)
-        about = {"definition": definition.name, "workload": workload.uuid}
         self.references_run = (self.references_run or 0) + 1
         self.not_judged += report.verdict == "error"
         known = {
@@ -64,22 +50,22 @@ class Checked:
         }
         for finding in report.findings:
             if finding.message not in known:
-                fatal = report.verdict == "invalid" and finding.severity == "error"
-                self.faults.append(_fault(place, finding.code, finding.message, None, fatal, **about))
+                severity: Severity = finding.severity if report.verdict == "invalid" else "warning"
+                problem = Problem(finding.code, finding.message, severity=severity)
+                self.faults.append(dataset.placed(problem, definition, workload))
 
 
 def check(dataset: Dataset, definitions: list[Definition], pairs: Pairs) -> Checked:
     """The faults of these definitions and workloads, and of every record that could not be read."""
     faults = list(_solution_and_trace_faults(dataset))
-    for problem in dataset.problems:
-        place = Place(Path(problem.path or dataset.root), problem.line)
-        faults.append(_fault(place, "record", problem.cause, problem.remedy))
+    faults += (problem.at(problem.path or dataset.root, problem.line) for problem in dataset.problems)
     for path in files_under(dataset.root / "workloads", []):
         if path.suffix == ".jsonl" and path.is_file() and not path.stat().st_size:
             remedy = "Restore its workloads, or remove it."
-            faults.append(_fault(Place(path), "empty-file", "the file is empty", remedy, fatal=False))
+            faults.append(Problem("empty-file", "the file is empty", remedy, severity="warning").at(path))
     for definition in definitions:
-        faults += _definition_faults(definition, dataset.records.definition_places[definition.name])
+        place = dataset.records.definition_places[definition.name]
+        faults += (fault.at(*place, definition=definition.name) for fault in _definition_faults(definition))
     dataset.fetch(workload for _, workload in pairs)
     owners: dict[str, Place] = {}
     for definition, workload in pairs:
@@ -87,22 +73,12 @@ def check(dataset: Dataset, definitions: list[Definition], pairs: Pairs) -> Chec
         place = dataset.place(definition, workload)
         if (first := owners.setdefault(workload.uuid, place)) != place:
             message = f'the uuid "{workload.uuid}" is also used by another definition, at {first}'
-            about = {"definition": definition.name, "workload": workload.uuid}
-            faults.append(_fault(place, "shared-uuid", message, "Give it a new one.", fatal=False, **about))
+            problem = Problem("shared-uuid", message, "Give it a new one.", severity="warning")
+            faults.append(dataset.placed(problem, definition, workload))
     return Checked(faults, len(definitions), len(pairs))
 
 
-def _fault(
-    place: Place, code: str, message: str, remedy: str | None, fatal: bool = True, **about: str
-) -> Fault:
-    severity: Literal["error", "warning"] = "error" if fatal else "warning"
-    path = str(place.path)
-    return Fault(
-        code=code, severity=severity, path=path, line=place.line, message=message, remedy=remedy, **about
-    )
-
-
-def _solution_and_trace_faults(dataset: Dataset) -> Iterator[Fault]:
+def _solution_and_trace_faults(dataset: Dataset) -> Iterator[Problem]:
     users = [
         (dataset.records.solution_places[name], solution.definition)
         for name, solution in dataset.solutions.items()
@@ -113,22 +89,22 @@ def _solution_and_trace_faults(dataset: Dataset) -> Iterator[Fault]:
         if name not in dataset.definitions and (place.path, name) not in reported:
             reported.add((place.path, name))
             remedy = suggest(name, dataset.definitions, "Add it under definitions/, or mend its file.")
-            yield _fault(place, "unknown-definition", f'there is no definition "{name}"', remedy)
+            yield Problem("unknown-definition", f'there is no definition "{name}"', remedy).at(*place)
 
 
-def _definition_faults(definition: Definition, place: Place) -> Iterator[Fault]:
+def _definition_faults(definition: Definition) -> Iterator[Problem]:
     if mismatch := _argument_mismatch(definition):
         remedy = (
             'The reference is called by position: make `run` and "inputs" list the same names in one order.'
         )
-        yield _fault(place, "arguments", mismatch, remedy, definition=definition.name)
+        yield Problem("arguments", mismatch, remedy)
     for constraint in definition.constraints:
         for name in unknown_names(definition, constraint):
             message = f'the constraint `{constraint}` names "{name}", which is no axis, input or output'
             remedy = suggest(
                 name, [*definition.axes, *definition.inputs], "Declare it, or drop the constraint."
             )
-            yield _fault(place, "constraint-name", message, remedy, fatal=False, definition=definition.name)
+            yield Problem("constraint-name", message, remedy, severity="warning")
 
 
 def _argument_mismatch(definition: Definition) -> str | None:
@@ -149,12 +125,9 @@ def _argument_mismatch(definition: Definition) -> str | None:
     return None
 
 
-def _workload_faults(dataset: Dataset, definition: Definition, workload: Workload) -> Iterator[Fault]:
-    place = dataset.place(definition, workload)
-    about = {"definition": definition.name, "workload": workload.uuid}
-    found = fit(definition, workload, dataset.locate)
-    for misfit in found.misfits:
-        yield _fault(place, misfit.code, misfit.cause, misfit.remedy, misfit.fatal, **about)
+def _workload_faults(dataset: Dataset, definition: Definition, workload: Workload) -> Iterator[Problem]:
+    found = dataset.fit(definition, workload)
+    yield from found.problems
     values: dict[str, Any] = {
         name: source.value for name, source in workload.inputs.items() if isinstance(source, ScalarInput)
     }
@@ -166,7 +139,7 @@ def _workload_faults(dataset: Dataset, definition: Definition, workload: Workloa
         broken = broken_constraints(definition, workload.axes, values)
     for message in broken:
         remedy = "The contest judges such workloads all the same."
-        yield _fault(place, "constraint", message, remedy, fatal=False, **about)
+        yield dataset.placed(Problem("constraint", message, remedy, severity="warning"), definition, workload)
 
 
 def _read(tensor: StoredTensor) -> np.ndarray:

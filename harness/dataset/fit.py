@@ -9,29 +9,23 @@ from harness.dataset.tensor_files import StoredTensor, read_header
 from harness.formats.definition import DTYPE_BYTES, Definition
 from harness.formats.errors import InputError, suggest
 from harness.formats.workload import SafetensorsInput, ScalarInput, Workload
+from harness.model.problem import Problem
 
 # The largest public workloads, of mixture-of-experts layers, take 64 GB in all.
 MAX_TENSOR_BYTES = 64 * 2**30
 MAX_WORKLOAD_BYTES = 128 * 2**30
 
 
-@dataclass(frozen=True)
-class Misfit:
-    code: str
-    cause: str
-    remedy: str | None
-    fatal: bool = True  # the workload cannot be run as its author meant
-
-
 @dataclass
 class Fit:
-    misfits: list[Misfit] = field(default_factory=list)
+    problems: list[Problem]  # after an error, the workload cannot be run as its author meant
     tensors: dict[str, StoredTensor] = field(default_factory=dict)  # the inputs that can be read, by name
 
 
 def fit(definition: Definition, workload: Workload, locate: Callable[[str], Path]) -> Fit:
     """`locate` turns a path as the workload writes it into a file."""
-    found = Fit(record_misfits(definition, workload))
+    checks = (_axis_problems, _input_problems, _size_problems)
+    found = Fit([problem for check in checks for problem in check(definition, workload)])
     for path in workload.blob_paths:
         inputs = {
             name: source
@@ -43,55 +37,53 @@ def fit(definition: Definition, workload: Workload, locate: Callable[[str], Path
         try:
             header = read_header(locate(path), path)
         except InputError as error:
-            found.misfits.append(Misfit("blob", f"{_cannot_read(*inputs)}\n  {error.cause}", error.remedy))
+            found.problems.append(Problem("blob", f"{_cannot_read(*inputs)}\n  {error.cause}", error.remedy))
             continue
         for name, source in inputs.items():
-            misfits = list(_tensor_misfits(definition, workload, name, source, header))
-            found.misfits += misfits
-            if not misfits:
+            problems = list(_tensor_problems(definition, workload, name, source, header))
+            found.problems += problems
+            if not problems:
                 found.tensors[name] = header[source.tensor_key]
     return found
 
 
-def record_misfits(definition: Definition, workload: Workload) -> list[Misfit]:
-    """Those that show without opening a file."""
-    checks = (_axis_misfits, _input_misfits, _size_misfits)
-    return [misfit for check in checks for misfit in check(definition, workload)]
-
-
-def _axis_misfits(definition: Definition, workload: Workload) -> Iterator[Misfit]:
+def _axis_problems(definition: Definition, workload: Workload) -> Iterator[Problem]:
     specs = [*definition.inputs.values(), *definition.outputs.values()]
     used = {axis for spec in specs for axis in spec.shape or ()}
     unset = [name for name in definition.var_axes if name not in workload.axes]
     for name, value in workload.axes.items():
         if name not in definition.axes:
             remedy = suggest(name, unset, "Remove it.")
-            yield Misfit("unknown-axis", f'the definition has no axis "{name}"', remedy, fatal=False)
+            yield Problem("unknown-axis", f'the definition has no axis "{name}"', remedy, severity="warning")
         elif (fixed := definition.axes[name].value) not in (None, value):
             cause = f'axis "{name}" is set to {value}, but the definition fixes it at {fixed}, which is used'
-            yield Misfit("const-axis", cause, "Remove it from the workload.", fatal=False)
+            yield Problem("const-axis", cause, "Remove it from the workload.", severity="warning")
     for name in unset:
         strays = [stray for stray in workload.axes if stray not in definition.axes]
         misspelt = next((stray for stray in strays if suggest(stray, [name])), None)
         remedy = f'Is "{misspelt}" meant to be "{name}"?' if misspelt else 'Add it to the workload\'s "axes".'
-        yield Misfit("missing-axis", f'axis "{name}" is not set', remedy, fatal=name in used)
+        yield Problem(
+            "missing-axis",
+            f'axis "{name}" is not set',
+            remedy,
+            severity="error" if name in used else "warning",
+        )
 
 
-def _input_misfits(definition: Definition, workload: Workload) -> Iterator[Misfit]:
+def _input_problems(definition: Definition, workload: Workload) -> Iterator[Problem]:
     unlisted = [name for name in definition.inputs if name not in workload.inputs]
     for name, source in workload.inputs.items():
         if name not in definition.inputs:
             # An unlisted input is drawn at random, so a misspelling would swap real data for noise.
             remedy = suggest(name, unlisted, f"Its inputs are {', '.join(definition.inputs)}.")
-            yield Misfit(
-                "unknown-input", f'the definition has no input "{name}"', remedy, fatal=bool(unlisted)
-            )
+            cause = f'the definition has no input "{name}"'
+            yield Problem("unknown-input", cause, remedy, severity="error" if unlisted else "warning")
         elif isinstance(source, ScalarInput) and (shape := definition.inputs[name].shape):
             cause = f'input "{name}" is a scalar, but the definition wants a tensor [{", ".join(shape)}]'
-            yield Misfit("shape", cause, "Make it random, or read it from a safetensors file.")
+            yield Problem("shape", cause, "Make it random, or read it from a safetensors file.")
 
 
-def _size_misfits(definition: Definition, workload: Workload) -> Iterator[Misfit]:
+def _size_problems(definition: Definition, workload: Workload) -> Iterator[Problem]:
     sizes = definition.bind(workload.axes)
     total = 0
     for name, spec in [*definition.inputs.items(), *definition.outputs.items()]:
@@ -102,41 +94,41 @@ def _size_misfits(definition: Definition, workload: Workload) -> Iterator[Misfit
             cause = (
                 f'"{name}", {spec.dtype} {shape}, is over the limit of {MAX_TENSOR_BYTES >> 30} GiB a tensor'
             )
-            yield Misfit("too-large", cause, "Check the workload's axes.")
+            yield Problem("too-large", cause, "Check the workload's axes.")
             return
         total += count
     if total > MAX_WORKLOAD_BYTES:
         cause = f"its tensors take {total >> 30} GiB; the limit is {MAX_WORKLOAD_BYTES >> 30} GiB a workload"
-        yield Misfit("too-large", cause, "Check the workload's axes.")
+        yield Problem("too-large", cause, "Check the workload's axes.")
 
 
-def _tensor_misfits(
+def _tensor_problems(
     definition: Definition,
     workload: Workload,
     name: str,
     source: SafetensorsInput,
     header: dict[str, StoredTensor],
-) -> Iterator[Misfit]:
-    def misfit(code: str, cause: str, remedy: str) -> Misfit:
-        return Misfit(code, f"{_cannot_read(name)}\n  {source.path} {cause}.", remedy)
+) -> Iterator[Problem]:
+    def problem(code: str, cause: str, remedy: str) -> Problem:
+        return Problem(code, f"{_cannot_read(name)}\n  {source.path} {cause}.", remedy)
 
     spec, key = definition.inputs[name], source.tensor_key
     if key not in header:
         keys = f"It holds {', '.join(sorted(header)[:20]) or 'no tensors'}."
-        yield misfit("missing-key", f'has no tensor "{key}"', suggest(key, header, keys))
+        yield problem("missing-key", f'has no tensor "{key}"', suggest(key, header, keys))
         return
     stored = header[key]
     if stored.dtype != spec.dtype:
         cause = f'holds "{key}" as {stored.dtype}, but the definition wants {spec.dtype}'
-        yield misfit("dtype", cause, f"Save it as {spec.dtype}.")
+        yield problem("dtype", cause, f"Save it as {spec.dtype}.")
     sizes = definition.bind(workload.axes)
     if spec.shape is None:
         cause = "gives a tensor, but the definition wants a plain number"
-        yield misfit("shape", cause, 'Write it as {"type": "scalar", "value": ...}.')
+        yield problem("shape", cause, 'Write it as {"type": "scalar", "value": ...}.')
     elif all(axis in sizes for axis in spec.shape) and stored.shape != definition.shape_of(spec, sizes):
         wanted = ", ".join(f"{axis}={sizes[axis]}" for axis in spec.shape)
         cause = f'holds "{key}" with shape {list(stored.shape)}, but the workload wants [{wanted}]'
-        yield misfit("shape", cause, "Correct the workload's axes, or save the tensor again.")
+        yield problem("shape", cause, "Correct the workload's axes, or save the tensor again.")
 
 
 def _cannot_read(*names: str) -> str:

@@ -22,6 +22,7 @@ from harness.formats.files import missing_path
 from harness.formats.solution import Solution
 from harness.formats.trace import Trace
 from harness.formats.workload import SafetensorsInput, ScalarInput, Workload
+from harness.model.problem import Problem
 
 if TYPE_CHECKING:
     from harness.dataset.hub import Hub
@@ -111,9 +112,19 @@ class Dataset:
     def place(self, definition: Definition, workload: Workload) -> Place:
         return self.records.workload_places.get((definition.name, workload.uuid), Place(self.root))
 
+    def placed(self, problem: Problem, definition: Definition, workload: Workload) -> Problem:
+        """The problem, at the workload's line."""
+        place = self.place(definition, workload)
+        return problem.at(*place, definition=definition.name, workload=workload.uuid)
+
+    def fit(self, definition: Definition, workload: Workload) -> Fit:
+        """What is wrong with the workload, and the tensors that can be read. Call `fetch` first."""
+        found = fit(definition, workload, self.locate)
+        return Fit([self.placed(problem, definition, workload) for problem in found.problems], found.tensors)
+
     def blobs(self, definition: Definition, workload: Workload) -> dict[str, str]:
         """Path as written -> file. Raises unless the workload can be run. Call `fetch` first."""
-        tensors = self._fit(definition, workload).tensors
+        tensors = self._sound_fit(definition, workload).tensors
         return {
             source.path: str(tensors[name].file)
             for name, source in workload.inputs.items()
@@ -122,7 +133,7 @@ class Dataset:
 
     def workload_digest(self, definition: Definition, workload: Workload) -> str:
         """Covers axes, scalars, input kinds and tensor contents; not the uuid or paths. Raises as `blobs`."""
-        tensors = self._fit(definition, workload).tensors
+        tensors = self._sound_fit(definition, workload).tensors
         inputs = {}
         for name in definition.inputs:
             if name in tensors:
@@ -154,11 +165,11 @@ class Dataset:
             self._hub.fetch_traces()
         return list(read_traces(self.root, self.problems))
 
-    def _fit(self, definition: Definition, workload: Workload) -> Fit:
-        found = fit(definition, workload, self.locate)
-        for misfit in found.misfits:
-            if misfit.fatal:
-                raise self.place(definition, workload).error(misfit.cause, misfit.remedy)
+    def _sound_fit(self, definition: Definition, workload: Workload) -> Fit:
+        found = self.fit(definition, workload)
+        for problem in found.problems:
+            if problem.fatal:
+                raise problem.as_error()
         return found
 
     def _no_such_workload(self, prefix: str, uuids: list[str]) -> InputError:

@@ -9,10 +9,11 @@ from typing import NamedTuple, TypeVar
 
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
-from harness.formats.files import read_jsonl, read_model
+from harness.formats.files import jsonl_lines, parse_model, read_model
 from harness.formats.solution import Solution
 from harness.formats.trace import Trace
 from harness.formats.workload import Workload
+from harness.model.problem import Problem, noting
 
 SUFFIXES = {"definitions": ".json", "workloads": ".jsonl", "solutions": ".json", "traces": ".jsonl"}
 
@@ -26,9 +27,6 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         return str(self.path) if self.line is None else f"{self.path}:{self.line}"
 
-    def error(self, cause: str, remedy: str | None = None) -> InputError:
-        return InputError(cause, path=self.path, line=self.line, remedy=remedy)
-
 
 @dataclass
 class Records:
@@ -38,7 +36,7 @@ class Records:
     definition_places: dict[str, Place] = field(default_factory=dict)
     workload_places: dict[tuple[str, str], Place] = field(default_factory=dict)  # by definition and uuid
     solution_places: dict[str, Place] = field(default_factory=dict)
-    problems: list[InputError] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
 
 
 def read_records(root: Path) -> Records:
@@ -51,22 +49,30 @@ def read_records(root: Path) -> Records:
     return records
 
 
-def read_traces(root: Path, problems: list[InputError]) -> Iterator[tuple[Place, Trace]]:
+def read_traces(root: Path, problems: list[Problem]) -> Iterator[tuple[Place, Trace]]:
     for place, trace in _read_lines(root, "traces", problems):
         if trace.solution is None or trace.evaluation is None:
             remedy = 'Give it a "solution" and an "evaluation", or move it to workloads/.'
-            problems.append(place.error("a line under traces/ is not a result", remedy))
+            problems.append(Problem("record", "a line under traces/ is not a result", remedy).at(*place))
         else:
             yield place, trace
 
 
-def files_under(folder: Path, problems: list[InputError]) -> list[Path]:
+def read_trace_file(path: Path, problems: list[Problem]) -> Iterator[tuple[Place, Trace]]:
+    """The good lines of a file of workloads or results."""
+    with noting(problems):
+        for number, text in jsonl_lines(path):
+            with noting(problems):
+                yield Place(path, number), parse_model(text, Trace, path, number)
+
+
+def files_under(folder: Path, problems: list[Problem]) -> list[Path]:
     """Sorted, through symbolic links, and without the hidden files that editors and macOS leave."""
 
     def unreadable(error: OSError) -> None:
         if os.path.lexists(error.filename):
             cause = f"cannot list this folder: {error.strerror}"
-            problems.append(InputError(cause, path=error.filename, remedy="Check it and its permissions."))
+            problems.append(Problem("record", cause, "Check it and its permissions.").at(error.filename))
 
     files: list[Path] = []
     visited: set[str] = set()
@@ -80,7 +86,7 @@ def files_under(folder: Path, problems: list[InputError]) -> list[Path]:
     return sorted(files)
 
 
-def _record_files(root: Path, kind: str, problems: list[InputError]) -> Iterator[Path]:
+def _record_files(root: Path, kind: str, problems: list[Problem]) -> Iterator[Path]:
     suffix = SUFFIXES[kind]
     for path in files_under(root / kind, problems):
         name = path.name.lower()
@@ -88,56 +94,48 @@ def _record_files(root: Path, kind: str, problems: list[InputError]) -> Iterator
             yield path
         elif kind != "solutions" and name.endswith((".json", ".jsonl", f"{suffix}.txt")):
             cause = f"not read, because files under {kind}/ must end in {suffix}"
-            problems.append(InputError(cause, path=path, remedy="Rename it, or move it."))
+            problems.append(Problem("record", cause, "Rename it, or move it.").at(path))
 
 
 def _read_named(
-    root: Path, kind: str, model: type[Named], problems: list[InputError]
+    root: Path, kind: str, model: type[Named], problems: list[Problem]
 ) -> tuple[dict[str, Named], dict[str, Place]]:
     found: dict[str, Named] = {}
     places: dict[str, Place] = {}
     for path in _record_files(root, kind, problems):
-        try:
+        with noting(problems):
             record = read_model(path, model)
-        except InputError as error:
-            problems.append(error)
-            continue
-        if record.name in found:
-            cause = f'the name "{record.name}" is already taken by {places[record.name]}'
-            problems.append(InputError(cause, path=path, remedy="Rename or remove one of them."))
-        else:
+            if record.name in found:
+                cause = f'the name "{record.name}" is already taken by {places[record.name]}'
+                raise InputError(cause, path=path, remedy="Rename or remove one of them.")
             found[record.name], places[record.name] = record, Place(path)
     return found, places
 
 
-def _read_lines(root: Path, kind: str, problems: list[InputError]) -> Iterator[tuple[Place, Trace]]:
+def _read_lines(root: Path, kind: str, problems: list[Problem]) -> Iterator[tuple[Place, Trace]]:
     for path in _record_files(root, kind, problems):
-        try:
-            for line, record in read_jsonl(path, Trace):
-                if isinstance(record, InputError):
-                    problems.append(record)
-                else:
-                    yield Place(path, line), record
-        except InputError as error:
-            problems.append(error)
+        yield from read_trace_file(path, problems)
 
 
 def _read_workloads(root: Path, records: Records) -> None:
+    def skip(place: Place, cause: str, remedy: str) -> None:
+        records.problems.append(Problem("record", cause, remedy).at(*place))
+
     orphans: dict[tuple[Path, str], list[Place]] = defaultdict(list)
     for place, trace in _read_lines(root, "workloads", records.problems):
         key = (trace.definition, trace.workload.uuid)
         if not trace.is_bare_workload:
             remedy = 'Move it to traces/, or set its "solution" and "evaluation" to null.'
-            records.problems.append(place.error("a line under workloads/ holds a result", remedy))
+            skip(place, "a line under workloads/ holds a result", remedy)
         elif trace.definition not in records.definitions:
             orphans[place.path, trace.definition].append(place)
         elif key in records.workload_places:
             cause = f'the uuid "{trace.workload.uuid}" is already taken by {records.workload_places[key]}'
-            records.problems.append(place.error(cause, "Give it a new uuid, or remove the line."))
+            skip(place, cause, "Give it a new uuid, or remove the line.")
         else:
             records.workloads[trace.definition].append(trace.workload)
             records.workload_places[key] = place
     for (_, name), places in orphans.items():
         others = f" (and {len(places) - 1} more in this file)" if len(places) > 1 else ""
         remedy = suggest(name, records.definitions, "Add it under definitions/, or mend its file.")
-        records.problems.append(places[0].error(f'no definition "{name}" for this workload{others}', remedy))
+        skip(places[0], f'no definition "{name}" for this workload{others}', remedy)

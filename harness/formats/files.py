@@ -53,8 +53,8 @@ def read_solution(path: AnyPath) -> Solution:
     return read_model(path, Solution)
 
 
-def read_jsonl(path: AnyPath, model: type[M]) -> Iterator[tuple[int, M | InputError]]:
-    """Each line's number with its record or its fault. Raises only if the whole file is unreadable."""
+def jsonl_lines(path: AnyPath) -> Iterator[tuple[int, str]]:
+    """Each record's line number and text, for `parse_model`. Raises only if the whole file is unreadable."""
     text = _read_leniently(path, MAX_JSONL_BYTES)
     if _is_one_document(text):
         remedy = "Write one record a line, with no indentation and no enclosing [ ]."
@@ -62,14 +62,11 @@ def read_jsonl(path: AnyPath, model: type[M]) -> Iterator[tuple[int, M | InputEr
     for number, line in enumerate(text.split("\n"), 1):
         line = line.lstrip("\ufeff")  # files that were joined carry a mark each
         if line.strip():
-            try:
-                _require_decoded(line, path, number)
-                yield number, parse_model(line, model, path, number)
-            except InputError as error:
-                yield number, error
+            yield number, line
 
 
 def parse_json(text: str, path: AnyPath, first_line: int = 1) -> Any:
+    _require_decoded(text, path, first_line)
     if not text.strip():
         raise InputError("the file is empty", path=path, remedy="Restore its contents, or remove it.")
     try:

@@ -8,6 +8,7 @@ from harness.dataset.load import Dataset
 from harness.formats.errors import InputError
 from harness.formats.solution import Solution
 from harness.formats.trace import Trace
+from harness.model.problem import Problem
 from harness.model.result import Result
 from harness.store import Store
 from harness.store.convert import context_of, figures_of, identity_of, result_of
@@ -54,7 +55,7 @@ def _traces_within_reach(dataset: Dataset) -> list[Trace]:
         return dataset.traces()
     except InputError as error:
         dataset.problems.append(
-            InputError(f"its traces: {error.cause}", path=error.path, remedy=error.remedy)
+            Problem("record", f"its traces: {error.cause}", error.remedy, path=error.path)
         )
         return []
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from harness.formats.errors import InputError
+from harness.model.problem import Problem
 from harness.regression.diff import DefinitionDiff, Diff
 from harness.regression.matching import Match
 from harness.regression.observation import Observation, OutputProfile, SolutionRun
@@ -51,7 +51,7 @@ class Regression:
     definitions: list[DefinitionReport] = field(default_factory=list)
 
     @property
-    def problems(self) -> list[InputError]:
+    def problems(self) -> list[Problem]:
         return [*self.diff.old.problems, *self.diff.new.problems]
 
     def count(self, effect: Effect) -> int:

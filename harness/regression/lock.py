@@ -66,7 +66,7 @@ def require_lock_target(path: Path) -> None:
 def whole_snapshot(dataset: Dataset, names: list[str]) -> Snapshot:
     """With every tensor read. Raises otherwise, since a lock with gaps would hide later changes in them."""
     if dataset.problems:
-        raise dataset.problems[0]
+        raise dataset.problems[0].as_error()
     snapshot = Snapshot.of(dataset, names)
     snapshot.read_tensors(snapshot.entries)
     for entry in snapshot.entries:

@@ -12,6 +12,7 @@ from harness.formats.definition import Definition
 from harness.formats.errors import InputError
 from harness.formats.fields import Model
 from harness.formats.workload import SafetensorsInput, ScalarInput, Workload
+from harness.model.problem import Problem
 from harness.regression.observation import Observation
 
 DIGEST_LENGTH = 16  # enough to notice a change, and it keeps lock files small
@@ -64,7 +65,7 @@ class Snapshot:
         )
 
     @property
-    def problems(self) -> list[InputError]:
+    def problems(self) -> list[Problem]:
         return self.dataset.problems if self.dataset else []
 
     def pair(self, entry: Entry) -> tuple[Definition, Workload]:

@@ -5,8 +5,8 @@ import math
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, Protocol
 
-from harness.formats.errors import InputError
 from harness.formats.text import one_line
+from harness.model.problem import Problem
 
 WIDTH = 110
 
@@ -41,8 +41,8 @@ def identity(source: Revision) -> dict[str, Any]:
     return {"dataset": source.label, "revision": source.revision}
 
 
-def problems_json(problems: Iterable[InputError]) -> list[dict[str, Any]]:
-    return [{"path": p.path, "line": p.line, "message": p.cause, "remedy": p.remedy} for p in problems]
+def problems_json(problems: Iterable[Problem]) -> list[dict[str, Any]]:
+    return [{"path": p.path, "line": p.line, "message": p.message, "remedy": p.remedy} for p in problems]
 
 
 def wrapped(label: str, items: list[str]) -> Iterator[str]:

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
-from harness.dataset.check import Checked, Fault
+from harness.dataset.check import Checked
 from harness.dataset.load import Dataset
 from harness.formats.text import counted
+from harness.model.problem import Problem
 from harness.render.dataset_common import identity, wrapped
 
 _SHOWN = {"error": 5, "warning": 1}  # of one kind in one file
@@ -14,7 +16,7 @@ _SHOWN = {"error": 5, "warning": 1}  # of one kind in one file
 
 def faults_json(dataset: Dataset, checked: Checked) -> dict[str, Any]:
     return identity(dataset) | {
-        "faults": [fault.model_dump() for fault in checked.faults],
+        "faults": [asdict(fault) for fault in checked.faults],
         "summary": {
             "definitions": checked.definitions,
             "workloads": checked.workloads,
@@ -27,7 +29,7 @@ def faults_json(dataset: Dataset, checked: Checked) -> dict[str, Any]:
 
 
 def fault_lines(dataset: Dataset, checked: Checked, verbose: bool) -> Iterator[str]:
-    groups: dict[object, list[Fault]] = defaultdict(list)
+    groups: dict[object, list[Problem]] = defaultdict(list)
     for fault in sorted(checked.faults, key=lambda f: (f.severity, f.path or "", f.line or 0)):
         # Unreadable records have all sorts of causes, so only equal ones are folded.
         groups[fault.severity, fault.path, fault.code, fault.code == "record" and fault.message].append(fault)

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.formats.config import ConfigFile
-from harness.formats.errors import InputError
 from harness.formats.solution import Solution
+from harness.model.problem import Problem
 from harness.solutions.git import commit_of
 
 _SPDX = re.compile(r"SPDX-License-Identifier:[ \t]*([\w.+() -]*[\w+)])")
@@ -22,7 +22,7 @@ class Entry:
     config: ConfigFile | None = None
     source_folder: Path | None = None
     left_out: tuple[tuple[str, str], ...] = ()  # (path under source_folder, why)
-    warnings: tuple[InputError, ...] = ()  # worth printing; none stops an evaluation
+    warnings: tuple[Problem, ...] = ()  # worth printing; none stops an evaluation
 
     @cached_property
     def commit(self) -> str | None:

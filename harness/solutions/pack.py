@@ -13,6 +13,7 @@ from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
 from harness.formats.files import invalid, read_text
 from harness.formats.solution import Solution
+from harness.model.problem import Problem
 from harness.solutions import syntax
 from harness.solutions.entry import Entry, login_name
 from harness.solutions.reach import MAX_SOURCE_BYTES, flatten, reach
@@ -48,10 +49,11 @@ def pack_config(path: Path, *, subfolders: bool = True) -> Entry:
         elif source != path:
             left_out.append((name, reason or "empty, which the format forbids"))
     entry_point = _entry_point(file, folder, sources, dict(left_out))
-    warnings = list(file.ignored_keys())
+    warnings = [Problem.of("ignored-key", error, "warning") for error in file.ignored_keys()]
     if entry_point != build.entry_point:
         cause = f'entry_point "{build.entry_point}" is taken to mean "{entry_point}"'
-        warnings.append(file.error("build", "entry_point", cause, "Write it that way: the contest needs it."))
+        error = file.error("build", "entry_point", cause, "Write it that way: the contest needs it.")
+        warnings.append(Problem.of("entry-point", error, "warning"))
     origins = list(sources)
     if build.flatten and subfolders:
         sources, origins = flatten(folder, entry_point.partition("::")[0])

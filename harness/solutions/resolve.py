@@ -10,6 +10,7 @@ from harness.dataset.load import Dataset
 from harness.formats.errors import InputError, suggest
 from harness.formats.files import missing_path, read_solution
 from harness.formats.solution import Solution
+from harness.model.problem import Problem
 from harness.solutions.entry import Entry
 from harness.solutions.pack import CONFIG, PACKED, find_configs, pack_config, pack_script
 
@@ -90,21 +91,20 @@ def unknown_definition(name: str, dataset: Dataset, entry: Entry | None = None) 
     return InputError(cause, path=entry.argument if entry else None, remedy=remedy)
 
 
-def stale_packed_file(path: Path, entries: Sequence[Entry]) -> InputError | None:
+def stale_packed_file(path: Path, entries: Sequence[Entry]) -> Problem | None:
     """The contest reads a packed file in place of every config, so it must equal the only entry."""
     if not path.is_file():
         return None
     try:
         packed = read_solution(path)
     except InputError as error:
-        return error
+        return Problem.of("stale-packed-file", error)
     if [entry.solution.digest for entry in entries] == [packed.digest]:
         return None
     fault = "is stale: it differs from the sources" if len(entries) == 1 else f"hides {len(entries)} entries"
     cause = f"the packed file {fault}, and the contest would judge it instead"
-    return InputError(
-        cause, path=path, remedy="Remove it (`git rm`, then commit), or submit one entry with --packed."
-    )
+    remedy = "Remove it (`git rm`, then commit), or submit one entry with --packed."
+    return Problem("stale-packed-file", cause, remedy).at(path)
 
 
 def _resolve(argument: str, dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:
@@ -147,7 +147,7 @@ def _folder(folder: Path) -> list[Entry]:
         remedy = f"Start an entry with `harness init DEFINITION`. {_FORMS}"
         raise InputError(f"no {CONFIG} here or in a direct subfolder", path=folder.absolute(), remedy=remedy)
     if stale := stale_packed_file(packed, entries):
-        entries[0] = replace(entries[0], warnings=(*entries[0].warnings, stale))
+        entries[0] = replace(entries[0], warnings=(*entries[0].warnings, replace(stale, severity="warning")))
     return entries
 
 

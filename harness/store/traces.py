@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.dataset.records import read_trace_file
 from harness.formats.errors import InputError, suggest
-from harness.formats.files import missing_path, read_jsonl
+from harness.formats.files import missing_path
 from harness.formats.trace import Trace
 from harness.formats.workload import Workload
+from harness.model.problem import Problem
 from harness.store.convert import trace_of
 from harness.store.results import Store
 
@@ -19,7 +21,7 @@ _BATCH = 2000  # traces in a transaction, so that a running evaluation never wai
 class Imported:
     added: int = 0
     known: int = 0
-    problems: list[InputError] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
 
 
 def trace_files(path: Path) -> list[Path]:
@@ -39,24 +41,17 @@ def import_traces(files: Sequence[Path], store: Store) -> Imported:
     """Every good line goes in once, so mend the bad ones and import again."""
     outcome = Imported()
     for file in files:
-        try:
-            lines = list(read_jsonl(file, Trace))
-        except InputError as error:
-            outcome.problems.append(error)
-            continue
-        if not lines:
-            outcome.problems.append(
-                InputError("the file is empty", path=file, remedy="Name a file of results.")
-            )
-        traces = []
-        for line, record in lines:
-            if isinstance(record, InputError):
-                outcome.problems.append(record)
-            elif record.solution and record.evaluation:
-                traces.append(record)
+        traces, problems_before = [], len(outcome.problems)
+        for place, trace in read_trace_file(file, outcome.problems):
+            if trace.solution and trace.evaluation:
+                traces.append(trace)
             else:
-                cause, remedy = "a workload, not a result", 'A result has a "solution" and an "evaluation".'
-                outcome.problems.append(InputError(cause, path=file, line=line, remedy=remedy))
+                remedy = 'A result has a "solution" and an "evaluation".'
+                outcome.problems.append(Problem("record", "a workload, not a result", remedy).at(*place))
+        if not traces and len(outcome.problems) == problems_before:
+            outcome.problems.append(
+                Problem("record", "the file is empty", "Name a file of results.").at(file)
+            )
         source = str(file.absolute())
         for start in range(0, len(traces), _BATCH):
             with store.batch():

@@ -9,12 +9,13 @@ from harness.contest.rules import TRACKS
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError
 from harness.formats.files import read_solution
+from harness.model.problem import Problem, Severity
 from harness.solutions.entry import Entry
 from harness.solutions.pack import CONFIG, IN_SUBFOLDER, PACKED, find_configs, pack_config
 from harness.solutions.resolve import CONTEST_KERNELS, stale_packed_file
 from harness.submission.layout import Layout, is_config
 from harness.submission.repository import Repository
-from harness.submission.rules import Problem, check_entry
+from harness.submission.rules import check_entry
 
 _LANGUAGES = ("triton", "cuda", "python")
 
@@ -47,11 +48,14 @@ def review(layout: Layout, repository: Repository, dataset: Dataset) -> Review:
         for entry in (*found.artefacts, *found.others):
             found.problems += check_entry(entry, dataset.definitions.get(entry.solution.definition))
         found.problems += _check_tracks(found)
-    for problem in found.problems:  # name the user's files, not their copies
-        error = problem.error
-        error.path = error.path and error.path.replace(scratch, str(repository.root))
-        error.cause = error.cause.replace(scratch, str(repository.root))
-    found.problems = list({str(problem.error): problem for problem in found.problems}.values())
+
+    def as_the_users(problem: Problem) -> Problem:
+        """Name the user's files, not their copies."""
+        root = str(repository.root)
+        path = problem.path and problem.path.replace(scratch, root)
+        return replace(problem, path=path, message=problem.message.replace(scratch, root))
+
+    found.problems = list({str(problem): problem for problem in map(as_the_users, found.problems)}.values())
     return found
 
 
@@ -75,7 +79,7 @@ def _read_entries(tag: Path, layout: Layout, found: Review) -> None:
         try:
             entry = pack_config(path, subfolders=False)
         except InputError as error:
-            found.problems.append(Problem("config", error))
+            found.problems.append(Problem.of("config", error))
             continue
         found.problems += _check_config(entry, original or entry)
         if original:
@@ -90,27 +94,28 @@ def _check_config(entry: Entry, original: Entry) -> Iterator[Problem]:
     assert entry.config and entry.source_folder
     build = entry.config.config.build
 
-    def fault(key: str, cause: str, remedy: str) -> InputError:
+    def fault(code: str, key: str, cause: str, remedy: str) -> Problem:
+        severity: Severity = "error" if code == "config" else "warning"
         if original.config:
-            return original.config.error("build", key, cause, remedy)
-        return InputError(cause, path=original.argument, remedy=remedy)
+            return Problem.of(code, original.config.error("build", key, cause, remedy), severity)
+        return Problem(code, cause, remedy, severity=severity).at(original.argument)
 
     if build.entry_point != entry.solution.spec.entry_point:
         remedy = f'Write entry_point = "{entry.solution.spec.entry_point}".'
-        yield Problem("config", fault("entry_point", "the contest needs FILE::FUNCTION", remedy))
+        yield fault("config", "entry_point", "the contest needs FILE::FUNCTION", remedy)
     if entry.source_folder != entry.config.path.parent / "solution" / (build.source_dir or build.language):
         cause = "the contest looks for sources only under solution/, beside the config"
-        yield Problem("config", fault("source_dir", cause, "Move the source folder there."))
+        yield fault("config", "source_dir", cause, "Move the source folder there.")
     if build.language not in _LANGUAGES:
         cause = f'the contest\'s config takes {", ".join(_LANGUAGES)}, not "{build.language}"'
-        yield Problem("config", fault("language", cause, "Change it, or submit with --packed."))
+        yield fault("config", "language", cause, "Change it, or submit with --packed.")
     if build.binding == "torch":
         cause = "the starter kit's packer of March drops `binding`, and would build this for tvm-ffi"
-        yield Problem("binding", fault("binding", cause, "--packed keeps it for certain."), False)
+        yield fault("binding", "binding", cause, "--packed keeps it for certain.")
     if skipped := [name for name, reason in entry.left_out if reason == IN_SUBFOLDER]:
         cause = f"{IN_SUBFOLDER}, so this entry goes without {', '.join(skipped)}"
         remedy = "Move what it needs to the top of the source folder, or submit it alone in a repository."
-        yield Problem("subfolder", fault("source_dir", cause, remedy), False)
+        yield fault("subfolder", "source_dir", cause, remedy)
 
 
 def _check_root(tag: Path, layout: Layout, repository: Repository, found: Review) -> Iterator[Problem]:
@@ -118,11 +123,11 @@ def _check_root(tag: Path, layout: Layout, repository: Repository, found: Review
     for root in (tag, repository.root):
         stale = stale_packed_file(root / PACKED, [*found.artefacts, *found.others])
         if stale and PACKED not in layout.changes:
-            yield Problem("stale-packed-file", stale)
+            yield stale
         if (root / CONFIG).is_file() and any(path.parent != tag for path in find_configs(tag)):
             cause = "a leftover root config beside other entries: the contest packs it as one more"
             remedy = "Remove it (`git rm`, then commit), or move it and its solution/ into a subfolder."
-            yield Problem("root-config", InputError(cause, path=root / CONFIG, remedy=remedy))
+            yield Problem("root-config", cause, remedy).at(root / CONFIG)
 
 
 def _check_tracks(found: Review) -> Iterator[Problem]:
@@ -131,11 +136,11 @@ def _check_tracks(found: Review) -> Iterator[Problem]:
         if entered.count(name := entry.solution.definition) > 1:
             remedy = "Remove this one (`git rm -r`, then commit), or update it and submit its folder."
             cause = f"the tag would hold more than one entry for {name}"
-            yield Problem("two-entries", InputError(cause, path=entry.argument, remedy=remedy))
+            yield Problem("two-entries", cause, remedy).at(entry.argument)
     for name in dict.fromkeys(entered):
         if name not in CONTEST_KERNELS:
             cause = f"{name} is not one of the contest's definitions, so the contest will not score it"
-            yield Problem("not-in-contest", InputError(cause), False)
+            yield Problem("not-in-contest", cause, severity="warning")
     for track, kernels in TRACKS.items():
         missing = [name for name in kernels if name not in entered]
         if 0 < len(missing) < len(kernels):
@@ -143,4 +148,4 @@ def _check_tracks(found: Review) -> Iterator[Problem]:
             remedy = (
                 "Unless an earlier tag holds an entry for it, it scores 0, which halves the track's score."
             )
-            yield Problem("half-track", InputError(cause, remedy=remedy), False)
+            yield Problem("half-track", cause, remedy, severity="warning")

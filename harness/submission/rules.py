@@ -4,12 +4,11 @@ import posixpath
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from harness.formats import python_source
 from harness.formats.definition import Definition
-from harness.formats.errors import InputError
+from harness.model.problem import Problem
 from harness.solutions import syntax
 from harness.solutions.entry import Entry
 
@@ -41,27 +40,18 @@ _ALWAYS_INSTALLED = sys.stdlib_module_names | {
 }
 
 
-@dataclass(frozen=True)
-class Problem:
-    code: str
-    error: InputError
-    fatal: bool = True  # otherwise a warning
-
-
 def check_entry(entry: Entry, definition: Definition | None) -> Iterator[Problem]:
     for name, _ in entry.left_out:
         if _BINARY.search(name):
             remedy = "Remove it from the source folder, and compile from source when the entry runs."
-            yield Problem(
-                "prebuilt-binary", _at(entry, name, None, "prebuilt binaries are forbidden", remedy)
-            )
+            yield _at("prebuilt-binary", entry, name, None, "prebuilt binaries are forbidden", remedy)
     for source in entry.solution.sources:
         if found := _EMBEDDED_BINARY.search(source.content):
             cause, remedy = (
                 "this embeds a prebuilt binary, which is forbidden",
                 "Compile it from source instead.",
             )
-            yield Problem("prebuilt-binary", _at(entry, source.path, _line(found), cause, remedy))
+            yield _at("prebuilt-binary", entry, source.path, _line(found), cause, remedy)
         yield from _check_includes(entry, source.path, source.content)
         if source.path.lower().endswith(".py") and entry.solution.spec.language not in ("cpp", "cuda"):
             yield from _check_python(entry, source.path, source.content)
@@ -82,14 +72,14 @@ def _check_includes(entry: Entry, path: str, content: str) -> Iterator[Problem]:
         elif reason := next((left_out[place] for place in places if place in left_out), None):
             cause = f'"{found[1]}" is included but not packed: {reason}'
             remedy = "Keep it at the top of the source folder, with a suffix such as .cuh or .h."
-            yield Problem("broken-import", _at(entry, path, _line(found), cause, remedy))
+            yield _at("broken-import", entry, path, _line(found), cause, remedy)
 
 
 def _check_python(entry: Entry, path: str, content: str) -> Iterator[Problem]:
     try:
         python_source.parse(content)
     except ValueError as error:
-        yield Problem("syntax", _at(entry, path, None, str(error), "Mend it, or move it out of the entry."))
+        yield _at("syntax", entry, path, None, str(error), "Mend it, or move it out of the entry.")
     for found in syntax.imports(content):
         dotted = [found.module, *(f"{found.module}.{name}" for name in found.names)]
         if found.level:
@@ -98,7 +88,7 @@ def _check_python(entry: Entry, path: str, content: str) -> Iterator[Problem]:
             yield _forbidden(entry, path, found.line, found.module)
         elif any(_NETWORK.match(name) for name in dotted):
             cause = f"{found.module} is for using the network, which is forbidden"
-            yield Problem("network", _at(entry, path, found.line, cause, "Remove the import."))
+            yield _at("network", entry, path, found.line, cause, "Remove the import.")
         elif found.package not in _ALWAYS_INSTALLED:
             yield from _check_absolute_import(entry, path, found)
 
@@ -120,7 +110,7 @@ def _check_absolute_import(entry: Entry, path: str, found: syntax.Import) -> Ite
     else:
         return
     cause = f"the import of {found.module} {'breaks' if fatal else 'may break'} once the entry is packed"
-    yield Problem("broken-import", _at(entry, path, found.line, cause, remedy), fatal)
+    yield _at("broken-import", entry, path, found.line, cause, remedy, fatal=fatal)
 
 
 def _lies_nearby(entry: Entry, package: str) -> bool:
@@ -163,7 +153,7 @@ def _check_relative_import(entry: Entry, path: str, found: syntax.Import) -> Ite
         )
         cause = f"{missing[0]} is imported but not packed: {next(reasons, 'there is no such source')}"
         remedy = "Keep it at the top of the source folder, in a .py file that is not empty."
-    yield Problem("broken-import", _at(entry, path, found.line, cause, remedy), not found.guarded)
+    yield _at("broken-import", entry, path, found.line, cause, remedy, fatal=not found.guarded)
 
 
 def _check_signature(entry: Entry, definition: Definition) -> Iterator[Problem]:
@@ -181,19 +171,19 @@ def _check_signature(entry: Entry, definition: Definition) -> Iterator[Problem]:
         remedy = (
             switch if fewest <= len(styles[not style]) <= most else "Give it those parameters, in that order."
         )
-        yield Problem("signature", _at(entry, solution.entry_file, node.lineno, cause, remedy))
+        yield _at("signature", entry, solution.entry_file, node.lineno, cause, remedy)
 
 
 def _forbidden(entry: Entry, path: str, line: int, library: str) -> Problem:
     cause = f"{library} is a kernel library, and calls into one are forbidden"
-    return Problem(
-        "forbidden-library", _at(entry, path, line, cause, "Write the kernel in the entry's own sources.")
-    )
+    return _at("forbidden-library", entry, path, line, cause, "Write the kernel in the entry's own sources.")
 
 
-def _at(entry: Entry, path: str, line: int | None, cause: str, remedy: str) -> InputError:
+def _at(
+    code: str, entry: Entry, path: str, line: int | None, cause: str, remedy: str, *, fatal: bool = True
+) -> Problem:
     place = entry.source_folder / path if entry.source_folder else f"{entry.argument}, {path}"
-    return InputError(cause, path=place, line=line, remedy=remedy)
+    return Problem(code, cause, remedy, severity="error" if fatal else "warning").at(place, line)
 
 
 def _line(found: re.Match[str]) -> int:

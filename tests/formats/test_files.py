@@ -4,10 +4,11 @@ import os
 import pytest
 
 from dataset_samples import POINTER, definition, workload, write
+from harness.dataset.records import read_trace_file
 from harness.formats.config import ConfigFile
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError
-from harness.formats.files import MAX_FILE_BYTES, read_json, read_jsonl, read_model, read_text
+from harness.formats.files import MAX_FILE_BYTES, read_json, read_model, read_text
 from harness.formats.trace import Trace
 
 
@@ -33,10 +34,11 @@ def test_other_encodings_are_refused_not_guessed(tmp_path):
 def test_a_bad_line_has_its_number_and_hides_no_other(tmp_path):
     good = json.dumps(workload("a\u2028b", 1), ensure_ascii=False).encode()
     lines = [good, b"", b'{"definition": ', b'"caf\xe9"', b"[]", b"\xef\xbb\xbf" + good]
-    found = dict(read_jsonl(write(tmp_path / "w.jsonl", b"\r\n".join(lines)), Trace))
-    assert [found[number].workload.uuid for number in (1, 6)] == ["a\u2028b"] * 2
-    assert [found[number].line for number in (3, 4, 5)] == [3, 4, 5]
-    assert len(found) == 5
+    problems = []
+    found = read_trace_file(write(tmp_path / "w.jsonl", b"\r\n".join(lines)), problems)
+    assert {place.line: trace.workload.uuid for place, trace in found} == {1: "a\u2028b", 6: "a\u2028b"}
+    assert [problem.line for problem in problems] == [3, 4, 5]
+    assert problems[1].message == "byte 0xe9 is not UTF-8"
 
 
 def test_faults_in_a_json_file_name_their_line(tmp_path):
@@ -81,7 +83,7 @@ def test_what_came_with_pasted_text_is_named(tmp_path, read, content, line, word
 
 
 def test_a_wrong_input_type_is_quoted_as_written(tmp_path):
-    [(_, error)] = read_jsonl(write(tmp_path / "w.jsonl", [workload("a", 1, x={"type": None})]), Trace)
+    error = fault(read_model, write(tmp_path / "w.jsonl", [workload("a", 1, x={"type": None})]), Trace)
     assert error.cause.startswith("workload.inputs.x.type: should be") and error.cause.endswith("not null")
 
 

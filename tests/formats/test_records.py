@@ -8,7 +8,7 @@ from dataset_samples import REFERENCE, definition, solution, trace, workload, wr
 from harness.formats import python_source
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError
-from harness.formats.files import read_jsonl, read_model, read_solution
+from harness.formats.files import jsonl_lines, parse_model, read_model, read_solution
 from harness.formats.solution import Solution
 from harness.formats.trace import Trace
 from harness.formats.workload import RandomInput, SafetensorsInput, ScalarInput, Workload
@@ -112,7 +112,9 @@ def test_input_types_are_inferred_and_scalars_keep_their_type():
 
 def test_half_a_tensor_input_is_not_taken_for_random(tmp_path):
     path = write(tmp_path / "w.jsonl", [workload("a", 2, x={"path": "p", "tensorkey": "x"})])
-    [(_, error)] = read_jsonl(path, Trace)
+    with pytest.raises(InputError) as caught:
+        read_model(path, Trace)
+    error = caught.value
     assert 'Is "tensorkey" meant to be "tensor_key"?' in str(error)
 
 
@@ -167,6 +169,7 @@ def test_real_records_read_as_the_official_tool_reads_them(real_records):
         assert official.Definition.model_validate_json(ours.model_dump_json()) == theirs
     for path in real_records.glob("*/*/*/*.jsonl"):
         lines = path.read_text().split("\n")
-        for number, ours in read_jsonl(path, Trace):
+        for number, text in jsonl_lines(path):
+            ours = parse_model(text, Trace, path, number)
             theirs = official.Trace.model_validate_json(lines[number - 1])
             assert official.Trace.model_validate_json(ours.model_dump_json()) == theirs

@@ -65,9 +65,7 @@ def test_an_import_with_a_fallback_only_warns(tmp_path):
 def test_a_module_outside_the_source_folder_is_named_with_file_and_line(tmp_path):
     write(tmp_path, {"common.py": "x = 1"})
     (problem,) = problems(tmp_path, "import os\nimport common", {})
-    assert str(problem.error).startswith(
-        f"{tmp_path}/solution/python/kernel.py:2: the import of common breaks"
-    )
+    assert str(problem).startswith(f"{tmp_path}/solution/python/kernel.py:2: the import of common breaks")
 
 
 def test_our_entries_keep_the_rules_and_the_peers_wrappers_do_not():
