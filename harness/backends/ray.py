@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
-from typing import Any, Self
+from typing import Any
 
 from harness.backends import ray_actor as cluster_actor
 from harness.backends.local import longest_first
@@ -37,8 +37,10 @@ class _Slot:
     steps: _Steps | None = None
 
 
-class RayPool:
-    """Like `Pool`, on a cluster. `device` is "cpu", "cuda", or None for GPUs if the cluster has any."""
+class RayBackend:
+    """`device` is "cpu", "cuda", or None for GPUs if the cluster has any."""
+
+    hardware = None
 
     def __init__(self, address: str, device: str | None = None, *, patience_s: float = _PATIENCE_S) -> None:
         self._address = address
@@ -54,10 +56,10 @@ class RayPool:
             stack.callback(self._dismiss, self._slots)
             self._stack = stack.pop_all()
 
-    def __enter__(self) -> Self:
-        return self
+    def start(self, spares: int) -> None:
+        """Actors are hired when there are jobs for them."""
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._stack.close()
 
     def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
@@ -166,14 +168,6 @@ class RayPool:
         for slot in slots:
             slot.actor = slot.call = slot.job = slot.steps = None
             slot.started = False
-
-
-def run_jobs_on_ray(
-    jobs: Sequence[Job], address: str, device: str | None = None
-) -> Generator[tuple[Job, Outcome], None, None]:
-    if jobs:
-        with RayPool(address, device) as pool:
-            yield from pool.run(jobs)
 
 
 def _steps(actor: Any, job: Job) -> _Steps:

@@ -1,8 +1,7 @@
 """What `harness evaluate` does."""
 
-import functools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic, sleep
@@ -88,9 +87,10 @@ def _resolve(request: Request, dataset: Dataset) -> Entries:
 @contextmanager
 def _runner(request: Request, entries: Entries, started: dict[str, Child]) -> Iterator[Runner]:
     if request.ray:
-        from harness.backends.ray import run_jobs_on_ray
+        from harness.backends.ray import RayBackend
 
-        yield functools.partial(run_jobs_on_ray, address=request.ray)
+        with closing(RayBackend(request.ray)) as backend:
+            yield backend.run
         return
     with Pool(request.devices, len(entries.candidates) + len(entries.baselines), started) as pool:
         yield pool.run

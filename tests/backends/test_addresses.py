@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from harness.backends.ray import RayPool
+from harness.backends.ray import RayBackend
 from harness.formats.errors import InputError
 
 needs_ray = pytest.mark.skipif(not (find_spec("ray") and find_spec("grpc")), reason="needs the ray extra")
@@ -14,7 +14,7 @@ needs_ray = pytest.mark.skipif(not (find_spec("ray") and find_spec("grpc")), rea
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(InputError, match=r"pip install 'kernel-harness\[ray\]'"):
-        RayPool("local")
+        RayBackend("local")
 
 
 @needs_ray
@@ -24,7 +24,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 )
 def test_a_malformed_address_is_shown_beside_the_right_forms(address):
     with pytest.raises(InputError, match=r"is not a Ray address\n.*ray://HOST:10001"):
-        RayPool(address)
+        RayBackend(address)
 
 
 @needs_ray
@@ -33,7 +33,7 @@ def test_a_port_where_nothing_listens(scheme):
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         with pytest.raises(InputError, match=r"cannot reach Ray at .*refused"):
-            RayPool(f"{scheme}127.0.0.1:{held.getsockname()[1]}")
+            RayBackend(f"{scheme}127.0.0.1:{held.getsockname()[1]}")
 
 
 @needs_ray
@@ -47,4 +47,4 @@ def test_a_port_where_a_web_server_listens():
 
         threading.Thread(target=answer, daemon=True).start()
         with pytest.raises(InputError, match="what listens there is not Ray"):
-            RayPool(f"127.0.0.1:{server.getsockname()[1]}")
+            RayBackend(f"127.0.0.1:{server.getsockname()[1]}")

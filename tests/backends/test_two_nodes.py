@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -58,7 +59,7 @@ def test_a_driver_outside_the_cluster_ships_its_code_and_its_tensors(two_nodes, 
         ((path, file),) = job.blobs.items()
         streams.append(open(file, "rb"))  # noqa: SIM115
         job.blobs = {path: f"/proc/self/fd/{streams[-1].fileno()}"}
-    with cluster.RayPool(f"ray://127.0.0.1:{two_nodes.client_port}") as pool:
+    with closing(cluster.RayBackend(f"ray://127.0.0.1:{two_nodes.client_port}")) as pool:
         finished = list(pool.run(jobs))
     for stream in streams:
         stream.close()
@@ -70,10 +71,10 @@ def test_a_driver_outside_the_cluster_ships_its_code_and_its_tensors(two_nodes, 
 
 def test_failures_of_the_cluster_are_never_the_solutions(two_nodes, driver, dataset, monkeypatch):
     with pytest.raises(InputError, match="offers no GPU"):
-        cluster.RayPool(two_nodes.gcs, "cuda")
+        cluster.RayBackend(two_nodes.gcs, "cuda")
     (job, *_) = jobs_for(dataset, "return x * scale + 1")
     Path(*job.blobs.values()).unlink()
-    with cluster.RayPool(two_nodes.gcs) as pool:
+    with closing(cluster.RayBackend(two_nodes.gcs)) as pool:
         ((_, outcome),) = pool.run([job])
     assert [(r.verdict, r.official, r.findings[0].code) for r in outcome.results] == [
         ("error", None, "worker-lost")
