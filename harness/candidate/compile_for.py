@@ -67,6 +67,8 @@ def record_launches(*, execute: bool = True) -> Iterator[list[KernelLaunch]]:
 
 
 def _weightless(value: Any) -> Any:
+    if isinstance(value, tuple):  # a kernel may take its tensors in groups, named or not
+        return getattr(value, "_make", tuple)(map(_weightless, value))
     return _Pointer(value.dtype, value.data_ptr() % 16) if isinstance(value, torch.Tensor) else value
 
 

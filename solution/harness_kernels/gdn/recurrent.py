@@ -1,15 +1,62 @@
 """The token-by-token kernel behind decode, pooled decode and multi-token verification."""
 
+from collections import namedtuple
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common.indexing import find_slot, strides_of, tile_offsets
+from ..common.indexing import find_slot, tile_offsets
 from .gates import log_decay, write_strength
 from .tiling import Tiling, choose_tiling
 
 MOST_TOKENS_AHEAD = 4
+
+
+class Operands(NamedTuple):
+    q: Tensor  # [B, T, HK, K]
+    k: Tensor  # [B, T, HK, K]
+    v: Tensor  # [B, T, HV, V]
+    out: Tensor  # [B, T, HV, V]
+    a: Tensor  # [B, T, HV]
+    b: Tensor  # [B, T, HV]
+    A_log: Tensor  # [HV]
+    dt_bias: Tensor  # [HV]
+
+
+class Pool(NamedTuple):
+    source: Tensor | None  # [slot_count, HV, V, K]; None: start from zero
+    target: Tensor | None  # [slot_count, HV, V, K]; None: keep nothing
+    read_slots: Tensor | None  # [B]; None: the request's own row
+    write_slots: Tensor | None  # [B]; None: the slot it read
+    snapshots: Tensor | None  # [snapshot_count, >= T, HV, V, K]
+    snapshot_slots: Tensor | None  # [B, T]; None: the request's own row
+
+
+# As constants, strides fold into the addresses, and the compiler sees which loads can be wide.
+Strides = namedtuple("Strides", Operands._fields + Pool._fields)  # type: ignore[misc]
+
+
+class Sizes(NamedTuple):
+    T: int  # tokens
+    HK: int  # key heads
+    HV: int  # value heads
+    K: int
+    V: int
+
+
+class Plan(NamedTuple):
+    """A `Tiling`, worked out for one call."""
+
+    rows: int
+    width: int
+    abreast: int  # rows that a program's threads span
+    vector: int  # columns in one load
+    ahead: int  # tokens fetched at a time
+    early_output: bool
+    narrow_offsets: bool
 
 
 @triton.jit
@@ -20,22 +67,8 @@ def _dot(left, right):
 
 @triton.jit(do_not_specialize=["slot_count", "snapshot_count"])
 def advance_states(
-    q, k,                      # [B, T, HK, K]
-    v, out,                    # [B, T, HV, V]
-    a, b,                      # [B, T, HV]
-    A_log, dt_bias,            # [HV]
-    source, target,            # [slot_count, HV, V, K]; None: start from zero, keep nothing
-    read_slots, write_slots,   # [B]; None: the request's own row, the slot it read
-    snapshots,                 # [snapshot_count, >= T, HV, V, K] or None
-    snapshot_slots,            # [B, T]; None: the request's own row
-    scale, slot_count, snapshot_count,
-    # Strides. As constants they fold into the addresses, and the compiler sees which loads can be wide.
-    Q: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, OUT: tl.constexpr,
-    A: tl.constexpr, B: tl.constexpr, HEADWISE: tl.constexpr, SLOTS: tl.constexpr,
-    SOURCE: tl.constexpr, TARGET: tl.constexpr, SNAPSHOT: tl.constexpr,
-    T: tl.constexpr, HK: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    NORMALISE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, ABREAST: tl.constexpr,
-    VECTOR: tl.constexpr, AHEAD: tl.constexpr, EARLY_OUTPUT: tl.constexpr, INDEX: tl.constexpr,
+    operands, pool, scale, slot_count, snapshot_count,
+    STRIDES: tl.constexpr, SIZES: tl.constexpr, PLAN: tl.constexpr, NORMALISE: tl.constexpr,
 ):  # fmt: skip
     """Advance every request by T tokens. For each:
 
@@ -49,9 +82,21 @@ def advance_states(
     shuffles a dot product takes. A request whose read slot is outside the pool is padding: it gets a zero
     output and writes no state.
     """
+    q, k, v, out, a, b, A_log, dt_bias = operands
+    source, target, read_slots, write_slots, snapshots, snapshot_slots = pool
+    HV: tl.constexpr = SIZES.HV
+    K: tl.constexpr = SIZES.K
+    V: tl.constexpr = SIZES.V
+    ROWS: tl.constexpr = PLAN.rows
+    WIDTH: tl.constexpr = PLAN.width
+    ABREAST: tl.constexpr = PLAN.abreast
+    VECTOR: tl.constexpr = PLAN.vector
+    AHEAD: tl.constexpr = PLAN.ahead
+    INDEX: tl.constexpr = tl.int32 if PLAN.narrow_offsets else tl.int64
+
     program = tl.program_id(0).to(tl.uint32)
     head = (program // (V // ROWS) % HV).to(INDEX)
-    key_head = (program // (V // ROWS) % HV // (HV // HK)).to(INDEX)
+    key_head = (program // (V // ROWS) % HV // (HV // SIZES.HK)).to(INDEX)
     request = (program // (V // ROWS * HV)).to(INDEX)
     top = (program % (V // ROWS) * ROWS).to(INDEX)
     abreast = tl.arange(0, ABREAST)[:, None, None, None]
@@ -61,37 +106,41 @@ def advance_states(
     piece = tl.max_contiguous(tl.arange(0, WIDTH), VECTOR)[None, None, None, :]
     columns = 0 * abreast + WIDTH * tl.arange(0, K // WIDTH)[None, None, :, None] + piece
 
-    read, live = find_slot(read_slots, request * SLOTS[0], slot_count, request)
-    write, keep = find_slot(write_slots, request * SLOTS[1], slot_count, read)
+    read, live = find_slot(read_slots, request * STRIDES.read_slots[0], slot_count, request)
+    write, keep = find_slot(write_slots, request * STRIDES.write_slots[0], slot_count, read)
     if source is None:
         state = tl.zeros((ABREAST, ROWS // ABREAST, K // WIDTH, WIDTH), tl.float32)
     else:
-        source += read * SOURCE[0] + head * SOURCE[1] + top * SOURCE[2]
-        source += tile_offsets(rows, SOURCE[2]) + tile_offsets(columns, SOURCE[3])
+        source += read * STRIDES.source[0] + head * STRIDES.source[1] + top * STRIDES.source[2]
+        source += tile_offsets(rows, STRIDES.source[2]) + tile_offsets(columns, STRIDES.source[3])
         state = tl.load(source, mask=live).to(tl.float32)
     if target is not None:
-        target += write * TARGET[0] + head * TARGET[1] + top * TARGET[2]
-        target += tile_offsets(rows, TARGET[2]) + tile_offsets(columns, TARGET[3])
+        target += write * STRIDES.target[0] + head * STRIDES.target[1] + top * STRIDES.target[2]
+        target += tile_offsets(rows, STRIDES.target[2]) + tile_offsets(columns, STRIDES.target[3])
     if snapshots is not None:
-        snapshots += head * SNAPSHOT[2] + top * SNAPSHOT[3]
-        snapshots += tile_offsets(rows, SNAPSHOT[3]) + tile_offsets(columns, SNAPSHOT[4])
-    q = q + (request * Q[0] + key_head * Q[2]) + tile_offsets(columns, Q[3])
-    k = k + (request * KEY[0] + key_head * KEY[2]) + tile_offsets(columns, KEY[3])
-    v = v + (request * VALUE[0] + head * VALUE[2] + top * VALUE[3]) + tile_offsets(rows, VALUE[3])
-    out = out + (request * OUT[0] + head * OUT[2] + top * OUT[3]) + tile_offsets(rows, OUT[3])
-    a += request * A[0] + head * A[2]
-    b += request * B[0] + head * B[2]
-    head_A_log = tl.load(A_log + head * HEADWISE[0])
-    head_dt_bias = tl.load(dt_bias + head * HEADWISE[1])
+        snapshots += head * STRIDES.snapshots[2] + top * STRIDES.snapshots[3]
+        snapshots += tile_offsets(rows, STRIDES.snapshots[3]) + tile_offsets(columns, STRIDES.snapshots[4])
+    q += request * STRIDES.q[0] + key_head * STRIDES.q[2]
+    q += tile_offsets(columns, STRIDES.q[3])
+    k += request * STRIDES.k[0] + key_head * STRIDES.k[2]
+    k += tile_offsets(columns, STRIDES.k[3])
+    v += request * STRIDES.v[0] + head * STRIDES.v[2] + top * STRIDES.v[3]
+    v += tile_offsets(rows, STRIDES.v[3])
+    out += request * STRIDES.out[0] + head * STRIDES.out[2] + top * STRIDES.out[3]
+    out += tile_offsets(rows, STRIDES.out[3])
+    a += request * STRIDES.a[0] + head * STRIDES.a[2]
+    b += request * STRIDES.b[0] + head * STRIDES.b[2]
+    head_A_log = tl.load(A_log + head * STRIDES.A_log[0])
+    head_dt_bias = tl.load(dt_bias + head * STRIDES.dt_bias[0])
 
-    for first in range(0, T, AHEAD):
+    for first in range(0, SIZES.T, AHEAD):
         # The compiler cannot move a load above a store, so AHEAD tokens are fetched before any is used.
         tokens = ()
         for i in tl.static_range(AHEAD):
             t = tl.cast(first + i, INDEX)
             tokens += ((  # type: ignore[assignment]
-                tl.load(q + t * Q[1]), tl.load(k + t * KEY[1]), tl.load(v + t * VALUE[1]),
-                tl.load(a + t * A[1]), tl.load(b + t * B[1]),
+                tl.load(q + t * STRIDES.q[1]), tl.load(k + t * STRIDES.k[1]), tl.load(v + t * STRIDES.v[1]),
+                tl.load(a + t * STRIDES.a[1]), tl.load(b + t * STRIDES.b[1]),
             ),)  # fmt: skip
         tl.debug_barrier()  # Nor can it move one below a barrier.
         for i in tl.static_range(AHEAD):
@@ -104,18 +153,19 @@ def advance_states(
 
             error = tokens[i][2].to(tl.float32) - _dot(state, key) * (alpha * key_scale)
             change = error * (beta * key_scale)
-            if EARLY_OUTPUT:
+            if PLAN.early_output:
                 result = _dot(state, query) * alpha + change * _dot(key, query)
-                tl.store(out + t * OUT[1], tl.where(live, result * query_scale, 0.0))
+                tl.store(out + t * STRIDES.out[1], tl.where(live, result * query_scale, 0.0))
             state = state * alpha + change * key
             if snapshots is not None:
-                entry = request * SLOTS[2] + t * SLOTS[3]
+                entry = request * STRIDES.snapshot_slots[0] + t * STRIDES.snapshot_slots[1]
                 row, fits = find_slot(snapshot_slots, entry, snapshot_count, request)
-                tl.store(snapshots + (row * SNAPSHOT[0] + t * SNAPSHOT[1]), state, mask=live & fits)
+                offset = row * STRIDES.snapshots[0] + t * STRIDES.snapshots[1]
+                tl.store(snapshots + offset, state, mask=live & fits)
             if target is not None and i == AHEAD - 1:
-                tl.store(target, state, mask=live & keep & (t == T - 1))
-            if not EARLY_OUTPUT:
-                tl.store(out + t * OUT[1], tl.where(live, _dot(state, query) * query_scale, 0.0))
+                tl.store(target, state, mask=live & keep & (t == SIZES.T - 1))
+            if not PLAN.early_output:
+                tl.store(out + t * STRIDES.out[1], tl.where(live, _dot(state, query) * query_scale, 0.0))
 
 
 def advance(
@@ -147,19 +197,16 @@ def advance(
     vector = 16 // state_bytes
     abreast = min(tiling.rows, 32 * tiling.warps * vector // tiling.width)
     ahead = max(n for n in range(1, MOST_TOKENS_AHEAD + 1) if tokens % n == 0)
-    states_and_slots = (source, target, read_slots, write_slots, snapshots, snapshot_slots)
-    tensors = (q, k, v, out, a, b, A_log, dt_bias, *states_and_slots)
+    operands = Operands(q, k, v, out, a, b, A_log, dt_bias)
+    pool = Pool(source, target, read_slots, write_slots, snapshots, snapshot_slots)
+    tensors = operands + pool
     narrow = tiling.narrow_offsets and all(x is None or x.untyped_storage().nbytes() < 2**31 for x in tensors)
     with torch.cuda.device_of(v):
         advance_states[(batch * value_heads * (value_size // tiling.rows),)](
-            *tensors, float(scale),
+            operands, pool, float(scale),
             0 if source is None else source.shape[0], 0 if snapshots is None else snapshots.shape[0],
-            q.stride(), k.stride(), v.stride(), out.stride(), a.stride(), b.stride(),
-            A_log.stride() + dt_bias.stride(),
-            strides_of(read_slots, 1) + strides_of(write_slots, 1) + strides_of(snapshot_slots, 2),
-            strides_of(source, 4), strides_of(target, 4), strides_of(snapshots, 5),
-            tokens, key_heads, value_heads, key_size, value_size,
-            normalise, tiling.rows, tiling.width, abreast, vector, ahead, tiling.early_output,
-            tl.int32 if narrow else tl.int64,
-            num_warps=tiling.warps, num_stages=1, maxnreg=tiling.registers,
+            Strides._make([(0, 0) if x is None else x.stride() for x in tensors]),
+            Sizes(tokens, key_heads, value_heads, key_size, value_size),
+            Plan(tiling.rows, tiling.width, abreast, vector, ahead, tiling.early_output, narrow),
+            normalise, num_warps=tiling.warps, num_stages=1, maxnreg=tiling.registers,
         )  # fmt: skip
