@@ -5,6 +5,22 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+# Stored digests cover these at any value. Never add to them: every stored result would be orphaned.
+_ALWAYS_IN_DIGEST = frozenset(
+    {
+        "atol",
+        "rtol",
+        "matched_ratio",
+        "error_limit",
+        "trials",
+        "warmup",
+        "iterations",
+        "seed",
+        "judge",
+        "normalize_keys",
+    }
+)
+
 
 class Record(BaseModel):
     """Base of our own records. JSON stays strict: non-finite numbers are "NaN" and "Infinity"."""
@@ -29,5 +45,9 @@ class Settings(Record):
 
     @property
     def digest(self) -> str:
-        """Covers whatever can change a finished verdict or a time."""
-        return hashlib.sha256(self.model_dump_json(exclude={"timeout_s"}).encode()).hexdigest()
+        """Covers whatever can change a finished verdict or a time.
+
+        A setting added later counts only away from its default, which must be how things were before it.
+        """
+        covered = {*_ALWAYS_IN_DIGEST, *self.model_dump(exclude_defaults=True)} - {"timeout_s"}
+        return hashlib.sha256(self.model_dump_json(include=covered).encode()).hexdigest()

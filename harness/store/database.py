@@ -1,13 +1,12 @@
-"""The store's SQLite file: its tables, its version and its transactions."""
+"""The store's SQLite file: its tables, its migrations and its transactions."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from harness.formats.errors import InputError
 
-FORMAT_VERSION = 1
 _LOCK_WAIT_S = 120
 
 # `results` is narrow, so that ranking reads little; whatever repeats or is long lives beside it.
@@ -42,6 +41,16 @@ _TABLES = (
 )
 
 
+def _create_tables(connection: sqlite3.Connection) -> None:
+    for table in _TABLES:
+        connection.execute(table)
+
+
+# A store of format N has had the first N, so add at the end and never change one that is released.
+# Each runs in a transaction, which `executescript` would end.
+MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_create_tables]
+
+
 @contextmanager
 def connect(path: Path | None) -> Iterator[sqlite3.Connection]:
     """None gives a store in memory. SQLite's faults inside the block become InputErrors."""
@@ -49,7 +58,7 @@ def connect(path: Path | None) -> Iterator[sqlite3.Connection]:
         # The default journal, not WAL, which needs shared memory that network home folders lack.
         connection = sqlite3.connect(path or ":memory:", timeout=_LOCK_WAIT_S, isolation_level=None)
         try:
-            _prepare(connection, path)
+            _migrate(connection, path)
             yield connection
         finally:
             connection.close()
@@ -69,18 +78,17 @@ def transaction(connection: sqlite3.Connection, *, write: bool = True) -> Iterat
         yield
 
 
-def _prepare(connection: sqlite3.Connection, path: Path | None) -> None:
+def _migrate(connection: sqlite3.Connection, path: Path | None) -> None:
     def version() -> int:
         return connection.execute("PRAGMA user_version").fetchone()[0]
 
-    if version() == 0:
+    latest = len(MIGRATIONS)
+    while 0 <= (found := version()) < latest:
         with transaction(connection):
-            if version() == 0:  # another process may have been first
-                for table in _TABLES:
-                    connection.execute(table)
-                connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-    if version() != FORMAT_VERSION:
-        cause = f"the result store has format {version()}, and this release reads format {FORMAT_VERSION}"
-        raise InputError(
-            cause, path=path, remedy="Upgrade kernel-harness, or set HARNESS_HOME to another folder."
-        )
+            if version() == found:  # another process may have been first
+                MIGRATIONS[found](connection)
+                connection.execute(f"PRAGMA user_version = {found + 1}")
+    if found != latest:
+        cause = f"the result store has format {found}, and this release reads up to format {latest}"
+        remedy = "Upgrade kernel-harness, or set HARNESS_HOME to another folder."
+        raise InputError(cause, path=path, remedy=remedy)

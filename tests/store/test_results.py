@@ -91,11 +91,11 @@ def test_a_store_that_cannot_be_read_is_named_and_left_alone(data, damage):
     record(data, make_solution("a"), [1])
     if damage == "newer":
         connection = sqlite3.connect(store_path())
-        connection.execute("PRAGMA user_version = 2")
+        connection.execute("PRAGMA user_version = 99")
         connection.close()
     else:
         store_path().write_bytes(b"not a database" * 100)
     before = store_path().read_bytes()
     done = harness("leaderboard", "--dataset", data)
     assert (done.exit_code, store_path().read_bytes()) == (2, before)
-    assert str(store_path()) in done.stderr and ("format 2" in done.stderr) == (damage == "newer")
+    assert str(store_path()) in done.stderr and ("format 99" in done.stderr) == (damage == "newer")
