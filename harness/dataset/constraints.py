@@ -5,45 +5,26 @@ anything else, or a value that is not at hand, is passed over.
 """
 
 import ast
+import functools
 import operator
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
+
+from simpleeval import DEFAULT_OPERATORS, InvalidExpression, SimpleEval
 
 from harness.formats import python_source
 from harness.formats.definition import Definition
 
-_ARITHMETIC: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-}
-_COMPARISONS: dict[type, Callable[..., Any]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.In: lambda item, items: item in items,
-    ast.NotIn: lambda item, items: item not in items,
-}
-_UNARY: dict[type, Callable[..., Any]] = {
-    ast.Not: operator.not_,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-}
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs, "len": len, "int": int}
-_METHODS = {"item", "min", "max", "sum", "all", "any"}
+# The library's own limits on these would refuse a long tensor, and allow a power that takes minutes.
+_OPERATORS = DEFAULT_OPERATORS | {ast.Add: operator.add, ast.Mult: operator.mul, ast.Pow: operator.pow}
+_FUNCTIONS = {"min": min, "max": max, "abs": abs, "len": len, "int": int}
+_ATTRIBUTES = {"shape", "item", "min", "max", "sum", "all", "any"}
+_UNDECIDED = (InvalidExpression, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Unread:
     """A tensor of which only the shape is known."""
 
@@ -51,6 +32,11 @@ class _Unread:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise LookupError("its values are not at hand")
+
+    __bool__ = __eq__ = _refuse  # whatever else needs values fails by itself
 
 
 def broken_constraints(
@@ -64,14 +50,12 @@ def broken_constraints(
         if spec.shape is not None and all(axis in sizes for axis in spec.shape)
     }
     names |= {**(tensors or {}), **sizes}
-    broken = []
+    evaluate, broken = _evaluator(names), []
     for constraint in definition.constraints:
-        try:
+        with suppress(*_UNDECIDED):
             tree = _expression(constraint)
-            if not _evaluate(tree, names):
-                broken.append(f"the constraint `{constraint.strip()}` is false{_sides(tree, names)}")
-        except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-            continue
+            if all(map(_is_understood, ast.walk(tree))) and not evaluate(tree):
+                broken.append(f"the constraint `{constraint.strip()}` is false{_sides(tree, evaluate)}")
     return broken
 
 
@@ -93,70 +77,44 @@ def _expression(constraint: str) -> ast.AST:
     return next(ast.iter_child_nodes(python_source.parse(constraint, "eval")))
 
 
-def _sides(tree: ast.AST, names: Mapping[str, Any]) -> str:
+def _sides(tree: ast.AST, evaluate: Callable[[ast.AST], Any]) -> str:
     if isinstance(tree, ast.Compare) and len(tree.ops) == 1:
-        left, right = _evaluate(tree.left, names), _evaluate(tree.comparators[0], names)
+        left, right = evaluate(tree.left), evaluate(tree.comparators[0])
         if isinstance(left, int | float) and isinstance(right, int | float):
             return f" ({left} against {right})"
     return ""
 
 
-def _evaluate(node: ast.AST, names: Mapping[str, Any]) -> Any:
-    def value(child: ast.AST | None) -> Any:
-        found = None if child is None else _evaluate(child, names)
-        if isinstance(found, _Unread):
-            raise LookupError("its values are not at hand")
-        return found
-
+def _is_understood(node: ast.AST) -> bool:
+    """The library allows more: text, and any public method, such as one that writes a file."""
     match node:
-        case ast.Constant(value=int() | float() as number):
-            return number
-        case ast.Name(id=name):
-            return names[name]
-        case ast.Tuple(elts=items) | ast.List(elts=items):
-            return tuple(map(value, items))
-        case ast.UnaryOp(op=op, operand=operand):
-            return _UNARY[type(op)](value(operand))
-        case ast.BinOp(left=left, op=op, right=right):
-            return _arithmetic(op, value(left), value(right))
-        case ast.BoolOp(op=op, values=operands):
-            return (all if isinstance(op, ast.And) else any)(map(value, operands))
-        case ast.IfExp(test=test, body=body, orelse=orelse):
-            return value(body if value(test) else orelse)
-        case ast.Compare(left=left, ops=[op], comparators=[right]):
-            return _COMPARISONS[type(op)](*_alike(value(left), value(right)))
-        case ast.Compare(left=left, ops=ops, comparators=rest):
-            sides = [value(side) for side in (left, *rest)]
-            return all(_COMPARISONS[type(op)](*_alike(*sides[i : i + 2])) for i, op in enumerate(ops))
-        case ast.Attribute(value=tensor, attr="shape"):
-            return tuple(_evaluate(tensor, names).shape)
-        case ast.Subscript(value=whole, slice=index):
-            return value(whole)[_index(value(index))]
-        case ast.Slice(lower=lower, upper=upper, step=step):
-            return slice(value(lower), value(upper), value(step))
-        case ast.Call(func=ast.Name(id="len"), args=[tensor], keywords=[]):
-            return len(_evaluate(tensor, names))
-        case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
-            return _FUNCTIONS[name](*map(value, arguments))
-        case ast.Call(func=ast.Attribute(value=tensor, attr=name), args=[], keywords=[]) if name in _METHODS:
-            return getattr(value(tensor), name)()
-    raise LookupError("not understood")
+        case ast.Constant(value=value):
+            return isinstance(value, int | float)
+        case ast.Attribute(attr=name):
+            return name in _ATTRIBUTES
+        case ast.keyword() | ast.JoinedStr() | ast.Call(func=ast.Attribute(), args=[_, *_]):
+            return False
+    return True
 
 
-def _arithmetic(op: ast.operator, left: Any, right: Any) -> Any:
-    """Bounded, so that no constraint can take long or take much memory."""
-    for operand in (left, right):
+def _evaluator(names: Mapping[str, Any]) -> Callable[[ast.AST], Any]:
+    library = SimpleEval({kind: functools.partial(_bounded, kind) for kind in _OPERATORS}, _FUNCTIONS, names)
+    evaluate = functools.partial(library.eval, "")
+    library.nodes[ast.Tuple] = library.nodes[ast.List] = lambda node: tuple(map(evaluate, node.elts))
+    library.nodes[ast.Subscript] = lambda node: evaluate(node.value)[_index(evaluate(node.slice))]
+    return evaluate
+
+
+def _bounded(kind: type, *operands: Any) -> Any:
+    """So that no constraint can take long or take much memory."""
+    for operand in operands if issubclass(kind, ast.operator) else ():
         if isinstance(operand, tuple) or (isinstance(operand, int) and abs(operand) > 2**128):
             raise OverflowError
-    if isinstance(op, ast.Pow) and abs(right) > 128:
+    if kind is ast.Pow and abs(operands[1]) > 128:
         raise OverflowError
-    return _ARITHMETIC[type(op)](*_alike(left, right))
-
-
-def _alike(left: Any, right: Any) -> tuple[Any, Any]:
-    if len({tuple(getattr(side, "shape", ())) for side in (left, right)} - {()}) > 1:
+    if len({tuple(getattr(operand, "shape", ())) for operand in operands} - {()}) > 1:
         raise ValueError("broadcasting could make a huge tensor")
-    return left, right
+    return _OPERATORS[kind](*operands)
 
 
 def _index(index: Any) -> Any:

@@ -2,20 +2,19 @@
 
 import contextlib
 import functools
+import glob
 import hashlib
+import logging
 import os
 import posixpath
 import re
-import sys
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, constants, errors, snapshot_download
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, ProgressColumn, TextColumn, TimeRemainingColumn
+from huggingface_hub.utils import tqdm
 
 from harness.formats.errors import InputError, suggest
 
@@ -24,6 +23,8 @@ MAX_BLOB_BYTES = 128 * 2**30
 
 _SPEC = re.compile(r"hf:(?://datasets/)?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>\S+))?", re.ASCII)
 _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN."
+
+log = logging.getLogger("harness")
 
 
 class Hub:
@@ -70,7 +71,7 @@ class Hub:
         except InputError:
             if not (self.root / "traces").is_dir():
                 raise
-            _say(f"warning: {self._asked} cannot be reached; using the traces in the cache")
+            log.warning(f"{self._asked} cannot be reached; using the traces in the cache")
 
     def file_digest(self, path: str) -> str | None:
         """The SHA-256 of a file as the hub lists it, or None if that cannot be had."""
@@ -97,9 +98,7 @@ class Hub:
             except Exception as error:
                 if _is_passing(error) and (root := self._cached()):
                     if not constants.HF_HUB_OFFLINE and root.name != self._revision:
-                        _say(
-                            f"warning: the hub is out of reach; {self._asked} is the cached {root.name[:12]}"
-                        )
+                        log.warning(f"the hub is out of reach; {self._asked} is the cached {root.name[:12]}")
                     return root
                 raise
             return self._download(RECORDS, self._revision)
@@ -110,39 +109,37 @@ class Hub:
         return None
 
     def _download(self, patterns: list[str], revision: str, local_files_only: bool = False) -> Path:
-        with _progress() as progress:
-            progress.add_task(f"Reading {self.repo}", total=None)
-            folder = snapshot_download(
-                self.repo,
-                repo_type="dataset",
-                revision=revision,
-                allow_patterns=patterns,
-                local_files_only=local_files_only,
-            )
+        folder = snapshot_download(
+            self.repo,
+            repo_type="dataset",
+            revision=revision,
+            allow_patterns=patterns,
+            local_files_only=local_files_only,
+            tqdm_class=_Bar,
+        )
         return Path(folder)
 
     def _fetch_all(self, files: list[RepoFile]) -> None:
         total = sum(file.size for file in files)
-        _say(f"Downloading {len(files)} of {self.repo}'s tensor files ({total / 1e6:,.1f} MB)")
-        threads = ThreadPoolExecutor(8)
+        log.info(f"Downloading {len(files)} of {self.repo}'s tensor files ({total / 1e6:,.1f} MB)")
         try:
-            with _progress(DownloadColumn(), TimeRemainingColumn()) as progress:
-                task = progress.add_task("", total=total)
-                for done in as_completed([threads.submit(self._fetch_one, file) for file in files]):
-                    progress.advance(task, done.result().size)
-        finally:
-            threads.shutdown(cancel_futures=True)
-
-    def _fetch_one(self, file: RepoFile) -> RepoFile:
-        local = Path(hf_hub_download(self.repo, file.path, repo_type="dataset", revision=self.commit))
-        with local.open("rb") as stream:  # the client compares only sizes
-            intact = not file.lfs or hashlib.file_digest(stream, "sha256").hexdigest() == file.lfs.sha256
-        if not intact:
-            local.resolve().unlink(missing_ok=True)
-            local.unlink(missing_ok=True)
-            cause = f"the download of {file.path} is damaged: its SHA-256 is not the hub's"
+            self._download([glob.escape(file.path) for file in files], self.commit)
+        finally:  # what arrived before a failure stays in the cache, and is never checked again
+            damaged = [file.path for file in files if self._removed_as_damaged(file)]
+        if damaged:
+            cause = f"the download of {damaged[0]} is damaged: its SHA-256 is not the hub's"
             raise InputError(cause, path=self._asked, remedy="It has been removed. Run the command again.")
-        return file
+
+    def _removed_as_damaged(self, file: RepoFile) -> bool:
+        local = self.root / file.path
+        if not (file.lfs and local.exists()):
+            return False
+        with local.open("rb") as stream:  # the client compares only sizes
+            if hashlib.file_digest(stream, "sha256").hexdigest() == file.lfs.sha256:
+                return False
+        local.resolve().unlink(missing_ok=True)
+        local.unlink(missing_ok=True)
+        return True
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -203,20 +200,11 @@ class Hub:
         return suggest(self._revision, names, f"Name a commit, a branch or a tag{such_as}.")
 
 
-@contextlib.contextmanager
-def _progress(*columns: ProgressColumn) -> Iterator[Progress]:
-    """One bar, on a terminal only, in place of the client's several."""
-    console = Console(stderr=True)
-    silence = not are_progress_bars_disabled() and constants.HF_HUB_DISABLE_PROGRESS_BARS is None
-    if silence:
-        disable_progress_bars()
-    try:
-        columns = (TextColumn("{task.description}"), BarColumn(), *columns)
-        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-            yield bar
-    finally:
-        if silence:
-            enable_progress_bars()
+class _Bar(tqdm):
+    """The client's progress bar, on a terminal only."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": None, "leave": False})
 
 
 def _inside(path: str) -> str:
@@ -235,7 +223,3 @@ def _is_passing(error: Exception) -> bool:
     """An outage, as against a refusal."""
     status = _status(error)
     return status is None or status == 429 or status >= 500
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)

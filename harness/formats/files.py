@@ -1,6 +1,5 @@
 """Read text and JSON as people save them. Every failure is an InputError that names its place."""
 
-import codecs
 import json
 import os
 import re
@@ -24,12 +23,6 @@ LFS_REMEDY = "Run `git lfs pull` in the dataset folder, then try again."
 M = TypeVar("M", bound=BaseModel)
 AnyPath = str | os.PathLike[str]
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _PROBLEMS_SHOWN = 5
 
@@ -142,15 +135,11 @@ def _is_one_document(text: str) -> bool:
 def _read_leniently(path: AnyPath, limit: int) -> str:
     """Bytes that are not UTF-8 come back as surrogates, so that one line's fault stays in that line."""
     raw = _read_bytes(path, limit)
-    encoding = next((name for bom, name in _BOMS if raw.startswith(bom)), None)
-    if encoding is None and raw[:2].count(0) == 1 and raw[2:4].count(0) == 1:
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
     try:
-        text = raw.decode(encoding) if encoding else raw.decode("utf-8", "surrogateescape")
+        text = raw.decode(json.detect_encoding(raw), "surrogateescape")
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"not {encoding} text: {error.reason}", path=path, remedy="Save it as UTF-8."
-        ) from None
+        cause = f"not {error.encoding} text: {error.reason}"
+        raise InputError(cause, path=path, remedy="Save it as UTF-8.") from None
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if text.startswith(LFS_POINTER):
         raise InputError("a Git LFS pointer, not the file itself", path=path, remedy=LFS_REMEDY)

@@ -121,6 +121,7 @@ assert "torch" not in sys.modules
         ("x.shape[-1] == width", "len(x) == max(rows, 4)"),
         ("offsets[-1].item() == rows", "offsets.max() < rows"),
         ("(offsets[1:] >= offsets[:-1]).all()", "(offsets[1:] - offsets[:-1] > 3).any()"),
+        ("(offsets * 10 ** 6).sum() > offsets[-1] + 1", "offsets[-1] * 2 == rows"),
         ("scale > 0", "scale == (1 if rows else 0.5)"),
     ],
 )
@@ -136,6 +137,10 @@ def test_constraints(convert, true, false):
         "offsets[-1].item() == 0",
         "x == 0",
         "not x",
+        "x != 0 and rows == 0",
+        "x in (1, 2)",
+        "1 << 10 ** 9 < 0",
+        "'a' * 10 ** 12 == 0",
         "rows / 0 < 0",
         "9 ** 9 ** 9 ** 9 < 0",
         "(1,) * 10 ** 12 == 0",
@@ -149,3 +154,13 @@ def test_a_constraint_that_cannot_be_decided_is_passed_over(constraint):
     assert broken_constraints(checked, {"rows": 3}) == [
         "the constraint `x.shape[0] == 4` is false (3 against 4)"
     ]
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    ["x.fill(0)", "x.sum(out=x) == 1", "x.tolist() == 0", "(x + offsets).sum() < 0", "x[offsets].sum() < 0"],
+)
+def test_a_constraint_cannot_change_or_grow_a_tensor(constraint):
+    values = {"x": np.ones((3, 1)), "offsets": np.array([0, 1])}
+    checked = Definition(**definition(constraints=[constraint, f"not ({constraint})"]))
+    assert broken_constraints(checked, {"rows": 3}, values) == [] and values["x"].all()

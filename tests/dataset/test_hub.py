@@ -132,15 +132,17 @@ def refused(*arguments):
     return result.stderr
 
 
-def test_two_revisions_are_pulled_with_only_the_needed_blobs(hub):
+def test_two_revisions_are_pulled_with_only_the_needed_blobs(hub, caplog):
+    caplog.set_level("INFO", "harness")
     status, listing = harness_json("dataset", "list", REPO)
     assert (status, listing["revision"], hub.blobs()) == (0, NEW, set())
     assert not any("traces" in path for _, path in hub.asked)
 
     status, pulled = harness_json("dataset", "pull", f"{REPO}@february", "--workload", "bbb")
     assert (status, pulled["spec"], pulled["files"], hub.blobs()) == (0, f"{REPO}@{OLD}", 1, {"1/bbb"})
-    result = harness("dataset", "pull", REPO, "--workload", "d")
-    assert "Downloading 1 of" in result.stderr and hub.blobs() == {"1/bbb", "2/d [1]"}
+    caplog.clear()
+    assert "Fetching" not in harness("dataset", "pull", REPO, "--workload", "d").stderr  # no bar in a log
+    assert "Downloading 1 of" in caplog.text and hub.blobs() == {"1/bbb", "2/d [1]"}
 
     dataset = open_dataset(pulled["spec"])
     [file] = dataset.blobs(*dataset.select(prefixes=["bbb"])[0]).values()
@@ -165,7 +167,7 @@ def test_a_submission_is_ranked_beside_the_hubs_traces_until_its_tensors_change(
         status, found = harness_json("leaderboard", "--dataset", spec)
         return status, {board["origin"]: board["rows"][0]["status"] for board in found["boards"]}
 
-    assert (rows(february), caplog.text) == ((0, {"measured": "complete"}), "")
+    assert rows(february) == (0, {"measured": "complete"}) and "WARNING" not in caplog.text
     assert rows(REPO) == (0, {"measured": "stale", "imported": "partial"})
     assert "2/d [1]" not in hub.blobs()
     hub.stop()
@@ -211,11 +213,11 @@ def test_the_environment_is_honoured_online_and_offline(hub, tmp_path):
     assert (offline.returncode, offline.stderr, hub.asked) == (0, "", [])
 
 
-def test_an_outage_falls_back_to_the_cache_and_says_so(hub):
+def test_an_outage_falls_back_to_the_cache_and_says_so(hub, caplog):
     harness("dataset", "pull", REPO, "--workload", "aaa")
     hub.stop()
     result = harness("dataset", "pull", REPO, "--workload", "aaa")
-    assert result.exit_code == 0 and f"is the cached {NEW[:12]}" in result.stderr
+    assert result.exit_code == 0 and f"is the cached {NEW[:12]}" in caplog.text
     assert "cannot reach" in refused("pull", REPO, "--workload", "bbb")
     assert "cannot reach" in refused("list", f"{REPO}@february")
 
@@ -248,6 +250,17 @@ def test_a_broken_download_is_not_kept(hub, spoil, words):
     assert words in refused("pull", REPO, "--workload", "aaa")
     hub.spoil = None
     assert harness("dataset", "check", REPO, "--strict").exit_code == 0
+
+
+def test_a_damaged_file_is_not_kept_when_another_fails_to_arrive(hub):
+    dataset = open_dataset(REPO)
+    aaa, bbb, _ = dataset.workloads["scale_w8"]
+    small = (hub.folders[NEW] / "blob/aaa.safetensors").read_bytes()
+    hub.spoil = lambda content: content[:-1] + b"!" if content == small else b""
+    with pytest.raises(InputError, match="the download broke"):
+        dataset.fetch([aaa, bbb])
+    assert ("GET", f"/datasets/team/contest/resolve/{NEW}/blob/aaa.safetensors") in hub.asked
+    assert not dataset.locate("blob/aaa.safetensors").exists()
 
 
 def test_blob_paths_cannot_leave_the_dataset(hub, tmp_path):
