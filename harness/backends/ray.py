@@ -1,18 +1,14 @@
 """Jobs on a Ray cluster: one actor per GPU, or per node where there are none. No disk is shared."""
 
-import io
-import os
-import zipfile
 from collections import Counter, deque
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from harness.backends import ray_actor as cluster_actor
 from harness.backends.local import longest_first
+from harness.backends.ray_actor import Actor
 from harness.backends.ray_connection import connected
 from harness.formats.errors import InputError
 from harness.model.job import Job
@@ -45,13 +41,9 @@ class RayBackend:
     def __init__(self, address: str, device: str | None = None, *, patience_s: float = _PATIENCE_S) -> None:
         self._address = address
         self._patience_s = patience_s
-        self._code = _own_code()
-        # A local cluster starts with another home, which must not move the solutions' caches.
-        self._environment = {"HOME": os.path.expanduser("~")} if address == "local" else {}
         with ExitStack() as stack:
             self._ray = stack.enter_context(connected(address))
-            self._ray.cloudpickle.register_pickle_by_value(cluster_actor)
-            self._actor_class = self._ray.remote(max_concurrency=2)(cluster_actor.Actor)
+            self._actor_class = self._ray.remote(max_concurrency=2)(Actor)
             self._device, self._slots = self._lay_out(device)
             stack.callback(self._dismiss, self._slots)
             self._stack = stack.pop_all()
@@ -128,7 +120,7 @@ class RayBackend:
     def _hire(self, slot: _Slot) -> None:
         """The call stays pending for as long as the cluster has no room, while other actors take the jobs."""
         slot.actor = self._actor_class.options(**slot.options).remote()
-        slot.call = slot.actor.start.remote(self._code, self._device, self._environment)
+        slot.call = slot.actor.start.remote(self._device)
 
     def _advance(self, slot: _Slot) -> Outcome | None:
         """Take the slot's next step if its call has ended. Returns the outcome if that ends its job."""
@@ -139,6 +131,7 @@ class RayBackend:
                     return None
                 answer, slot.call = self._ray.get(slot.call), None
             if not slot.started and answer:
+                self._dismiss([slot])
                 remedy = (
                     "Run `pip install 'kernel-harness[ray]'` on every node, with a torch that fits its GPUs."
                 )
@@ -188,15 +181,3 @@ def _lost(job: Job, message: str) -> Outcome:
 def _was_lost(outcome: Outcome) -> bool:
     """On a node that is going down, the referee may die just before its actor."""
     return any(finding.code in ("worker-lost", "harness-error") for finding in outcome.reference.findings)
-
-
-def _own_code() -> bytes:
-    """So that every node judges by the driver's rules, whichever version it has installed."""
-    package = Path(__file__).resolve().parents[1]
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for path in sorted(package.rglob("*")):
-            name = path.relative_to(package.parent)
-            if path.is_file() and not {"__pycache__", "_bundled"} & set(name.parts):
-                archive.write(path, name)
-    return buffer.getvalue()

@@ -1,11 +1,7 @@
-"""The Ray actor that holds one device. It travels by value, to nodes that need not have the harness."""
+"""The Ray actor that holds one device. It imports late, so as to say what its node lacks."""
 
-import io
-import os
-import sys
 import tempfile
 import threading
-import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,15 +13,8 @@ class Actor:
         self._running = threading.Lock()
         self._worker: Any = None
 
-    def start(self, code: bytes, device: str, environment: dict[str, str]) -> str | None:
-        """Start a worker from the driver's own code. Returns what this node lacks, if anything."""
-        with self._running:
-            return self._start(code, device, environment)
-
-    def _start(self, code: bytes, device: str, environment: dict[str, str]) -> str | None:
-        os.environ.update(environment)
-        zipfile.ZipFile(io.BytesIO(code)).extractall(self._path("code"))
-        sys.path.insert(0, str(self._path("code")))
+    def start(self, device: str) -> str | None:
+        """Start a worker. Returns what this node lacks, if anything."""
         try:
             from harness.backends.worker import Worker
             from harness.formats.errors import InputError
@@ -37,7 +26,8 @@ class Actor:
         ]:
             return f"{', '.join(missing)} not installed"
         try:
-            self._worker = Worker(choose_devices([device])[0])
+            with self._running:
+                self._worker = Worker(choose_devices([device])[0])
         except InputError as error:
             return error.cause
         return None

@@ -15,11 +15,15 @@ from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
+from harness import home
 from harness.formats.errors import InputError
 
 _ADDRESS_FORMS = (
     "Use local, ray://HOST:10001 from any machine, or auto or HOST:6379 from a node of the cluster."
 )
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Unless its home holds this file, Ray asks cloud metadata servers where it runs, even with statistics off.
+_BOOTSTRAP = "ray_bootstrap_config.yaml"
 _PROBE_S = 3
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _OBJECT_STORE_BYTES = 256 << 20  # only pieces of tensor files pass through it
@@ -45,20 +49,38 @@ def connected(address: str) -> Iterator[Any]:
     if address not in ("local", "auto"):
         _probe(address)
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _SETTINGS))
+        stack.enter_context(_environment(_SETTINGS))
         import ray
+
+        if ray.is_initialized():  # a second `init` would fail, and cleaning up after it would end the first
+            remedy = "Close the other Bench, or call ray.shutdown(), and try again."
+            raise InputError("this process is already connected to Ray", remedy=remedy)
 
         # Ray prints the loss of a node on standard output, where it would spoil --json, and has no setting.
         stack.enter_context(mock.patch("ray._private.worker._worker_logs_enabled", False, create=True))
         warnings.filterwarnings("ignore", module=r"ray\.")
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="harness-ray-")))
+        runtime: dict[str, Any] = {
+            # Every node judges by the driver's rules, whichever version it has installed.
+            "py_modules": [str(_PACKAGE)],
+            "excludes": ["__pycache__", "_bundled"],
+            # Empty. Without one, workers import from the current folder first, which may shadow the harness.
+            "working_dir": tempfile.mkdtemp(dir=folder),
+        }
         if address == "local":
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="harness-ray-"))
-            with _private_home(Path(folder)):
-                _init(
-                    ray, address, include_dashboard=False, num_cpus=1, object_store_memory=_OBJECT_STORE_BYTES
-                )
+            # The cluster starts with another home, which must not move the solutions' caches.
+            runtime["env_vars"] = {"HOME": os.path.expanduser("~")}
+            if os.environ.get("HARNESS_HOME"):  # it may be relative
+                runtime["env_vars"]["HARNESS_HOME"] = str(home.data_folder())
+            # Without a token, Ray would keep one in that other home.
+            token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex()
+            stack.enter_context(_environment({"RAY_AUTH_TOKEN": token}))
+            small = {"include_dashboard": False, "num_cpus": 1, "object_store_memory": _OBJECT_STORE_BYTES}
+            (folder / _BOOTSTRAP).write_text("{}\n")
+            with _environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}):
+                _init(ray, address, runtime_env=runtime, **small)
         else:
-            _init(ray, address)
+            _init(ray, address, runtime_env=runtime)
         stack.callback(ray.shutdown)
         yield ray
 
@@ -77,16 +99,16 @@ def _init(ray: Any, address: str, **options: Any) -> None:
 
 
 @contextmanager
-def _private_home(folder: Path) -> Iterator[None]:
-    """Unless it finds this file, Ray asks cloud metadata servers where it runs, even with statistics off."""
-    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    home = os.path.expanduser("~")
-    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(folder))
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # or Ray would keep one in that folder
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    """Restores these variables alone: a connection lasts long, and its owner may set others meanwhile."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
     try:
         yield
     finally:
-        os.environ["HOME"] = home
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _probe(address: str) -> None:

@@ -1,4 +1,4 @@
-"""A real Ray on loopback. The tests share one cluster, and the third takes a node away from it."""
+"""A real Ray on loopback. The tests share one cluster, and the fourth takes a node away from it."""
 
 import json
 import os
@@ -36,7 +36,7 @@ def driver(confinement, monkeypatch):
 
 
 def start_evaluation(confinement, *arguments):
-    command = [sys.executable, "-m", "harness", "evaluate", *map(str, arguments), "--json"]
+    command = [sys.executable, "-P", "-m", "harness", "evaluate", *map(str, arguments), "--json"]
     environment = os.environ | confinement | {"HARNESS_HOME": os.environ["HARNESS_HOME"]}
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
 
@@ -66,7 +66,7 @@ def test_a_driver_outside_the_cluster_ships_its_code_and_its_tensors(two_nodes, 
     assert sorted(job.workload.uuid for job, _ in finished) == list(ROWS)
     results = [result for _, outcome in finished for result in outcome.results]
     assert [result.verdict for result in results] == ["pass"] * len(ROWS)
-    assert all("/harness-ray-" in result.log for result in results)
+    assert all("/py_modules_files/" in result.log for result in results)
 
 
 def test_failures_of_the_cluster_are_never_the_solutions(two_nodes, driver, dataset, monkeypatch):
@@ -79,6 +79,20 @@ def test_failures_of_the_cluster_are_never_the_solutions(two_nodes, driver, data
     assert [(r.verdict, r.official, r.findings[0].code) for r in outcome.results] == [
         ("error", None, "worker-lost")
     ]
+
+
+def test_a_backend_serves_a_run_after_one_that_was_stopped(two_nodes, driver, dataset, monkeypatch):
+    quick = jobs_for(dataset, "return x * scale + 1")
+    stalls = jobs_for(dataset, "import time; time.sleep(500 * (len(x) == 3)); return x * scale + 1")
+    with closing(cluster.RayBackend(two_nodes.gcs)) as backend:
+        with pytest.raises(InputError, match="already connected"):
+            cluster.RayBackend(two_nodes.gcs)
+        with closing(backend.run(stalls[:2])) as stopped:
+            assert next(stopped)[0].workload.uuid == "aaa"
+        for jobs in (quick[:2], [], quick[2:3]):
+            assert [outcome.results[0].verdict for _, outcome in backend.run(jobs)] == ["pass"] * len(jobs)
+        monkeypatch.setenv("SET_MEANWHILE", "1")
+    assert os.environ["SET_MEANWHILE"] and "RAY_NUM_REDIS_GET_RETRIES" not in os.environ
 
 
 def test_a_node_killed_midway_changes_no_verdict(two_nodes, confinement, dataset, tmp_path):
@@ -105,7 +119,8 @@ def test_a_node_killed_midway_changes_no_verdict(two_nodes, confinement, dataset
     assert not Path("/proc", hanging.read_text(), "exe").exists()
 
 
-def test_ray_local_starts_a_cluster_and_keeps_the_users_home(confinement, dataset, tmp_path):
+def test_ray_local_starts_a_cluster_and_keeps_the_users_home(confinement, dataset, tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path / "own/harness.py", "raise SystemExit").parent)  # must not shadow ours
     body = "import os; print(os.path.expanduser('~')); return x * scale + 1"
     entry = write(tmp_path / "mine.json", solution(body=body))
     unauthenticated = {name: value for name, value in confinement.items() if "AUTH" not in name}
