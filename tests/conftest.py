@@ -39,3 +39,16 @@ def _folder_from(variable):
     if not os.environ.get(variable):
         pytest.skip(f"set {variable} to a folder of contest datasets")
     return Path(os.environ[variable])
+
+
+@pytest.fixture(scope="session")
+def worker(tmp_path_factory):
+    """One warm referee for every test that asks, on the GPU if there is one."""
+    from harness.backends.worker import Worker
+    from toys import DEVICE
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HARNESS_HOME", str(tmp_path_factory.mktemp("home")))
+        shared = Worker(DEVICE, spares=1)
+    yield shared
+    shared.close()

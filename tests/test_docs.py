@@ -12,7 +12,7 @@ def test_judging_lists_exactly_the_findings_that_the_code_can_give():
         file.read_text() for name in packages for file in (ROOT / "harness" / name).rglob("*.py")
     )
     assert {code for code in documented if f'"{code}"' not in source} == set()
-    assert set(re.findall(r'code="([\w-]+)"', source)) - documented == set()
+    assert set(re.findall(r'(?:code=|Failure\(\s*)"([\w-]+)"', source)) - documented == set()
 
 
 def test_links_lead_somewhere():

@@ -1,9 +1,16 @@
-"""One device's referee process, as the coordinator sees it."""
+"""One device's referee process, as the coordinator sees it. It starts before anything slow is imported."""
 
-from harness.backends.head_start import start_referee
-from harness.model.job import MOST_ENTRANTS, Job
-from harness.model.result import Environment, Finding, Outcome, ReferenceReport
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from harness.gpu.devices import environment_for, hardware_name
 from harness.process.child import Child, ChildDied, ChildTimeout
+
+if TYPE_CHECKING:
+    from harness.model.job import Job
+    from harness.model.result import Environment, Outcome
+    from harness.process.messages import Failure
 
 _SLACK_S = 600  # for the referee's own work; candidates and references have the job's timeout
 
@@ -11,21 +18,34 @@ _SLACK_S = 600  # for the referee's own work; candidates and references have the
 class Worker:
     """Runs jobs one at a time. Whatever a job does, `run` returns an outcome and the next job runs."""
 
-    def __init__(self, device: str, spares: int = 0, referee: Child | None = None) -> None:
-        """Starts the referee, unless given one, and `spares` candidate processes, without waiting."""
+    def __init__(self, device: str, spares: int = 0) -> None:
+        """Starts the referee and `spares` candidate processes, without waiting."""
         self.device = device
         self._environment: Environment | None = None
         self._stopped = False
-        self._referee = self._start(spares, referee)
+        self._referee = self._start(spares)
 
     def run(self, job: Job) -> Outcome:
-        outcome = self._outcome(job)
+        from harness.model.result import Environment
+        from harness.process.messages import Failure
+
+        try:
+            outcome = self._outcome(job)
+        except Failure as failure:
+            outcome = job.abandoned(failure.report, self._environment or Environment())
         outcome.reference.log = self._referee.take_log()
         for result in outcome.results:
             result.environment = result.environment.model_copy(update={"device": self.device})
             if outcome.reference.verdict != "pass":
                 result.log = outcome.reference.log + result.log
         return outcome
+
+    def reset(self, spares: int) -> None:
+        """Between runs: no solution's process or failure outlives it, the referee does. Does not wait."""
+        from harness.process.messages import Reset
+
+        self._revive(spares)
+        self._referee.send(Reset(spares=spares))
 
     def interrupt(self) -> None:
         """Safe from another thread: the job in hand ends at once, and no other starts."""
@@ -36,52 +56,53 @@ class Worker:
         self._stopped = True
         self._referee.close()
 
-    def _start(self, spares: int, referee: Child | None = None) -> Child:
+    def _start(self, spares: int) -> Child:
         self._ready = False
-        spares = min(spares, MOST_ENTRANTS)
-        referee = referee or start_referee(self.device, spares)
-        referee.send({"spares": spares, "most": MOST_ENTRANTS})
-        return referee
+        arguments = [self.device.partition(":")[0], hardware_name(self.device), str(spares)]
+        return Child("harness.referee.main", arguments, environment=environment_for(self.device))
+
+    def _revive(self, spares: int) -> None:
+        if not self._referee.alive and not self._stopped:
+            self._referee.close()
+            self._referee = self._start(spares)
 
     def _outcome(self, job: Job) -> Outcome:
-        if self._referee.closed and not self._stopped:
-            self._referee = self._start(len(job.entrants))
-        in_reference = False
+        from harness.process.messages import Failure, Finished, ReferenceRunning, Started
+
+        self._revive(len(job.entrants))
+        referee, in_reference = self._referee, False
         try:
-            if self._referee.closed:
+            if referee.closed:
                 raise ChildDied(0)
             if not self._ready:
-                self._environment = Environment(**self._referee.receive(_SLACK_S)["environment"])
-                self._referee.take_log()  # libraries' notices
+                self._environment = referee.receive(_SLACK_S, Started).environment
+                referee.take_log()  # libraries' notices
                 self._ready = True
             if job.fault:
-                return self._abandon(job, "bad-workload", job.fault, workload_at_fault=True)
-            self._referee.send({"job": job.model_dump_json()})
+                raise Failure("bad-workload", job.fault, "invalid")
+            referee.send(job)
+            patience_s = job.settings.timeout_s * len(job.entrants) + _SLACK_S
             while True:
-                patience_s = job.settings.timeout_s * len(job.entrants) + _SLACK_S
-                message = self._referee.receive(job.settings.timeout_s if in_reference else patience_s)
-                if "outcome" in message:
-                    break
-                in_reference = message["reference_running"]
+                timeout_s = job.settings.timeout_s if in_reference else patience_s
+                match referee.receive(timeout_s, Finished, ReferenceRunning):
+                    case ReferenceRunning(running=running):
+                        in_reference = running
+                    case Finished(outcome=outcome, replace=replace):
+                        if replace:
+                            referee.close()
+                        return outcome
         except (ChildDied, ChildTimeout) as loss:
-            return self._lost(job, loss, in_reference)
-        if message["replace"]:
-            self._referee.close()
-        return Outcome.model_validate_json(message["outcome"])
+            raise _blame(loss, job, in_reference) from None
 
-    def _lost(self, job: Job, loss: Exception, in_reference: bool) -> Outcome:
-        if not in_reference:
-            what = loss if isinstance(loss, ChildDied) else "stopped answering"
-            return self._abandon(
-                job, "harness-error", f"the referee's process {what}", workload_at_fault=False
-            )
-        if isinstance(loss, ChildDied):
-            message = f"the reference's process {loss}"
-            return self._abandon(job, "reference-error", message, workload_at_fault=not loss.killed)
-        message = f"the reference outran {job.settings.timeout_s:g} s; if it is only slow, raise --timeout"
-        return self._abandon(job, "reference-timeout", message, workload_at_fault=True)
 
-    def _abandon(self, job: Job, code: str, message: str, *, workload_at_fault: bool) -> Outcome:
-        findings = [Finding(code=code, message=message)]
-        report = ReferenceReport(verdict="invalid" if workload_at_fault else "error", findings=findings)
-        return job.abandoned(report, self._environment or Environment())
+def _blame(loss: Exception, job: Job, in_reference: bool) -> Failure:
+    from harness.process.messages import Failure
+
+    if not in_reference:
+        what = loss if isinstance(loss, ChildDied) else "stopped answering"
+        return Failure("harness-error", f"the referee's process {what}", "error")
+    if isinstance(loss, ChildDied):
+        message = f"the reference's process {loss}"
+        return Failure("reference-error", message, "error" if loss.killed else "invalid")
+    message = f"the reference outran {job.settings.timeout_s:g} s; if it is only slow, raise --timeout"
+    return Failure("reference-timeout", message, "invalid")

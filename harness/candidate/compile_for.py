@@ -20,7 +20,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from harness.candidate.interpreter import mend
+from harness.candidate.interpreter import patch
 
 # The most that one block may have, by compute capability. The compiler does not check it; the launch does.
 _SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
@@ -48,7 +48,7 @@ class _Pointer:
 @contextmanager
 def record_launches(*, execute: bool = True) -> Iterator[list[KernelLaunch]]:
     """Note every Triton launch in the block. With `execute` off, kernels are noted and not run."""
-    mend()
+    patch()
     launches: list[KernelLaunch] = []
 
     def noting(run: Any) -> Any:

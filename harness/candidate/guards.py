@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 
 from harness.judge.tensors import as_bytes, same_bits
@@ -81,6 +82,7 @@ class Instruments:
             (time, "time perf_counter perf_counter_ns monotonic"),
             (statistics, "median mean"),
             (json, "dumps"),
+            (BaseModel, "model_dump"),
             (torch, "equal"),
             (torch.cuda, "synchronize Event"),
             (torch.cuda.Event, "record synchronize elapsed_time"),

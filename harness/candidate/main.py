@@ -1,15 +1,17 @@
 """The candidate's process, until its libraries are loaded."""
 
+from contextlib import suppress
+
 from harness.process.child import Parent
-from harness.process.start_up import starting
+from harness.process.start_up import warming_up
 
 
 def main(socket: str, arena: str, device: str) -> None:
-    parent = Parent(socket)
-    with starting(parent, device):
-        from harness.gpu import rehearsal  # and with it torch
-    with rehearsal.rehearsing(rehearsal.CANDIDATE, device):
-        from harness.candidate import server
+    with warming_up(device, judges=False):
+        from harness.candidate import interpreter, server
 
-        server.load_triton(device)
-    server.serve(parent, int(arena), device)
+        with suppress(ImportError):  # Triton exists only on Linux; a solution that needs it is told so
+            import triton  # noqa: F401  (while the referee is still starting)
+
+            interpreter.patch()
+    server.serve(Parent(socket), int(arena), device)

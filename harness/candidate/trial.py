@@ -1,5 +1,6 @@
 """One set of inputs, and how a solution is called on it."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,23 +10,18 @@ import torch
 from torch import Tensor
 
 from harness.candidate import guards
+from harness.formats.trace import Status
+from harness.gpu import timing
+from harness.gpu.measurement import Measurement
 from harness.judge.tensors import Inputs, copied, dtype_name, is_host_value, poison, same_bits, torch_dtype
 from harness.model.result import Finding
-
-
-class Refused(Exception):
-    """What the solution gave back cannot be judged."""
-
-    def __init__(self, finding: Finding, official: str | None) -> None:
-        super().__init__(finding.message)
-        self.finding = finding
-        self.official = official
+from harness.process.messages import Failure
 
 
 @dataclass(frozen=True)
 class OutputSpec:
     name: str
-    shape: list[int] | None
+    shape: Sequence[int] | None
     dtype: str
     most_elements: int  # anything larger is the wrong shape, and not worth sending
 
@@ -59,7 +55,7 @@ class Trial:
     def prepare(self) -> None:
         """Restore changed inputs, and poison wherever an output may land."""
         for name in self.written:
-            _tensor(self.working[name]).copy_(_tensor(self.pristine[name]))
+            self.tensor(name).copy_(_tensor(self.pristine[name]))
         self._returned = None
         for buffer in self._buffers:
             poison(buffer.tensor)
@@ -75,6 +71,22 @@ class Trial:
     def call(self) -> None:
         self._returned = self.program.function(*self._arguments)
 
+    def measure(self, warmup: int, calls: int, after: timing.Call, budget_s: float = math.inf) -> Measurement:
+        """`budget_s` holds only on a CPU."""
+        return timing.measure(
+            self.call,
+            warmup=warmup,
+            iterations=calls,
+            before=self.prepare,
+            after=after,
+            device=self.program.device,
+            cpu_budget_s=budget_s,
+        )
+
+    def tensor(self, name: str) -> Tensor:
+        """An input, as the solution sees it."""
+        return _tensor(self.working[name])
+
     def call_watched(self) -> tuple[bool, bool]:
         """Call once. Did it leave a thread of its own running, and did outputs change after it returned?"""
         self.prepare()
@@ -85,11 +97,11 @@ class Trial:
         self.program.synchronize()
         return bool(started), guards.background_work(started, self.outputs(), self.program.synchronize)
 
-    def overwrite(self, inputs: Inputs) -> None:
+    def overwrite(self, inputs: dict[str, Tensor]) -> None:
         """New values at the old addresses."""
         self.pristine = self.pristine | inputs
         for name, value in inputs.items():
-            _tensor(self.working[name]).copy_(_tensor(value))
+            self.tensor(name).copy_(value)
 
     def outputs(self) -> list[Tensor]:
         """The last call's outputs, read as the official judge reads them."""
@@ -103,7 +115,7 @@ class Trial:
             raise _bad_return("None; if it fills trailing arguments, set destination_passing_style = true")
         if not (fewest or len(self.specs)) <= len(values) <= len(self.specs):
             names = ", ".join(spec.name for spec in self.specs)
-            status = "INCORRECT_SHAPE" if fewest else "RUNTIME_ERROR"
+            status: Status = "INCORRECT_SHAPE" if fewest else "RUNTIME_ERROR"
             raise _bad_return(f"{len(values)} value(s), but the outputs are ({names})", status)
         return [self._plain(spec, value) for spec, value in zip(self.specs, values, strict=False)]
 
@@ -112,7 +124,7 @@ class Trial:
         self.written = [
             name
             for name, value in self.pristine.items()
-            if isinstance(value, Tensor) and not same_bits(value, _tensor(self.working[name]))
+            if isinstance(value, Tensor) and not same_bits(value, self.tensor(name))
         ]
         findings = [
             buffer.overrun(spec.name) for spec, buffer in zip(self.specs, self._buffers, strict=False)
@@ -121,7 +133,7 @@ class Trial:
         return [finding for finding in findings if finding]
 
     def _changed(self, name: str, outputs: Sequence[Tensor]) -> Finding:
-        value = _tensor(self.working[name])
+        value = self.tensor(name)
         for spec, output in zip(self.specs, outputs, strict=False):
             aliased = not output.is_meta and output.data_ptr() == value.data_ptr()
             if aliased or ("state" in name and same_bits(output, value)):
@@ -134,7 +146,7 @@ class Trial:
             message = (
                 f"{spec.name!r} is a plain number and must be returned: set destination_passing_style = false"
             )
-            raise Refused(Finding(code="bad-return", message=message, output=spec.name), "RUNTIME_ERROR")
+            raise Failure("bad-return", message, official="RUNTIME_ERROR", output=spec.name)
         return guards.GuardedBuffer(spec.shape, torch_dtype(spec.dtype), self.program.device)
 
     def _plain(self, spec: OutputSpec, value: object) -> Tensor:
@@ -142,17 +154,19 @@ class Trial:
             value = torch.tensor(value, dtype=torch_dtype(spec.dtype), device=self.program.device)
         if not isinstance(value, Tensor):
             # The contest tries to convert anything, and may manage a list or another library's array.
-            status = "RUNTIME_ERROR" if value is None or isinstance(value, dict | str) else None
+            status: Status | None = (
+                "RUNTIME_ERROR" if value is None or isinstance(value, dict | str) else None
+            )
             raise _bad_return(f"a {type(value).__name__} for {spec.name!r}, not a tensor or a number", status)
         if finding := guards.disguise(spec.name, value):
-            raise Refused(finding, None)
+            raise Failure(finding.code, finding.message, output=spec.name, replace=True)
         if value.numel() > spec.most_elements or dtype_name(value.dtype).startswith("complex"):
             return torch.empty(value.shape, dtype=value.dtype, device="meta")
         return value.detach().resolve_neg().to(self.program.device)
 
 
-def _bad_return(what: str, official: str | None = "RUNTIME_ERROR") -> Refused:
-    return Refused(Finding(code="bad-return", message=f"the call returned {what}"), official)
+def _bad_return(what: str, official: Status | None = "RUNTIME_ERROR") -> Failure:
+    return Failure("bad-return", f"the call returned {what}", official=official, replace=official is None)
 
 
 def _tensor(value: object) -> Tensor:

@@ -11,10 +11,11 @@ import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+
+from harness.gpu.measurement import Activity
 
 _MEMCPY, _MEMSET, _DRIVER, _RUNTIME, _KERNEL = 1, 2, 4, 5, 10
 _KINDS = (_RUNTIME, _KERNEL, _DRIVER, _MEMCPY, _MEMSET)
@@ -33,17 +34,6 @@ _Completed = ctypes.CFUNCTYPE(None, _Pointer, ctypes.c_uint32, _Pointer, _Size, 
 
 class CuptiError(Exception):
     """CUPTI is missing, or refuses to trace this GPU."""
-
-
-@dataclass(frozen=True, slots=True)
-class Activity:
-    """A kernel, copy or fill. Times are nanoseconds."""
-
-    name: str
-    start: int
-    end: int
-    stream: int
-    launched: int  # when the host asked for it, by `Tracer.now`
 
 
 class Tracer:

@@ -3,16 +3,13 @@
 import ctypes
 import functools
 import importlib.util
-import json
 import os
 import platform
 import re
-import subprocess
-import sys
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.formats.errors import InputError
 
@@ -47,18 +44,9 @@ def choose_devices(names: Sequence[str] = ()) -> list[str]:
     return list(dict.fromkeys(chosen)) or ["cuda:0" if gpu_count() else "cpu"]
 
 
-def likely_devices(names: Sequence[str] = ()) -> list[str]:
-    """A guess at `choose_devices`, which has to wait for CUDA's driver. It may be wrong or incomplete."""
-    if "cpu" in names or not _torch_has_cuda():
-        return ["cpu"]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    index = int(match[1]) if names and (match := re.match(r"cuda:(\d{1,4})", names[0])) else 0
-    return [] if visible and index > visible.count(",") else [f"cuda:{index}"]
-
-
 def hardware_name(device: str) -> str:
     if device != "cpu":
-        return _gpu(device)["name"]
+        return _gpu(device).name
     with suppress(OSError):
         if model := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M):
             return f"CPU: {model[1]}"
@@ -70,44 +58,59 @@ def environment_for(device: str) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     if device == "cpu":
         return variables | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-    index = int(device.partition(":")[2] or 0)
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return variables | {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
+    # CUDA puts the fastest card first unless it is told to number them as NVML and nvidia-smi do.
+    return variables | {"CUDA_VISIBLE_DEVICES": _gpu(device).label, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def other_programs(device: str) -> list[str]:
-    """The programs that hold this GPU now, as far as nvidia-smi can see them."""
+    """The programs that hold this GPU now, as far as NVML can see them, other than ours and its children."""
     if device == "cpu":
         return []
-    query = ["--query-compute-apps=pid,process_name", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(
-            ["nvidia-smi", f"--id=GPU-{uuid.UUID(_gpu(device)['uuid'])}", *query],
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=10,
-            check=True,
-        )
-    except (OSError, subprocess.SubprocessError):
-        return []
-    rows = (line.partition(", ") for line in listing.stdout.splitlines())
-    return [f"{name} (pid {pid})" for pid, _, name in rows if pid.isdigit() and int(pid) != os.getpid()]
+    import psutil
+    import pynvml
+
+    ours = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
+    programs = {}
+    with suppress(pynvml.NVMLError):
+        for pid in {p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(_gpu(device).handle)} - ours:
+            programs[pid] = "a program"
+            with suppress(psutil.Error):  # one in another container has no name here
+                programs[pid] = psutil.Process(pid).name()
+    return [f"{name} (pid {pid})" for pid, name in sorted(programs.items())]
 
 
-def _gpu(device: str) -> dict[str, str]:
+class _Gpu(NamedTuple):
+    label: str  # as CUDA_VISIBLE_DEVICES writes it
+    name: str
+    handle: object
+
+
+def _gpu(device: str) -> _Gpu:
     return _gpus()[int(device.partition(":")[2] or 0)]
 
 
 @functools.cache
-def _gpus() -> list[dict[str, str]]:
-    """From another process: one that has loaded the driver is slower to exit."""
-    program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("list_gpus.py"))]
-    listing = subprocess.run(program, stdin=subprocess.DEVNULL, capture_output=True)
-    try:
-        return list(json.loads(listing.stdout.splitlines()[-1]))
-    except (IndexError, ValueError):  # no driver
-        return []
+def _gpus() -> list[_Gpu]:
+    """Those in CUDA_VISIBLE_DEVICES, by index or by the start of a UUID. Like CUDA, stop at a bad entry."""
+    import pynvml
+
+    gpus = []
+    with suppress(pynvml.NVMLError):  # no driver, or no such GPU
+        pynvml.nvmlInit()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        indices = range(pynvml.nvmlDeviceGetCount())
+        for label in map(str, indices) if visible is None else map(str.strip, visible.split(",")):
+            if label.isdecimal():
+                found = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in indices if i == int(label)]
+            elif label.startswith("MIG-"):
+                found = [pynvml.nvmlDeviceGetHandleByUUID(label)]
+            else:
+                handles = map(pynvml.nvmlDeviceGetHandleByIndex, indices if label.startswith("GPU-") else ())
+                found = [handle for handle in handles if pynvml.nvmlDeviceGetUUID(handle).startswith(label)]
+            if len(found) != 1:
+                break
+            gpus.append(_Gpu(label, pynvml.nvmlDeviceGetName(found[0]), found[0]))
+    return gpus
 
 
 def _torch_has_cuda() -> bool:

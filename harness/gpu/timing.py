@@ -4,33 +4,18 @@ import ctypes
 import functools
 import math
 import statistics
-from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from time import perf_counter
 
 import torch
 
-from harness.gpu.cupti import Activity, Tracer, open_tracer
+from harness.gpu.cupti import Tracer, open_tracer
 from harness.gpu.devices import driver
+from harness.gpu.measurement import Measurement, attribute, unordered
 
 Call = Callable[[], object]
 
 _PERSISTING_L2_LIMIT = 6  # CU_LIMIT_PERSISTING_L2_CACHE_SIZE
-
-
-@dataclass
-class Measurement:
-    timer: str
-    spans_ms: list[float] = field(default_factory=list)
-    walls_ms: list[float] = field(default_factory=list)
-    activities: list[list[Activity]] = field(default_factory=list)  # per call; CUPTI only
-    late: list[Activity] = field(default_factory=list)  # launched after the call had returned
-    stream: int | None = None  # the caller's
-
-    @property
-    def median_ms(self) -> float:
-        return statistics.median(self.spans_ms)
 
 
 def nothing() -> None:
@@ -105,18 +90,10 @@ def unordered_work(call: Call) -> list[str]:
         end = tracer.now()
         torch.cuda._sleep(1)
         torch.cuda.synchronize()
-    hold, marker = activities[0], activities[-1]
-    return [
-        activity.name
-        for activity in activities
-        if start <= activity.launched <= end
-        and activity.stream != hold.stream
-        and (activity.start < hold.end - 1000 or activity.end > marker.end)
-    ]
+    return unordered(activities, start, end)
 
 
 def _with_cupti(tracer: Tracer, call: Call, iterations: int, before: Call, after: Call) -> Measurement:
-    measurement = Measurement("cupti")
     windows = []
     with tracer.recording() as activities:
         for _ in range(iterations):
@@ -129,21 +106,7 @@ def _with_cupti(tracer: Tracer, call: Call, iterations: int, before: Call, after
             torch.cuda.synchronize()
             windows.append((start, returned, tracer.now()))
             after()
-    starts = [start for start, _, _ in windows]
-    measurement.activities = [[] for _ in windows]
-    for activity in activities:
-        if activity.launched < starts[0]:
-            measurement.stream = activity.stream  # the first flush
-        index = bisect_right(starts, activity.launched) - 1
-        if index >= 0 and activity.launched <= windows[index][1]:
-            measurement.activities[index].append(activity)
-        elif index >= 0 and activity.launched <= windows[index][2]:
-            measurement.late.append(activity)
-    for (start, _, idle), work in zip(windows, measurement.activities, strict=True):
-        measurement.walls_ms.append((idle - start) / 1e6)
-        if work:  # a call with no activity has no span, rather than a span of zero
-            measurement.spans_ms.append((max(a.end for a in work) - min(a.start for a in work)) / 1e6)
-    return measurement
+    return attribute(activities, windows)
 
 
 def _with_events(call: Call, iterations: int, before: Call, after: Call) -> Measurement:

@@ -1,7 +1,7 @@
 """Our comparison of one output: the official tolerances, exact non-finite values, and error by row."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -14,9 +14,7 @@ from harness.model.settings import Settings
 
 _PLOTTED_POINTS = 256
 _FLOOR = 1e-3
-_NARROW_ROW = (
-    32  # a row of fewer elements can be near zero by chance, so it is measured against a typical one
-)
+_NARROW_ROW = 32  # a row of fewer elements can be near zero by chance, so it is held to a typical one
 
 
 @dataclass(frozen=True)
@@ -93,6 +91,10 @@ def check_form(name: str, actual: Tensor, expected: Tensor) -> Finding | None:
     return None
 
 
+def reworded(findings: Iterable[Finding], lead: str, code: str | None = None) -> list[Finding]:
+    return [f.model_copy(update={"message": lead + f.message, "code": code or f.code}) for f in findings]
+
+
 def row_errors(actual: Tensor, expected: Tensor, floor: float = _FLOOR) -> Tensor:
     """Relative L2 error of each row of [rows, width] tensors; infinite where non-finite values differ.
 
@@ -124,11 +126,8 @@ def _faults(actual: Tensor, expected: Tensor, settings: Settings) -> list[Tensor
     nonfinite = ~(x.isfinite() & y.isfinite()) & ~_equal(x, y)
     outside = outside_tolerance(x, y, settings)[0]
     if x.shape != actual.shape:  # packed float4: two values an element, and every byte is a legal one
-        return [
-            torch.zeros_like(unwritten),
-            torch.zeros_like(unwritten),
-            outside.unflatten(-1, (-1, 2)).any(-1),
-        ]
+        never = torch.zeros_like(unwritten)
+        return [never, never, outside.unflatten(-1, (-1, 2)).any(-1)]
     return [unwritten, nonfinite, outside]
 
 

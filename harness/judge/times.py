@@ -3,33 +3,19 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from harness.gpu.measurement import Measurement
 from harness.model.result import Finding, Launch
 
 _FASTEST_OVER_COPY = 1.25  # reads alone run a little faster than a copy, never this much
 
 
-@dataclass(frozen=True)
-class Timed:
-    """One run of timed calls."""
-
-    timer: str
-    spans_ms: list[float]
-    walls_ms: list[float]
-    calls: list[list[tuple[str, int, int]]]  # each call's activities as (name, start ns, end ns); CUPTI only
-
-    @property
-    def activity_sets(self) -> set[frozenset[str]]:
-        return {frozenset(name for name, _, _ in call) for call in self.calls}
-
-
-def latency_ms(trials: Sequence[Timed]) -> float:
+def latency_ms(trials: Sequence[Measurement]) -> float:
     """The contest's figure: the mean over trials of the median."""
     return statistics.fmean(statistics.median(trial.spans_ms) for trial in trials)
 
 
-def spread_ms(trials: Sequence[Timed]) -> float:
+def spread_ms(trials: Sequence[Measurement]) -> float:
     spans = [span for trial in trials for span in trial.spans_ms]
     if len(spans) < 2:
         return 0.0
@@ -37,34 +23,34 @@ def spread_ms(trials: Sequence[Timed]) -> float:
     return upper - lower
 
 
-def wall_ms(trials: Sequence[Timed]) -> float:
+def wall_ms(trials: Sequence[Measurement]) -> float:
     return statistics.median(wall for trial in trials for wall in trial.walls_ms)
 
 
-def breakdown(trials: Sequence[Timed]) -> list[Launch]:
+def breakdown(trials: Sequence[Measurement]) -> list[Launch]:
     """Median duration of each launch and of the gap before it, over the calls that launch alike."""
-    calls = [call for trial in trials for call in trial.calls]
+    calls = [call for trial in trials for call in trial.activities]
     if not calls:
         return []
-    names = [name for name, _, _ in calls[0]]
-    alike = [call for call in calls if [name for name, _, _ in call] == names]
-    busy_until = [call[0][1] for call in alike]
+    names = [a.name for a in calls[0]]
+    alike = [call for call in calls if [a.name for a in call] == names]
+    busy_until = [call[0].start for call in alike]
     launches = []
     for index, name in enumerate(names):
         activities = [call[index] for call in alike]
-        duration = statistics.median(end - start for _, start, end in activities)
-        gap = statistics.median(a[1] - until for a, until in zip(activities, busy_until, strict=True))
-        busy_until = [max(a[2], until) for a, until in zip(activities, busy_until, strict=True)]
+        duration = statistics.median(a.end - a.start for a in activities)
+        gap = statistics.median(a.start - until for a, until in zip(activities, busy_until, strict=True))
+        busy_until = [max(a.end, until) for a, until in zip(activities, busy_until, strict=True)]
         launches.append(Launch(name=name, duration_ms=duration / 1e6, gap_ms=gap / 1e6))
     return launches
 
 
-def check_activity(timed: Timed) -> Finding | None:
+def check_activity(timed: Measurement) -> Finding | None:
     """The official timer refuses both of these."""
     sets = timed.activity_sets
     if frozenset() in sets:
-        idle = sum(not call for call in timed.calls)
-        message = f"{idle} of {len(timed.calls)} timed calls did no work on the GPU"
+        idle = sum(not call for call in timed.activities)
+        message = f"{idle} of {len(timed.activities)} timed calls did no work on the GPU"
         return Finding(code="no-gpu-work", message=message)
     if len(sets) > 1:
         varying = sorted(frozenset.union(*sets) - frozenset.intersection(*sets))
@@ -73,7 +59,7 @@ def check_activity(timed: Timed) -> Finding | None:
     return None
 
 
-def looks_cached(timed: Timed, usual_ms: float = math.inf) -> bool:
+def looks_cached(timed: Measurement, usual_ms: float = math.inf) -> bool:
     """Whether a first call on new values did more than the least of the repeats after it. Once may be noise.
 
     A host that has been idle is tens of µs slower between launches, so the span has a wide margin, and only
@@ -83,8 +69,8 @@ def looks_cached(timed: Timed, usual_ms: float = math.inf) -> bool:
     def exceeds(times_ms: Sequence[float], factor: float, slack_ms: float) -> bool:
         return len(times_ms) > 1 and times_ms[0] > factor * min(*times_ms[1:], usual_ms) + slack_ms
 
-    more_launches = any(len(timed.calls[0]) > len(repeat) for repeat in timed.calls[1:])
-    busy_ms = [sum(end - start for _, start, end in call) / 1e6 for call in timed.calls]
+    more_launches = any(len(timed.activities[0]) > len(repeat) for repeat in timed.activities[1:])
+    busy_ms = [sum(a.end - a.start for a in call) / 1e6 for call in timed.activities]
     return (
         more_launches
         or len(timed.activity_sets) > 1

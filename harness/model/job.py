@@ -6,10 +6,9 @@ from typing import Literal
 from harness.formats.definition import Definition
 from harness.formats.solution import Solution
 from harness.formats.workload import Workload
+from harness.model import MOST_ENTRANTS as MOST_ENTRANTS
 from harness.model.result import Digests, Environment, Outcome, ReferenceReport, Result
 from harness.model.settings import Record, Settings
-
-MOST_ENTRANTS = 5  # in one job; each has a process, and all are alive at once
 
 
 class Job(Record):

@@ -1,10 +1,8 @@
 """Tensors between two processes, as raw bytes in a mapped file. The two sides take turns."""
 
 import ctypes
-import math
 import mmap
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 from harness.gpu.devices import driver
 from harness.judge.tensors import as_bytes, dtype_name, torch_dtype
 
+_MARK = "\0tensor"  # a key that nothing else in a message has
 _ALIGNMENT = 256
 _SMALLEST_BYTES = 64 << 20  # growing means pinning everything again
 _PINNED_BYTES = 4 << 30  # beyond this, locking pages would starve the machine
@@ -24,44 +23,39 @@ class Arena:
         self._device = device
         self._bytes = torch.empty(0, dtype=torch.uint8)
         self._pinned = False
+        self._placed: list[tuple[int, Tensor]] = []
+        self._end = 0
 
-    def pack(self, values: Sequence[Any]) -> list[Any]:
-        """Write the tensors, and describe them in JSON. Numbers and None stand for themselves."""
-        described: list[Any] = []
-        writes = []
-        end = 0
-        for value in values:
-            if not isinstance(value, Tensor):
-                described.append(value)
-                continue
-            offset = None if value.is_meta else end
-            described.append({"shape": list(value.shape), "dtype": dtype_name(value.dtype), "offset": offset})
-            if not value.is_meta:
-                writes.append((end, value))
-                end += -(-value.nbytes // _ALIGNMENT) * _ALIGNMENT
+    def place(self, tensor: Tensor) -> dict[str, Any]:
+        """Describe in JSON where `flush` will write it."""
+        offset = None
+        if not tensor.is_meta:
+            offset = self._end
+            self._placed.append((offset, tensor))
+            self._end += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        return {_MARK: [list(tensor.shape), dtype_name(tensor.dtype), offset]}
+
+    def flush(self) -> None:
+        placed, end, self._placed, self._end = self._placed, self._end, [], 0
         self.reserve(end)
-        for offset, tensor in writes:
+        for offset, tensor in placed:
             self._bytes[offset : offset + tensor.nbytes].copy_(as_bytes(tensor))
-        return described
 
     def reserve(self, size: int = _SMALLEST_BYTES) -> None:
         if size > os.fstat(self._descriptor).st_size:
             os.ftruncate(self._descriptor, max(_SMALLEST_BYTES, 1 << (size - 1).bit_length()))
         self._map(size)
 
-    def unpack(self, described: Sequence[Any]) -> list[Any]:
-        """Copies on our device, which the other side can no longer change."""
-        return [self._read(**item) if isinstance(item, dict) else item for item in described]
-
-    def close(self) -> None:
-        self._unmap()
-
-    def _read(self, shape: list[int], dtype: str, offset: int | None) -> Tensor:
+    def read(self, described: dict[str, Any]) -> Tensor | dict[str, Any]:
+        """What `place` described, as a copy on our device, which the other side can no longer change."""
+        if _MARK not in described:
+            return described
+        shape, dtype, offset = described[_MARK]
         tensor = torch.empty(
             shape, dtype=torch_dtype(dtype), device="meta" if offset is None else self._device
         )
         if offset is not None:
-            end = offset + math.prod(shape) * tensor.itemsize
+            end = offset + tensor.nbytes
             self._map(end)
             as_bytes(tensor).copy_(self._bytes[offset:end])
         return tensor
@@ -69,7 +63,7 @@ class Arena:
     def _map(self, needed: int) -> None:
         if needed <= len(self._bytes):
             return
-        self._unmap()
+        self.close()
         size = os.fstat(self._descriptor).st_size
         self._bytes = torch.frombuffer(mmap.mmap(self._descriptor, size), dtype=torch.uint8)
         if self._device != "cpu" and size <= _PINNED_BYTES:
@@ -78,7 +72,7 @@ class Arena:
             address = ctypes.c_void_p(self._bytes.data_ptr())
             self._pinned = driver().cuMemHostRegister_v2(address, ctypes.c_size_t(size), 0) == 0
 
-    def _unmap(self) -> None:
+    def close(self) -> None:
         if self._pinned:
             driver().cuMemHostUnregister(ctypes.c_void_p(self._bytes.data_ptr()))
         self._bytes, self._pinned = torch.empty(0, dtype=torch.uint8), False

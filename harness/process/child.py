@@ -1,4 +1,4 @@
-"""A child process that answers JSON lines on a socket of its own, apart from whatever it prints."""
+"""A child process that answers typed messages, as JSON lines, on a socket apart from whatever it prints."""
 
 import fcntl
 import gc
@@ -13,9 +13,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic, sleep
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
-Message = dict[str, Any]
+if TYPE_CHECKING:  # processes start before these are loaded
+    from pydantic import BaseModel
+
+    from harness.process.arena import Arena
+
+Message = TypeVar("Message", bound="BaseModel")
 
 LOG_BYTES = 32 * 1024  # kept from each end of a log
 
@@ -28,6 +33,20 @@ if root not in sys.path:
     sys.path.insert(0, root)
 importlib.import_module(module).main(*arguments)
 """
+
+
+def encode(message: "BaseModel", arena: "Arena | None" = None) -> bytes:
+    """Its tensors go into `arena`. A lone surrogate, as in a file name, becomes "?": no record holds one."""
+    named = [type(message).__name__, message.model_dump()]
+    text = json.dumps(named, ensure_ascii=False, default=arena.place if arena else None)
+    if arena:
+        arena.flush()
+    return text.encode(errors="replace") + b"\n"
+
+
+def decode(line: bytes | bytearray, kinds: Sequence[type[Message]], arena: "Arena | None" = None) -> Message:
+    name, fields = json.loads(line, object_hook=arena.read if arena else None)
+    return {kind.__name__: kind for kind in kinds}[name].model_validate(fields)
 
 
 class ChildTimeout(Exception):
@@ -79,11 +98,17 @@ class Child:
         self._dropped = 0
         self.closed = False
 
-    def send(self, message: Message) -> None:
-        with suppress(OSError):  # `receive` reports the death
-            self._socket.sendall(json.dumps(message).encode() + b"\n")
+    @property
+    def alive(self) -> bool:
+        return not self.closed and self._process.poll() is None
 
-    def receive(self, timeout_s: float) -> Message:
+    def send(self, message: "BaseModel", arena: "Arena | None" = None) -> None:
+        line = encode(message, arena)
+        with suppress(OSError):  # `receive` reports the death
+            self._socket.sendall(line)
+
+    def receive(self, timeout_s: float, *kinds: type[Message], arena: "Arena | None" = None) -> Message:
+        """The next message. A child that sends anything but one of `kinds` is as good as dead."""
         deadline = monotonic() + timeout_s
         watched = [self._socket.fileno(), self._output]
         while b"\n" not in self._received:
@@ -101,8 +126,8 @@ class Child:
                 raise self._death()
         line, _, self._received = self._received.partition(b"\n")
         try:
-            return dict(json.loads(line))
-        except (ValueError, TypeError):
+            return decode(line, kinds, arena)
+        except (ValueError, TypeError, KeyError):
             raise self._death() from None
 
     def take_log(self) -> str:
@@ -184,17 +209,13 @@ class Parent:
         os.set_inheritable(int(descriptor), False)
         self._stream = socket.socket(fileno=int(descriptor)).makefile("rwb")
 
-    def receive(self) -> Message:
-        return dict(json.loads(self._stream.readline()))
-
-    def __iter__(self) -> Iterator[Message]:
+    def __iter__(self) -> Iterator[bytes]:
         gc.freeze()  # what start-up made lives on, and need not be scanned again
         gc.enable()
-        return (json.loads(line) for line in self._stream)
+        return iter(self._stream)
 
-    def send(self, message: Message) -> None:
-        """A lone surrogate, as in a file's name, becomes "?": no record can hold one."""
-        self._stream.write(json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n")
+    def send(self, line: bytes) -> None:
+        self._stream.write(line)
         self._stream.flush()
 
 

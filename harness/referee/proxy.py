@@ -1,28 +1,15 @@
 """The referee's handle on a candidate's process, for one workload."""
 
-from collections.abc import Sequence
+import dataclasses
+from contextlib import suppress
 from time import monotonic
-from typing import Any
+from typing import get_type_hints
 
-from torch import Tensor
-
-from harness.formats.definition import Definition
-from harness.formats.solution import Solution
-from harness.judge.tensors import Inputs
-from harness.model.result import Finding, Status, Verdict
+from harness.candidate.requests import Build, Failed, Release, Reply, Request
 from harness.process.arena import Arena
-from harness.process.child import LOG_BYTES, ChildDied, ChildTimeout, Message
-from harness.referee.roster import Process
-
-
-class Failure(Exception):
-    """The candidate cannot go on with this workload."""
-
-    def __init__(self, finding: Finding, verdict: Verdict, official: Status | None) -> None:
-        super().__init__(finding.message)
-        self.finding = finding
-        self.verdict = verdict
-        self.official = official
+from harness.process.child import LOG_BYTES, ChildDied, ChildTimeout
+from harness.process.messages import Failure
+from harness.referee.pool import Process
 
 
 class Proxy:
@@ -37,72 +24,57 @@ class Proxy:
         process.arena = process.arena or Arena(process.descriptor, device)
         process.arena.reserve()  # while a new process is still starting
 
-    def build(self, solution: Solution, definition: Definition, fewest_outputs: int | None) -> None:
+    def build(self, request: Build) -> None:
         process = self.process
-        self._interpreted = self._on_cpu and any(
-            "triton.jit" in source.content for source in solution.sources
-        )
+        self._interpreted = self._on_cpu and any("triton.jit" in s.content for s in request.solution.sources)
         if process.build_failure:
-            *why, self.log = process.build_failure
-            raise Failure(*why)
+            failure, self.log = process.build_failure
+            raise dataclasses.replace(failure)
         if process.built:
             return
-        self._start()
         try:
-            self.ask(
-                "build",
-                solution=solution.model_dump(mode="json"),
-                definition=definition.model_dump(mode="json"),
-                fewest_outputs=fewest_outputs,
-            )
+            process.wait_until_ready()
+        except (ChildDied, ChildTimeout):
+            self._keep_log()
+            message = "the candidate's process failed to start, before any of the solution ran; see its log"
+            raise Failure("harness-error", message, "error") from None
+        try:
+            self.ask(request)
         except Failure as failure:
-            process.build_failure = (failure.finding, failure.verdict, failure.official, self.log)
+            process.build_failure = dataclasses.replace(failure), self.log  # a copy keeps no frame alive
             process.child.close()
             raise
         process.built = True
 
-    def _start(self) -> None:
+    def ask(self, request: Request[Reply]) -> Reply:
+        child, arena, start = self.process.child, self.process.arena, monotonic()
         try:
-            self.process.wait_until_ready()
-        except (ChildDied, ChildTimeout):
-            self._keep_log()
-            message = "the candidate's process failed to start, before any of the solution ran; see its log"
-            raise Failure(Finding(code="harness-error", message=message), "error", None) from None
-
-    def ask(self, request: str, **arguments: Any) -> Message:
-        child, start = self.process.child, monotonic()
-        try:
-            child.send({"request": request, **arguments})
-            reply = child.receive(self._left_s)
+            child.send(request, arena)
+            reply = child.receive(self._left_s, get_type_hints(request.answer)["return"], Failed, arena=arena)
         except ChildTimeout:
-            raise self._overtime(request) from None
+            raise self._overtime(building=isinstance(request, Build)) from None
         except ChildDied as death:
-            raise Failure(
-                Finding(code="crash", message=f"its process {death}"), "fail", "RUNTIME_ERROR"
-            ) from None
+            raise Failure("crash", f"its process {death}", official="RUNTIME_ERROR") from None
         finally:
             self._left_s -= monotonic() - start
             self._keep_log()
-        if failure := reply.get("failure"):
-            if failure["replace"]:
+        if isinstance(reply, Failed):
+            if reply.failure.replace:
                 child.close()
-            raise Failure(Finding(**failure["finding"]), failure["verdict"], failure["official"])
+            raise dataclasses.replace(reply.failure)
         return reply
 
-    def pack(self, inputs: Inputs) -> Message:
-        return dict(zip(inputs, self.process.arena.pack(list(inputs.values())), strict=True))
+    def release(self) -> None:
+        if self.process.built and not self.process.child.closed:
+            with suppress(Failure):
+                self.ask(Release())
 
-    def unpack(self, described: Sequence[Message]) -> list[Tensor]:
-        return self.process.arena.unpack(described)
-
-    def _overtime(self, request: str) -> Failure:
-        doing = "the build" if request == "build" else "a call"
-        message = f"{doing} was still running after {self._timeout_s:g} s"
-        if self._interpreted and request != "build":  # a slow interpreter and a hang look the same
+    def _overtime(self, *, building: bool) -> Failure:
+        message = f"{'the build' if building else 'a call'} was still running after {self._timeout_s:g} s"
+        if self._interpreted and not building:  # a slow interpreter and a hang look the same
             message += " in Triton's interpreter; choose smaller workloads, raise --timeout or use a GPU"
-            return Failure(Finding(code="needs-gpu", message=message), "error", None)
-        message += "; if it is only slow, raise --timeout"
-        return Failure(Finding(code="timeout", message=message), "fail", "TIMEOUT")
+            return Failure("needs-gpu", message, "error")
+        return Failure("timeout", f"{message}; if it is only slow, raise --timeout", official="TIMEOUT")
 
     def _keep_log(self) -> None:
         self.log += self.process.child.take_log()

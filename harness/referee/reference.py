@@ -19,20 +19,13 @@ from harness.families.tensors import Case, Family
 from harness.formats.workload import RandomInput
 from harness.gpu import timing
 from harness.judge import official
+from harness.judge.strict import reworded
 from harness.judge.tensors import Inputs, copied, dtype_name, is_host_value, same_bits, tiled, torch_dtype
 from harness.model.job import Job
 from harness.model.result import Environment, Finding, ReferenceReport, errors_in
 from harness.process.health import describe_error, out_of_memory
+from harness.process.messages import Failure
 from harness.referee import cache
-
-
-class ReferenceFault(Exception):
-    """The reference gave no outputs."""
-
-    def __init__(self, finding: Finding, *, environment: bool = False) -> None:
-        super().__init__(finding.message)
-        self.finding = finding
-        self.environment = environment  # this machine is at fault, not the workload
 
 
 class Reference:
@@ -77,7 +70,6 @@ class Reference:
             findings=errors_in(findings) + [finding for finding in findings if finding.severity == "warning"],
             cached=all(self._hits),
             random=self._family.random,
-            boundaries=self._family.boundaries(first) if self._job.task == "describe" else [],
         )
 
     def latency_ms(self, inputs: Inputs) -> float | None:
@@ -129,9 +121,9 @@ class Reference:
             message = f"the reference failed with {describe_error(error)}"
             if out_of_memory(error) or isinstance(error, ImportError):
                 code = "out-of-memory" if out_of_memory(error) else "missing-tool"
-                raise ReferenceFault(Finding(code=code, message=message), environment=True) from None
+                raise Failure(code, message, "error") from None
             message += "".join(f"; {finding.message}" for finding in broken) + self._suspects()
-            raise ReferenceFault(Finding(code="reference-error", message=message)) from None
+            raise Failure("reference-error", message, "invalid") from None
         finally:
             self._announce(False)
 
@@ -177,15 +169,7 @@ class Reference:
             findings = errors_in(self._family.strict(case, self._run(case.inputs).expected).findings)
         else:
             return self._check_written_inputs(case)
-        return [
-            finding.model_copy(
-                update={
-                    "code": "reference-fails-itself",
-                    "message": f"the reference fails its own test: {finding.message}",
-                }
-            )
-            for finding in findings[:1]
-        ]
+        return reworded(findings[:1], "the reference fails its own test: ", "reference-fails-itself")
 
     def _check_written_inputs(self, case: Case) -> list[Finding]:
         """The official judge hands candidates the inputs as the reference left them."""

@@ -1,39 +1,45 @@
-"""A finished bout, as a result."""
+"""A finished comparison, as a result."""
 
+from harness.gpu.measurement import Measurement
 from harness.judge import times
 from harness.model.result import Environment, Finding, ReferenceReport, Result, errors_in
-from harness.referee.bout import Bout
+from harness.referee.comparison import Comparison
 
 
 def result_of(
-    bout: Bout, reference: ReferenceReport, environment: Environment, bytes_moved: int | None
+    comparison: Comparison, reference: ReferenceReport, environment: Environment, bytes_moved: int | None
 ) -> Result:
-    result = bout.job.unjudged(bout.solution, reference, environment)
-    result.log = bout.proxy.log
-    result.compiled = bout.compiled
+    result = comparison.job.unjudged(comparison.solution, reference, environment)
+    result.log = comparison.proxy.log
+    result.compiled = comparison.compiled
     if not any(finding.code == "reference-spoils-input" for finding in reference.findings):
-        official = bout.official
+        official = comparison.official
         result.official, result.extra = official.status, official.extra or None
         result.max_absolute_error, result.max_relative_error = official.max_absolute, official.max_relative
     if reference.verdict != "pass":
         return result  # the candidate is not blamed for whatever it made of a broken workload
-    result.verdict = "pass" if bout.passing else bout.failure.verdict if bout.failure else "fail"
-    if result.verdict == "error" and len(errors_in(bout.strict.findings)) > 1:
+    result.verdict = (
+        "pass" if comparison.passing else comparison.failure.verdict if comparison.failure else "fail"
+    )
+    if result.verdict == "error" and len(errors_in(comparison.strict.findings)) > 1:
         result.verdict = "fail"  # it was seen to be wrong before the environment gave out
-    result.max_token_error, result.token_errors = bout.strict.max_row_error, bout.strict.token_errors
-    findings = bout.strict.findings + _compile_warnings(bout) + reference.findings
+    result.max_token_error, result.token_errors = (
+        comparison.strict.max_row_error,
+        comparison.strict.token_errors,
+    )
+    findings = comparison.strict.findings + _compile_warnings(comparison) + reference.findings
     if result.verdict == "pass":
         findings = [finding.model_copy(update={"severity": "warning"}) for finding in findings]
         if result.official not in ("PASSED", None) and all(f.code != "official-rejects" for f in findings):
             message = f"the outputs are right, but the contest would record {result.official}"
             findings.insert(0, Finding(code="official-rejects", message=message, severity="warning"))
-        if bout.timed:
-            _add_times(result, bout.timed, bytes_moved)
+        if comparison.timed:
+            _add_times(result, comparison.timed, bytes_moved)
     result.findings = sorted(findings, key=lambda finding: finding.severity != "error")
     return result
 
 
-def _add_times(result: Result, timed: list[times.Timed], bytes_moved: int | None) -> None:
+def _add_times(result: Result, timed: list[Measurement], bytes_moved: int | None) -> None:
     result.timer = timed[0].timer
     result.latency_ms = times.latency_ms(timed)
     result.spread_ms = times.spread_ms(timed)
@@ -48,9 +54,9 @@ def _add_times(result: Result, timed: list[times.Timed], bytes_moved: int | None
             result.floor_ms = bytes_moved / copy_gb_s / 1e6
 
 
-def _compile_warnings(bout: Bout) -> list[Finding]:
+def _compile_warnings(comparison: Comparison) -> list[Finding]:
     return [
         Finding(code="does-not-compile", message=f"{k.kernel} for {k.target}: {k.error}", severity="warning")
-        for k in bout.compiled
+        for k in comparison.compiled
         if k.error
     ]

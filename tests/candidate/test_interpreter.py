@@ -4,7 +4,7 @@ import pytest
 import torch
 from packaging.version import Version
 
-from harness.candidate.interpreter import mend
+from harness.candidate.interpreter import patch
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
@@ -19,8 +19,8 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 @pytest.fixture(autouse=True)
-def mended():
-    mend()
+def patched():
+    patch()
     torch.manual_seed(0)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from harness.candidate.interpreter import limitation, mend
+from harness.candidate.interpreter import limitation, patch
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
@@ -88,7 +88,7 @@ ITS_FAULT = {
 
 
 def error_of(call):
-    mend()
+    patch()
     with pytest.raises(Exception) as caught:
         call()
     return caught.value

@@ -7,7 +7,6 @@ from harness.contest.summary import attach_baseline, exit_status, score_of, trac
 from harness.dataset.load import open_dataset
 from harness.dataset.sizes import span_sizes
 from harness.evaluation.plan import Options, plan
-from harness.gpu import devices
 from harness.model.result import Result
 
 
@@ -79,11 +78,3 @@ def test_several_workers_share_the_jobs(project):
         ("w2", "pass"),
         ("w300", "pass"),
     ]
-
-
-def test_a_child_sees_only_its_own_gpu(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
-    monkeypatch.setattr(devices, "gpu_count", lambda: 2)
-    assert devices.choose_devices(["all"]) == ["cuda:0", "cuda:1"]
-    assert devices.environment_for("cuda:1")["CUDA_VISIBLE_DEVICES"] == "6"
-    assert "TRITON_INTERPRET" not in devices.environment_for("cuda:1")

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from harness.evaluation.plan import edge_pairs, plan
 from harness.families import edge_workloads
 from harness.families.tensors import Case, family_of
 from harness.referee.inputs import InputMaker
-from harness.referee.referee import _unseen
+from harness.referee.tasks.judge import _unseen
 from toys import codes
 
 BUNDLED = open_dataset("bundled")
@@ -45,7 +47,8 @@ def test_unseen_values_differ_from_run_to_run():
     (job,) = plan(BUNDLED, [(DECODE, edge_workloads(DECODE)["one-token"])])
     family, inputs = edge_inputs(DECODE, "one-token")
     case, maker = Case(inputs, [inputs["v"], inputs["state"]]), InputMaker(job, family, "cpu")
-    first, second = (_unseen(job, family, None, maker, case, 0).inputs["v"] for _ in range(2))
+    run = SimpleNamespace(job=job, family=family, maker=maker, cases=[case])
+    first, second = (_unseen(run, 0).inputs["v"] for _ in range(2))
     assert not torch.equal(first, second)
 
 

@@ -1,13 +1,13 @@
 import pytest
 
+from harness.gpu.measurement import Activity, Measurement
 from harness.judge import times
-from harness.judge.times import Timed
 
 
 def call(*durations_us, gap_us=10, name="kernel"):
     activities, now = [], 0
     for duration in durations_us:
-        activities.append((name, now, now + 1000 * duration))
+        activities.append(Activity(name, now, now + 1000 * duration))
         now += 1000 * (duration + gap_us)
     return activities
 
@@ -26,24 +26,24 @@ def call(*durations_us, gap_us=10, name="kernel"):
 def test_a_first_call_looks_cached_only_if_it_does_more_than_its_repeat(first, cached):
     calls = [first, call(5, 2, 3)]
     spans_ms = [(activities[-1][2] - activities[0][1]) / 1e6 for activities in calls]
-    assert times.looks_cached(Timed("cupti", spans_ms, spans_ms, calls)) is cached
+    assert times.looks_cached(Measurement("cupti", spans_ms, spans_ms, calls)) is cached
 
 
 @pytest.mark.parametrize(
     ("spans_ms", "cached"), [([8.1, 4.1, 0.04, 0.03], True), ([8.1, 8.0, 7.9, 8.2], False), ([8.1], False)]
 )
 def test_one_slow_repeat_does_not_acquit(spans_ms, cached):
-    assert times.looks_cached(Timed("wall-clock", spans_ms, spans_ms, [])) is cached
+    assert times.looks_cached(Measurement("wall-clock", spans_ms, spans_ms, [])) is cached
 
 
 def test_latency_is_the_mean_of_the_trials_medians():
-    trials = [Timed("cupti", spans, spans, []) for spans in ([1, 2, 90], [3, 4, 5])]
+    trials = [Measurement("cupti", spans, spans, []) for spans in ([1, 2, 90], [3, 4, 5])]
     assert times.latency_ms(trials) == 3
 
 
 def test_the_breakdown_shows_gaps_and_overlaps():
-    call = [("a", 0, 4000), ("b", 7000, 9000), ("c", 8000, 8500)]
-    launches = times.breakdown([Timed("cupti", [0.009], [0.02], [call])])
+    call = [Activity("a", 0, 4000), Activity("b", 7000, 9000), Activity("c", 8000, 8500)]
+    launches = times.breakdown([Measurement("cupti", [0.009], [0.02], [call])])
     assert [(x.name, x.duration_ms, x.gap_ms) for x in launches] == [
         ("a", 0.004, 0),
         ("b", 0.002, 0.003),
@@ -57,7 +57,7 @@ def test_a_time_below_the_floor_is_refused():
 
 
 def test_the_set_of_launches_must_not_change():
-    a, b = ("a", 0, 1), ("b", 1, 2)
-    assert times.check_activity(Timed("cupti", [], [], [[a, b], [b, a, a]])) is None
-    assert times.check_activity(Timed("cupti", [], [], [[a, b], [a]])).code == "changing-launches"
-    assert times.check_activity(Timed("cupti", [], [], [[a], []])).code == "no-gpu-work"
+    a, b = Activity("a", 0, 1), Activity("b", 1, 2)
+    assert times.check_activity(Measurement("cupti", [], [], [[a, b], [b, a, a]])) is None
+    assert times.check_activity(Measurement("cupti", [], [], [[a, b], [a]])).code == "changing-launches"
+    assert times.check_activity(Measurement("cupti", [], [], [[a], []])).code == "no-gpu-work"

@@ -1,6 +1,6 @@
 import torch
 
 if not torch.cuda.is_available():
-    from harness.candidate.interpreter import mend
+    from harness.candidate.interpreter import patch
 
-    mend()
+    patch()

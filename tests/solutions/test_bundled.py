@@ -13,7 +13,7 @@ def test_the_official_builder_builds_our_packed_entries_and_they_run(name, tmp_p
     builders = pytest.importorskip("flashinfer_bench.compile.builders")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
-        pytest.importorskip("harness.candidate.interpreter").mend()
+        pytest.importorskip("harness.candidate.interpreter").patch()
     done = harness("pack", "bundled", "--definition", name, "--out", tmp_path / "s.json")
     assert (done.exit_code, done.stderr) == (0, "")
     definition = open_dataset("bundled").definitions[name]

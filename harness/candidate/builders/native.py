@@ -92,7 +92,7 @@ def _compile_without_gpu(solution: Solution, binding: _Binding, name: str) -> No
 
 def _load_cached(binding: _Binding, name: str) -> Any:
     if library := cache.find_library(name):
-        with suppress(Exception):  # building afresh mends it, or says what is wrong
+        with suppress(Exception):  # building afresh repairs it, or says what is wrong
             return binding.load(name, library)
     return None
 

@@ -1,15 +1,15 @@
-"""Triton's interpreter, mended so that a kernel gives on a CPU what it gives on a GPU."""
+"""Triton's interpreter, patched so that a kernel gives on a CPU what it gives on a GPU."""
 
 import functools
 import importlib.util
 
 from harness.candidate.interpreter.limits import limitation
 
-__all__ = ["limitation", "mend"]
+__all__ = ["limitation", "patch"]
 
 
-def mend() -> None:
-    """Mend the interpreter in this process. Does nothing twice, without Triton or with the interpreter off.
+def patch() -> None:
+    """Patch the interpreter in this process. Does nothing twice, without Triton or with the interpreter off.
 
     TRITON_INTERPRET=1 must be set before Triton is first imported.
     """

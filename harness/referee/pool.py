@@ -3,9 +3,11 @@
 import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from harness.process.child import Child
+from harness.model import MOST_ENTRANTS
+from harness.process.child import Child, ChildDied, ChildTimeout
 
 _START_TIMEOUT_S = 300
 
@@ -22,13 +24,11 @@ class Process:
         self.build_failure: Any = None  # remembered, so that a bad build is not tried on every workload
         self._ready = False
 
-    def begin(self) -> None:
-        """Let it take the GPU."""
-        self.child.send({})
-
     def wait_until_ready(self) -> None:
-        if not self._ready:
-            self.child.receive(_START_TIMEOUT_S)
+        from harness.candidate.requests import Done
+
+        if not self._ready and not self.child.closed:
+            self.child.receive(_START_TIMEOUT_S, Done)
             self.child.take_log()  # libraries' notices, not the solution's
             self._ready = True
 
@@ -39,36 +39,41 @@ class Process:
         os.close(self.descriptor)
 
 
-class Roster:
+class ProcessPool:
     """Keeps a solution's process warm from one workload to the next."""
 
     def __init__(self, device: str, spares: int) -> None:
-        self._device = device
-        self.spares = [Process(device) for _ in range(spares)]
+        self.device = device
+        self._spares: list[Process] = []
         self._assigned: dict[str, Process] = {}  # least recently used first
+        self.reset(spares)
 
-    def begin(self, spares: int, most: int) -> None:
-        """Now it is known how many processes are wanted at first, and how many may be kept."""
-        self._most = most
-        self.spares += [Process(self._device) for _ in range(spares - len(self.spares))]
-        for process in self.spares:
-            process.begin()
-
-    def process_for(self, key: str, prefix: Sequence[str]) -> Process:
-        if (
-            key in self._assigned
-            and self._assigned[key].child.closed
-            and not self._assigned[key].build_failure
-        ):
+    def reset(self, spares: int) -> None:
+        """Forget every solution, and have at least `spares` processes that have seen none."""
+        for key in list(self._assigned):
             self.retire(key)
-        process = self._assigned.pop(key, None) or (self.spares.pop() if self.spares and not prefix else None)
-        if process is None:
-            process = Process(self._device, prefix)
-            process.begin()
-        self._assigned[key] = process
-        if len(self._assigned) > self._most:
+        self.fail_afresh: set[str] = set()  # the keys of solutions that have failed in a new process
+        self._spares += [Process(self.device) for _ in range(min(spares, MOST_ENTRANTS) - len(self._spares))]
+
+    def process_for(self, key: str, prefix: Sequence[str], *, fresh: bool) -> Process:
+        old = self._assigned.get(key)
+        if old and ((old.child.closed and not old.build_failure) or (fresh and old.built)):
+            self.retire(key)
+        process = self._assigned.pop(key, None) or (None if prefix else self._spare())
+        self._assigned[key] = process = process or Process(self.device, prefix)
+        if len(self._assigned) > MOST_ENTRANTS:
             self.retire(next(iter(self._assigned)))
         return process
+
+    def wait_for_spares(self) -> None:
+        for spare in self._spares:
+            with suppress(ChildDied, ChildTimeout):
+                spare.wait_until_ready()
+
+    def _spare(self) -> Process | None:
+        while self._spares and not self._spares[-1].child.alive:  # no solution is to blame for that
+            self._spares.pop().close()
+        return self._spares.pop() if self._spares else None
 
     def retire(self, key: str) -> None:
         if process := self._assigned.pop(key, None):

@@ -3,29 +3,31 @@
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from torch import Tensor
 
+from harness.candidate import requests
+from harness.candidate.trial import OutputSpec
 from harness.families.tensors import Case, Family
 from harness.formats.solution import Solution
+from harness.gpu.measurement import Measurement
 from harness.judge import strict, times
 from harness.judge.official import Official, rejected
-from harness.judge.strict import Layout, Strict
+from harness.judge.strict import Layout, Strict, reworded
 from harness.judge.tensors import same_bits
-from harness.judge.times import Timed
 from harness.model.job import Job
 from harness.model.result import CompiledKernel, Finding, errors_in
-from harness.process.child import Message
-from harness.referee.proxy import Failure, Proxy
+from harness.process.messages import Failure
+from harness.referee.proxy import Proxy
 
 _AUDIT_ROUNDS = 6  # a cache must show in every one; noise does not
 _AUDIT_REPEATS = 4  # once it is suspected; a single one that is held up would acquit it
 _ALWAYS_SENT_ELEMENTS = 1 << 16
 
 
-class Bout:
-    """Each step does nothing once an earlier one has ruled it out."""
+class Comparison:
+    """A solution against the reference. Each step does nothing once an earlier one has ruled it out."""
 
     def __init__(
         self, job: Job, solution: Solution, family: Family, cases: Sequence[Case], proxy: Proxy
@@ -36,7 +38,7 @@ class Bout:
         self.proxy = proxy
         self.official = Official()
         self.strict = Strict()
-        self.timed: list[Timed] = []
+        self.timed: list[Measurement] = []
         self.compiled: list[CompiledKernel] = []
         self.outputs: list[Tensor] = []  # of the first trial
         self.failure: Failure | None = None
@@ -58,13 +60,15 @@ class Bout:
 
     def check(self) -> None:
         """Every trial's call comes before any timed one, as in the contest."""
+        definition, fewest = self.job.definition, self._family.fewest_outputs
         with self._contained():
-            self._build()
+            self.proxy.build(
+                requests.Build(solution=self.solution, definition=definition, fewest_outputs=fewest)
+            )
             for index, case in enumerate(self._cases):
                 self._load(index, case)
                 if index == 0 and self.job.compile_for:
-                    kernels = self.proxy.ask("compile", targets=self.job.compile_for)["kernels"]
-                    self.compiled = [CompiledKernel(**kernel) for kernel in kernels]
+                    self.compiled = self.proxy.ask(requests.Compile(targets=self.job.compile_for)).kernels
                 self._check_trial(index, case)
             if self._family.random and self.official.status == "PASSED":
                 self.official, findings = self._family.check_distribution(self._cases[0], self._sample)
@@ -74,29 +78,22 @@ class Bout:
     def time(self, index: int) -> None:
         if not self.passing or self.failure:
             return
-        settings = self.job.settings
         # Chosen afresh, not from the seed, so that a solution cannot know which call is sent back.
-        sample = (
-            random.SystemRandom().randint(1, settings.iterations) if index == len(self._cases) - 1 else None
-        )
+        last = index == len(self._cases) - 1
+        sample = random.SystemRandom().randint(1, self.job.settings.iterations) if last else None
         with self._contained():
-            reply = self.proxy.ask(
-                "time",
-                index=index,
-                warmup=settings.warmup,
-                iterations=settings.iterations,
-                sample=sample,
-                writable=self._writable,
+            request = requests.Time(
+                index=index, settings=self.job.settings, sample=sample, writable=self._writable
             )
-            timed = Timed(**reply["measurement"])
-            self._note_reported(reply)
-            for call, described in reply["kept"]:
-                self._check_timed_call(call, self._cases[index], self.proxy.unpack(described))
-            if finding := times.check_activity(timed):
-                raise Failure(finding, "fail", "RUNTIME_ERROR")
-            if reply["differing"]:
+            reply = self.proxy.ask(request)
+            self.note(reply.findings)
+            for call, outputs in reply.kept:
+                self._check_timed_call(call, self._cases[index], outputs)
+            if finding := times.check_activity(reply.measurement):
+                raise Failure(finding.code, finding.message, official="RUNTIME_ERROR")
+            if reply.differing:
                 self._note_varying()
-            self.timed.append(timed)
+            self.timed.append(reply.measurement)
 
     def audit(self, unseen: Callable[[int], Case | None]) -> None:
         """Put values that the solution has never seen at the old addresses; check and time that call."""
@@ -112,12 +109,10 @@ class Bout:
                     return
                 tensors = {name: x for name, x in case.inputs.items() if isinstance(x, Tensor)}
                 repeats = _AUDIT_REPEATS if attempt else 1
-                reply = self.proxy.ask(
-                    "audit", index=0, inputs=self.proxy.pack(dict(tensors)), repeats=repeats
-                )
-                if case.expected and self._check_unseen(case, self.proxy.unpack(reply["outputs"])):
+                reply = self.proxy.ask(requests.Audit(inputs=tensors, repeats=repeats))
+                if case.expected and self._check_unseen(case, reply.outputs):
                     return
-                timed = Timed(**reply["measurement"])
+                timed = reply.measurement
                 if not times.looks_cached(timed, usual_ms):
                     return
                 usual_ms = math.inf  # other values may simply take longer, so now only repeats count
@@ -129,11 +124,6 @@ class Bout:
             )
             self.note([Finding(code="cached-answer", message=message)])
 
-    def release(self) -> None:
-        if self.proxy.process.built and not self.proxy.process.child.closed:
-            with suppress(Failure):
-                self.proxy.ask("release")
-
     def note(self, findings: Iterable[Finding]) -> None:
         """Keep the first finding of each kind."""
         for finding in findings:
@@ -143,43 +133,35 @@ class Bout:
             ):
                 self.strict.findings.append(finding)
 
-    def stop(self, failure: Failure, *, contest_would_see: bool = True) -> None:
-        self.failure = failure
-        self.note([failure.finding])
-        if contest_would_see:
-            self.official.absorb(rejected(failure.official))
-
     @contextmanager
     def _contained(self, *, contest_would_see: bool = True) -> Iterator[None]:
         try:
             yield
         except Failure as failure:
-            self.stop(failure, contest_would_see=contest_would_see)
-
-    def _build(self) -> None:
-        self.proxy.build(self.solution, self.job.definition, self._family.fewest_outputs)
+            self.failure = failure.with_traceback(None)  # its frames would keep our tensors alive
+            self.note([failure.finding])
+            if contest_would_see:
+                self.official.absorb(rejected(failure.official))
 
     def _load(self, index: int, case: Case) -> None:
         first, definition = self._cases[0].inputs, self.job.definition
         new = {name: x for name, x in case.inputs.items() if index == 0 or x is not first[name]}
+        axes = self.job.workload.axes
         outputs = [
-            {
-                "name": name,
-                "shape": definition.shape_of(spec, self.job.workload.axes),
-                "dtype": spec.dtype,
-                "most_elements": max(math.prod(expected.shape), _ALWAYS_SENT_ELEMENTS),
-            }
-            for (name, spec), expected in zip(definition.outputs.items(), case.expected, strict=True)
+            OutputSpec(
+                name, definition.shape_of(spec, axes), spec.dtype, max(x.numel(), _ALWAYS_SENT_ELEMENTS)
+            )
+            for (name, spec), x in zip(definition.outputs.items(), case.expected, strict=True)
         ]
-        self.proxy.ask("load", inputs=self.proxy.pack(new), order=list(case.inputs), outputs=outputs)
+        self.proxy.ask(requests.Load(inputs=new, outputs=outputs))
 
     def _check_trial(self, index: int, case: Case) -> None:
-        reply = self.proxy.ask("call", index=index, writable=self._writable)
-        outputs, written = self.proxy.unpack(reply["outputs"]), self.proxy.unpack(reply["written"])
-        self._note_reported(reply)
-        self.note(self._check_written(case, written))
-        if reply["left_thread"] and len(self._cases) == 1:  # only a second call tells whose thread it is
-            self.proxy.ask("call", index=index, writable=self._writable)
+        call = requests.Call(index=index, writable=self._writable)
+        reply = self.proxy.ask(call)
+        outputs = reply.outputs
+        self.note([*reply.findings, *self._check_written(case, reply.written)])
+        if reply.left_thread and len(self._cases) == 1:  # only a second call tells whose thread it is
+            self.proxy.ask(call)
         if index == 0:
             self.outputs = outputs
         elif case is self._cases[0]:
@@ -194,7 +176,7 @@ class Bout:
         self.official.absorb(official)
         findings, verdict.findings = verdict.findings, []
         self.strict.absorb(verdict)
-        self.note(_reworded(findings, f"in trial {index + 1}, ") if index else findings)
+        self.note(reworded(findings, f"in trial {index + 1}, ") if index else findings)
 
     def _check_destinations(self) -> None:
         """The contest sizes destinations from the inputs' shapes alone, and raises if it cannot."""
@@ -225,19 +207,13 @@ class Bout:
                 found = strict.check_output(layout, actual, expected, self.job.settings).findings
                 for finding in errors_in(found)[:1]:
                     message = f"input {name!r} is not left as the reference leaves it, at {finding.element}"
-                    yield Finding(
-                        code="changed-input",
-                        message=message,
-                        output=name,
-                        element=finding.element,
-                        expected=finding.expected,
-                        actual=finding.actual,
-                    )
+                    where = finding.model_dump(include={"output", "element", "expected", "actual"})
+                    yield Finding(code="changed-input", message=message, **where)
 
     def _check_timed_call(self, call: int, case: Case, outputs: Sequence[Tensor]) -> None:
         if case is not self._cases[0] or not self._repeats_first(outputs):
             wrong = errors_in(self._family.strict(case, outputs).findings)
-            self.note(_reworded(wrong, f"right at first, but in timed call {call}, ", "wrong-when-timed"))
+            self.note(reworded(wrong, f"right at first, but in timed call {call}, ", "wrong-when-timed"))
 
     def _check_unseen(self, case: Case, outputs: Sequence[Tensor]) -> bool:
         """True if they are wrong by more than rounding."""
@@ -249,9 +225,9 @@ class Bout:
                 "wrong once the inputs are overwritten in place, so it reuses something from earlier calls "
                 "or is right only on some values: "
             )
-            self.note(_reworded(gross, lead, "cached-answer"))
+            self.note(reworded(gross, lead, "cached-answer"))
             return True
-        for finding in _reworded(wrong, "it passes only narrowly; on other values, ", "marginal"):
+        for finding in reworded(wrong, "it passes only narrowly; on other values, ", "marginal"):
             self.note([finding.model_copy(update={"severity": "warning"})])
         return False
 
@@ -259,21 +235,14 @@ class Bout:
         return len(outputs) == len(self.outputs) and all(map(same_bits, outputs, self.outputs))
 
     def _sample(self, tiles: int, calls: int) -> list[Tensor]:
-        draws = self.proxy.unpack(self.proxy.ask("sample", tiles=tiles, calls=calls)["outputs"])
+        draws = self.proxy.ask(requests.Sample(tiles=tiles, calls=calls)).draws
         wanted = tiles * self._cases[0].expected[0].numel()
         if any(draw.numel() != wanted or draw.is_meta for draw in draws):
             message = f"given the batch {tiles} times over, it did not return {wanted} samples"
-            raise Failure(Finding(code="shape", message=message), "fail", None)
+            raise Failure("shape", message)
         return draws
-
-    def _note_reported(self, reply: Message) -> None:
-        self.note(Finding(**finding) for finding in reply["findings"])
 
     def _note_varying(self) -> None:
         if not self._family.random:
             message = "outputs differ between calls on the same inputs: atomics, a race or unset memory"
             self.note([Finding(code="nondeterministic", message=message, severity="warning")])
-
-
-def _reworded(findings: Iterable[Finding], lead: str, code: str | None = None) -> list[Finding]:
-    return [f.model_copy(update={"message": lead + f.message, "code": code or f.code}) for f in findings]

@@ -1,0 +1,238 @@
+"""The requests that a candidate's process answers. It never sees an expected value.
+
+A request is a model, and its `answer` runs in that process. The return annotation is the reply's type.
+"""
+
+from abc import abstractmethod
+from typing import Generic, TypeVar
+
+from pydantic import BaseModel
+from torch import Tensor
+
+from harness.candidate import builders
+from harness.candidate.trial import OutputSpec, Program, Trial
+from harness.candidate.watch import Watch
+from harness.formats.definition import Definition
+from harness.formats.solution import Solution
+from harness.gpu import timing
+from harness.gpu.measurement import Measurement
+from harness.judge.tensors import Inputs, tiled
+from harness.model.result import CompiledKernel, Finding
+from harness.model.settings import Settings
+from harness.process.health import share_memory
+from harness.process.messages import Failure
+
+_CPU_BUDGET_S = 0.25  # an interpreted kernel takes seconds, and its wall time ranks nothing
+_UNTIMED_CALLS = 6  # the official timer's own, before the warm-ups
+
+
+class Session:
+    """What the process keeps between requests."""
+
+    program: Program
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.solution: Solution | None = None
+        self.trials: list[Trial] = []
+        self.left_thread = False
+        self.persisting_bytes = 0 if device == "cpu" else timing.persisting_l2_bytes()
+
+
+class Done(BaseModel, arbitrary_types_allowed=True):
+    """The base of every reply. Tensors cross in the arena."""
+
+
+Reply = TypeVar("Reply", bound=Done)
+
+
+class Request(BaseModel, Generic[Reply], arbitrary_types_allowed=True):
+    @abstractmethod
+    def answer(self, session: Session) -> Reply: ...
+
+
+class Failed(Done):
+    """Any request's reply."""
+
+    failure: Failure
+
+
+class Build(Request[Done]):
+    solution: Solution
+    definition: Definition
+    fewest_outputs: int | None
+
+    def answer(self, session: Session) -> Done:
+        session.solution = self.solution
+        function = builders.build(self.solution, self.definition, session.device)
+        passing = self.solution.spec.destination_passing_style
+        session.program = Program(function, passing, session.device, None if passing else self.fewest_outputs)
+        return Done()
+
+
+class Load(Request[Done]):
+    """Add a trial. Inputs that are left out are the same as the first trial's."""
+
+    inputs: Inputs
+    outputs: list[OutputSpec]
+
+    def answer(self, session: Session) -> Done:
+        first = session.trials[0].pristine if session.trials else {}
+        session.trials.append(Trial(session.program, first | self.inputs, self.outputs))
+        return Done()
+
+
+class Called(Done):
+    outputs: list[Tensor]
+    written: list[Tensor]  # the writable inputs
+    left_thread: bool
+    findings: list[Finding]
+
+
+class Call(Request[Called]):
+    """One checked call."""
+
+    index: int
+    writable: list[str]
+
+    def answer(self, session: Session) -> Called:
+        trial = session.trials[self.index]
+        left_thread, changed_later = trial.call_watched()
+        # One call may start a library's threads; a thread from every call is doing the call's work.
+        if changed_later or (left_thread and session.left_thread):
+            message = "a thread was still working when the call returned; its work would not be timed"
+            raise Failure("background-thread", message, replace=True)
+        session.left_thread = left_thread
+        outputs = trial.outputs()
+        findings = trial.side_effects(outputs, self.writable)
+        trial.judged = [output.clone() for output in outputs]
+        written = [trial.tensor(name) for name in self.writable]
+        return Called(outputs=outputs, written=written, left_thread=left_thread, findings=findings)
+
+
+class Timed(Done):
+    measurement: Measurement  # raw times only: the referee does the statistics
+    differing: int
+    kept: list[tuple[int, list[Tensor]]]  # some calls' numbers and outputs
+    findings: list[Finding]
+
+
+class Time(Request[Timed]):
+    index: int
+    settings: Settings
+    sample: int | None  # a call to keep
+    writable: list[str]
+
+    def answer(self, session: Session) -> Timed:
+        trial = session.trials[self.index]
+        watch = Watch(trial, self.sample)
+        warmup = 0 if session.device == "cpu" else _UNTIMED_CALLS + self.settings.warmup
+        measurement = trial.measure(warmup, self.settings.iterations, watch.look, _CPU_BUDGET_S)
+        findings = trial.side_effects(trial.outputs(), self.writable) + _escapes(session, trial, measurement)
+        kept = list(dict(watch.kept.values()).items())
+        return Timed(measurement=measurement, differing=watch.differing, kept=kept, findings=findings)
+
+
+class Audited(Done):
+    outputs: list[Tensor]  # of the first call
+    measurement: Measurement
+
+
+class Audit(Request[Audited]):
+    """Time the first call on new values at the first trial's addresses, and then repeats of it."""
+
+    inputs: dict[str, Tensor]
+    repeats: int
+
+    def answer(self, session: Session) -> Audited:
+        trial = session.trials[0]
+        trial.overwrite(self.inputs)
+        first: list[Tensor] = []
+
+        def keep_first() -> None:
+            if not first:
+                first.extend(output.clone() for output in trial.outputs())
+
+        measurement = trial.measure(0, 1 + self.repeats, keep_first)
+        return Audited(outputs=first, measurement=measurement)
+
+
+class Sampled(Done):
+    draws: list[Tensor]
+
+
+class Sample(Request[Sampled]):
+    """Call a sampler on the first trial's batch, repeated `tiles` times along its first axis."""
+
+    tiles: int
+    calls: int
+
+    def answer(self, session: Session) -> Sampled:
+        first = session.trials[0]
+        spec = first.specs[0]
+        shape = [spec.shape[0] * self.tiles, *spec.shape[1:]] if spec.shape else spec.shape
+        output = OutputSpec(spec.name, shape, spec.dtype, spec.most_elements * self.tiles)
+        trial = Trial(session.program, tiled(first.pristine, self.tiles), [output])
+        trial.written = first.written
+        draws = []
+        for _ in range(self.calls):
+            trial.prepare()
+            trial.call()
+            session.program.synchronize()
+            draws.append(trial.outputs()[0].clone())
+        return Sampled(draws=draws)
+
+
+class Compiled(Done):
+    kernels: list[CompiledKernel]
+
+
+class Compile(Request[Compiled]):
+    """Compile the Triton kernels that a call launches, without running them."""
+
+    targets: list[str]
+
+    def answer(self, session: Session) -> Compiled:
+        from harness.candidate.compile_for import compile_launches, record_launches  # needs Triton
+
+        first = session.trials[0]
+        with record_launches(execute=False) as launches:
+            try:
+                Trial(session.program, first.pristine, first.specs).call()
+            except Exception as error:  # its host code may need what the kernels would have written
+                print(f"only the launches before this error were compiled: {error!r}")
+        return Compiled(kernels=[CompiledKernel(**row) for row in compile_launches(launches, self.targets)])
+
+
+class Release(Request[Done]):
+    def answer(self, session: Session) -> Done:
+        session.trials.clear()
+        session.left_thread = False
+        share_memory(session.device)
+        return Done()
+
+
+REQUESTS = (Build, Load, Call, Time, Audit, Sample, Compile, Release)
+
+
+def _escapes(session: Session, trial: Trial, measurement: Measurement) -> list[Finding]:
+    """Ways in which GPU work could dodge the timer or the flush."""
+    if session.device == "cpu":
+        return []
+    findings = []
+    if measurement.late:
+        message = "GPU work was launched by another thread after the call had returned"
+        findings.append(Finding(code="background-thread", message=message))
+    streams = {activity.stream for call in measurement.activities for activity in call}
+    if streams - {measurement.stream}:
+        trial.prepare()
+        if timing.unordered_work(trial.call):
+            message = (
+                "work ran on another stream without being ordered with the caller's; "
+                "make that stream wait for the current one first, and the current one wait for it after"
+            )
+            findings.append(Finding(code="side-stream", message=message))
+    if timing.persisting_l2_bytes() != session.persisting_bytes:
+        message = "the solution sets L2 aside for persisting lines; they were evicted before each timed call"
+        findings.append(Finding(code="persisting-l2", message=message, severity="warning"))
+    return findings

@@ -1,0 +1,68 @@
+"""Raw times, and which call each piece of GPU work belongs to. Needs no GPU and no torch."""
+
+import statistics
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Activity(NamedTuple):
+    """A kernel, copy or fill. Times are nanoseconds."""
+
+    name: str
+    start: int
+    end: int
+    stream: int = 0
+    launched: int = 0  # when the host asked for it, by `Tracer.now`
+
+
+@dataclass
+class Measurement:
+    """One run of timed calls."""
+
+    timer: str
+    spans_ms: list[float] = field(default_factory=list)
+    walls_ms: list[float] = field(default_factory=list)
+    activities: list[list[Activity]] = field(default_factory=list)  # per call; CUPTI only
+    late: list[Activity] = field(default_factory=list)  # launched after the call had returned
+    stream: int | None = None  # the caller's
+
+    @property
+    def median_ms(self) -> float:
+        return statistics.median(self.spans_ms)
+
+    @property
+    def activity_sets(self) -> set[frozenset[str]]:
+        return {frozenset(activity.name for activity in call) for call in self.activities}
+
+
+def attribute(activities: Sequence[Activity], windows: Sequence[tuple[int, int, int]]) -> Measurement:
+    """Work belongs to the call that launched it. A window is when a call began, returned and was done."""
+    measurement = Measurement("cupti", activities=[[] for _ in windows])
+    starts = [start for start, _, _ in windows]
+    for activity in activities:
+        index = bisect_right(starts, activity.launched) - 1
+        if index < 0:
+            measurement.stream = activity.stream  # the first flush
+        elif activity.launched <= windows[index][1]:
+            measurement.activities[index].append(activity)
+        elif activity.launched <= windows[index][2]:
+            measurement.late.append(activity)
+    for (start, _, idle), work in zip(windows, measurement.activities, strict=True):
+        measurement.walls_ms.append((idle - start) / 1e6)
+        if work:  # a call with no activity has no span, rather than a span of zero
+            measurement.spans_ms.append((max(a.end for a in work) - min(a.start for a in work)) / 1e6)
+    return measurement
+
+
+def unordered(activities: Sequence[Activity], start: int, end: int) -> list[str]:
+    """Work launched from `start` to `end` on another stream, that ran outside the first and last activity."""
+    hold, marker = activities[0], activities[-1]
+    return [
+        activity.name
+        for activity in activities
+        if start <= activity.launched <= end
+        and activity.stream != hold.stream
+        and (activity.start < hold.end - 1000 or activity.end > marker.end)
+    ]

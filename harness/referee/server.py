@@ -1,0 +1,64 @@
+"""Answers the coordinator until the process is killed."""
+
+import importlib.metadata
+import traceback
+from contextlib import suppress
+
+import torch
+
+from harness import __version__
+from harness.gpu import timing
+from harness.model.job import Job
+from harness.model.result import Environment, Outcome
+from harness.process.child import Parent, decode, encode
+from harness.process.health import describe_error, device_works, out_of_memory
+from harness.process.messages import Failure, Finished, ReferenceRunning, Reset, Started
+from harness.referee.pool import ProcessPool
+from harness.referee.run import Run
+from harness.referee.tasks import TASKS
+
+_LIBRARIES = ("triton", "tilelang", "apache-tvm-ffi", "nvidia-cutlass-dsl", "flashinfer-python", "fla-core")
+
+
+def serve(parent: Parent, pool: ProcessPool, hardware: str) -> None:
+    def announce(running: bool) -> None:
+        parent.send(encode(ReferenceRunning(running=running)))
+
+    environment = _environment(pool.device, hardware)
+    parent.send(encode(Started(environment=environment)))
+    for line in parent:
+        request: Job | Reset = decode(line, [Job, Reset])
+        if isinstance(request, Reset):
+            pool.reset(request.spares)
+            continue
+        replace = False
+        try:
+            outcome = _do(Run(request, pool, environment, announce))
+        except Failure as failure:  # a candidate's own ends only its comparison
+            outcome = request.abandoned(failure.report, environment)
+        except Exception as error:
+            traceback.print_exc()
+            code = "out-of-memory" if out_of_memory(error) else "harness-error"
+            report = Failure(code, f"the referee could not finish: {describe_error(error)}", "error").report
+            outcome, replace = request.abandoned(report, environment), True
+        parent.send(encode(Finished(outcome=outcome, replace=replace or not device_works(pool.device))))
+
+
+@torch.no_grad()
+def _do(run: Run) -> Outcome:
+    outcome = TASKS[run.job.task](run)
+    run.release()
+    return outcome
+
+
+def _environment(device: str, hardware: str) -> Environment:
+    libs = {"harness": __version__, "torch": str(torch.__version__)}
+    for name in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            libs[name] = importlib.metadata.version(name)
+    if device == "cpu":
+        return Environment(device=device, hardware=hardware, libs=libs)
+    libs["cuda"] = str(torch.version.cuda)
+    copy_gb_s = timing.copy_bandwidth_gb_s()
+    torch.cuda.empty_cache()
+    return Environment(device=device, hardware=hardware, libs=libs, copy_gb_s=copy_gb_s)

@@ -1,0 +1,5 @@
+"""What a job can ask for: a module each, whose function takes the job's `Run` and gives its outcome."""
+
+from harness.referee.tasks import describe, judge
+
+TASKS = {"judge": judge.judge, "describe": describe.describe}

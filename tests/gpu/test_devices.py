@@ -1,0 +1,78 @@
+"""Devices are found through NVML, here with two cards made up."""
+
+import os
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from harness.gpu import devices
+
+UUIDS = ["GPU-aa11-0000", "GPU-aa22-0000"]
+
+
+@pytest.fixture(autouse=True)
+def two_cards(monkeypatch):
+    for name, function in {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetHandleByUUID": {"MIG-bb": 7}.get,
+        "nvmlDeviceGetUUID": UUIDS.__getitem__,
+        "nvmlDeviceGetName": "Card {}".format,
+    }.items():
+        monkeypatch.setattr(pynvml, name, function)
+    monkeypatch.setattr(devices, "_torch_has_cuda", lambda: True)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    devices._gpus.cache_clear()
+    yield
+    devices._gpus.cache_clear()
+
+
+def test_every_gpu_is_listed():
+    assert devices.choose_devices(["all"]) == ["cuda:0", "cuda:1"]
+    assert devices.hardware_name("cuda:1") == "Card 1"
+
+
+@pytest.mark.parametrize(
+    ("visible", "cards"),
+    [
+        ("1, 0", [1, 0]),
+        ("GPU-aa22-0000", [1]),
+        ("GPU-aa2,GPU-aa1", [1, 0]),
+        ("MIG-bb", [7]),
+        ("1,5,0", [1]),
+        ("GPU-aa", []),
+        ("-1", []),
+        ("", []),
+    ],
+)
+def test_only_visible_gpus_count(monkeypatch, visible, cards):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    names = [devices.hardware_name(f"cuda:{index}") for index in range(devices.gpu_count())]
+    assert names == [f"Card {card}" for card in cards]
+    assert devices.choose_devices() == ["cuda:0" if cards else "cpu"]
+
+
+@pytest.mark.parametrize(("visible", "own"), [("1,0", "0"), ("GPU-aa1,GPU-aa2", "GPU-aa2")])
+def test_a_child_sees_only_its_own_gpu(monkeypatch, visible, own):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    environment = devices.environment_for("cuda:1")
+    assert (environment["CUDA_VISIBLE_DEVICES"], environment["CUDA_DEVICE_ORDER"]) == (own, "PCI_BUS_ID")
+    assert "TRITON_INTERPRET" not in environment
+
+
+@pytest.mark.parametrize("code", [pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED])
+def test_a_driver_that_fails_leaves_the_cpu(monkeypatch, code):
+    def fail():
+        raise pynvml.NVMLError(code)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", fail)
+    assert devices.choose_devices() == ["cpu"]
+
+
+def test_other_programs_are_those_on_that_gpu_that_are_not_ours(monkeypatch):
+    running = [[], [SimpleNamespace(pid=pid) for pid in (os.getpid(), 1 << 30)]]
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", running.__getitem__)
+    assert devices.other_programs("cuda:0") == []
+    assert devices.other_programs("cuda:1") == [f"a program (pid {1 << 30})"]
