@@ -9,16 +9,15 @@ from harness.backends.worker import Worker
 from harness.dataset.sizes import tensor_bytes
 from harness.model.job import Job
 from harness.model.result import Outcome
-from harness.process.child import Child
 
 
 class Pool:
     """Make it early: its processes import torch while the caller plans."""
 
-    def __init__(self, devices: Sequence[str], spares: int, started: dict[str, Child] | None = None) -> None:
-        """Empties `started`, from `head_start`: referees for other devices are closed."""
+    def __init__(self, devices: Sequence[str], spares: int, started: dict[str, Worker] | None = None) -> None:
+        """Empties `started`: referees for other devices are closed."""
         started = started or {}
-        self._workers = [Worker(device, spares, started.pop(device, None)) for device in devices]
+        self._workers = [started.pop(device, None) or Worker(device, spares) for device in devices]
         while started:
             started.popitem()[1].close()
 

@@ -1,13 +1,14 @@
 """`harness evaluate`: its options. The work is in `evaluation`, which loads while the processes start."""
 
 import re
+from contextlib import ExitStack, closing
 from typing import Any
 
 import click
 
-from harness.backends.head_start import head_start
+from harness.backends.worker import Worker
 from harness.cli import options
-from harness.gpu.devices import choose_devices, likely_devices
+from harness.gpu.devices import choose_devices
 
 
 def _targets(_context: click.Context, _parameter: click.Parameter, text: str | None) -> list[str]:
@@ -87,8 +88,10 @@ def command(context: click.Context, /, **arguments: Any) -> None:
         )
     if ray and names:
         raise click.UsageError("With --ray the cluster's devices are used; leave --device out.")
-    with head_start([] if ray else likely_devices(names)) as started:
+    devices = choose_devices(names)
+    with ExitStack() as stack:
+        started = {d: stack.enter_context(closing(Worker(d, 1))) for d in ([] if ray else devices)}
         from harness.cli import evaluation
 
-        status = evaluation.run(arguments | {"devices": choose_devices(names)}, started)
+        status = evaluation.run(arguments | {"devices": devices}, started)
     context.exit(status)

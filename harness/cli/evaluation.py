@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from harness.backends.local import Pool
+from harness.backends.worker import Worker
 from harness.cli.output import warn
 from harness.cli.sweep import Runner, sweep, warn_if_shared
 from harness.contest.summary import exit_status
@@ -18,7 +19,6 @@ from harness.dataset.sizes import Pair, span_sizes
 from harness.evaluation.plan import Options, edge_pairs, plan
 from harness.formats.errors import InputError
 from harness.formats.text import printable
-from harness.process.child import Child
 from harness.render.evaluation import render
 from harness.render.evaluation_json import to_json
 from harness.solutions.entry import Entry
@@ -50,7 +50,7 @@ class Request:
     as_json: bool
 
 
-def run(arguments: dict[str, Any], started: dict[str, Child]) -> int:
+def run(arguments: dict[str, Any], started: dict[str, Worker]) -> int:
     """The exit status. `started` are the referees that have had a head start."""
     request = Request(**{name: arguments.pop(name) for name in Request.__annotations__})
     dataset = open_dataset(request.dataset)
@@ -85,7 +85,7 @@ def _resolve(request: Request, dataset: Dataset) -> Entries:
 
 
 @contextmanager
-def _runner(request: Request, entries: Entries, started: dict[str, Child]) -> Iterator[Runner]:
+def _runner(request: Request, entries: Entries, started: dict[str, Worker]) -> Iterator[Runner]:
     if request.ray:
         from harness.backends.ray import RayBackend
 
@@ -100,7 +100,7 @@ def _select(request: Request, dataset: Dataset, entries: Entries) -> list[Pair]:
     names = list(dict.fromkeys(entry.solution.definition for entry in entries.candidates))
     edges = edge_pairs(map(dataset.definition, names)) if request.edge_cases else []
     if request.edge_cases and not edges:
-        warn("there are no edge cases for these definitions; only Gated DeltaNet has them")
+        warn("there are no edge cases for these definitions")
     prefixes = request.workloads
     ordinary = [
         p for p in prefixes if not (p.startswith("edge") and any(has_prefix(w.uuid, p) for _, w in edges))
@@ -168,7 +168,7 @@ def _evaluate(
 
 
 def _watch(
-    request: Request, settings: dict[str, Any], dataset: Dataset, entries: Entries, started: dict[str, Child]
+    request: Request, settings: dict[str, Any], dataset: Dataset, entries: Entries, started: dict[str, Worker]
 ) -> None:
     """Until Ctrl-C. The next run's processes start while the user edits."""
     with ExitStack() as stack:

@@ -13,6 +13,12 @@ TRACKS: dict[str, tuple[str, ...]] = {
     ),
     "gdn": ("gdn_decode_qk4_v8_d128_k_last", "gdn_prefill_qk4_v8_d128_k_last"),
 }
+# Entries often give a track where a definition belongs, as the starter kit's template does.
+TRACK_NAMES = TRACKS | {
+    "fused_moe": TRACKS["moe"],
+    "sparse_attention": TRACKS["dsa_paged"],
+    "gated_delta_net": TRACKS["gdn"],
+}
 
 SETTINGS: dict[str, dict[str, Any]] = {
     MOE: {"atol": 1.0, "rtol": 0.3, "matched_ratio": 0.9},

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness import home
-from harness.contest.rules import TRACKS
+from harness.contest.rules import TRACK_NAMES, TRACKS
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError, suggest
 from harness.formats.files import missing_path, read_solution
@@ -15,12 +15,6 @@ from harness.solutions.entry import Entry
 from harness.solutions.pack import CONFIG, PACKED, find_configs, pack_config, pack_script
 
 CONTEST_KERNELS = tuple(name for names in TRACKS.values() for name in names)
-# Entries often give a track where a definition belongs, as the starter kit's template does.
-TRACK_NAMES = TRACKS | {
-    "fused_moe": TRACKS["moe"],
-    "sparse_attention": TRACKS["dsa_paged"],
-    "gated_delta_net": TRACKS["gdn"],
-}
 
 _FORMS = "Give a folder, a .toml, a solution .json, a .py with --definition, name:NAME or bundled."
 
