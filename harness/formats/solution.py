@@ -73,6 +73,10 @@ class Solution(Model):
         return self
 
     @property
+    def contents(self) -> dict[str, str]:
+        return {source.path: source.content for source in self.sources}
+
+    @property
     def entry_file(self) -> str:
         return self.spec.entry_point.partition("::")[0]
 

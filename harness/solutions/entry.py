@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.formats.config import ConfigFile
+from harness.formats.errors import InputError
 from harness.formats.solution import Solution
 from harness.model.problem import Problem
 from harness.solutions.git import commit_of
@@ -33,11 +34,22 @@ class Entry:
     def licence(self) -> str | None:
         return (self.config and self.config.config.solution.license) or declared_licence(self.solution)
 
+    def place(self, source: str) -> Path | str:
+        """Where to send the user for one of its sources."""
+        if self.config and self.config.config.build.flatten:
+            return next((file for file in self.files if file.name == source), source)
+        return self.source_folder / source if self.source_folder else f"{self.argument}, {source}"
+
+    def error(self, table: str, key: str, cause: str, remedy: str) -> InputError:
+        """Placed at that key of its config, if it has one."""
+        if self.config:
+            return self.config.error(table, key, cause, remedy)
+        return InputError(cause, path=self.argument, remedy=remedy)
+
 
 def declared_licence(solution: Solution) -> str | None:
     """The SPDX line at the top of the entry file."""
-    content = next(source.content for source in solution.sources if source.path == solution.entry_file)
-    found = _SPDX.search(content, 0, 2000)
+    found = _SPDX.search(solution.contents[solution.entry_file], 0, 2000)
     return found[1] if found else None
 
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from harness.formats.errors import InputError
 
@@ -29,10 +30,14 @@ def git(folder: Path, *arguments: str, stdin: bytes = b"", env: Mapping[str, str
     return done.stdout
 
 
+def answer(folder: Path, *arguments: str, **options: Any) -> str:
+    return os.fsdecode(git(folder, *arguments, **options)).removesuffix("\n")
+
+
 def ask(folder: Path, *arguments: str) -> str | None:
     """Git's one-line answer, or None if it has none."""
     try:
-        return os.fsdecode(git(folder, *arguments)).removesuffix("\n")
+        return answer(folder, *arguments)
     except GitError:
         return None
 

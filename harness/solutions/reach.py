@@ -11,9 +11,12 @@ from harness.formats.files import read_text
 from harness.solutions import syntax
 
 MAX_SOURCE_BYTES = 16 * 2**20
-
-_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*")([^"\n]+)', re.MULTILINE)
+INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*[<"])([^>"\n]+)(?=[>"])', re.MULTILINE)
 _NAMED_SOURCE = re.compile(r"""["']([\w-]+\.(?:cu|cuh|cpp|h|hpp))["']""")
+
+
+def beside(source: str, name: str) -> str:
+    return posixpath.normpath(posixpath.join(posixpath.dirname(source), name))
 
 
 def imported(name: str, content: str) -> list[str]:
@@ -49,19 +52,19 @@ def flatten(folder: Path, start: str) -> tuple[dict[str, str], list[str]]:
 
 def _needed(name: str, content: str) -> list[str]:
     """Python needs the modules it imports and the C++ beside it that it names; C++, what it includes."""
-    python = name.endswith(".py")
-    named = _NAMED_SOURCE.findall(content) if python else [file for _, file in _INCLUDE.findall(content)]
-    paths = [posixpath.normpath(posixpath.join(posixpath.dirname(name), file)) for file in named]
-    paths += imported(name, content) if python else []
+    if name.endswith(".py"):
+        paths = [*imported(name, content), *(beside(name, file) for file in _NAMED_SOURCE.findall(content))]
+    else:
+        paths = [beside(name, file) for _, file in INCLUDE.findall(content)]
     return [path for path in paths if not path.startswith(("../", "/")) and not path.endswith("/__init__.py")]
 
 
 def _flat_text(folder: Path, path: str, sources: dict[str, str]) -> str:
+    text = sources[path]
     if not path.endswith(".py"):
-        packed = {posixpath.relpath(other, posixpath.dirname(path) or ".") for other in sources}
-        return _INCLUDE.sub(lambda m: m[1] + Path(m[2]).name if m[2] in packed else m[0], sources[path])
-    lines = sources[path].split("\n")
-    for found in filter(lambda found: found.level, syntax.imports(sources[path])):
+        return INCLUDE.sub(lambda m: m[1] + Path(m[2]).name if beside(path, m[2]) in sources else m[0], text)
+    lines = text.split("\n")
+    for found in filter(lambda found: found.level, syntax.imports(text)):
         target = found.target(path)
         module = target.name if target and f"{target}.py" in sources else ""
         old = f"from {'.' * found.level}{found.module} import"

@@ -80,9 +80,7 @@ def unknown_definition(name: str, dataset: Dataset, entry: Entry | None = None) 
         cause, remedy = f'"{name}" is a track, not a definition', f"Use {' or '.join(TRACK_NAMES[name])}."
     elif name not in CONTEST_KERNELS:
         remedy = suggest(name, [*dataset.definitions, *CONTEST_KERNELS], remedy)
-    if entry and entry.config:
-        return entry.config.error("solution", "definition", cause, remedy)
-    return InputError(cause, path=entry.argument if entry else None, remedy=remedy)
+    return entry.error("solution", "definition", cause, remedy) if entry else InputError(cause, remedy=remedy)
 
 
 def stale_packed_file(path: Path, entries: Sequence[Entry]) -> Problem | None:

@@ -78,21 +78,20 @@ def function(source: str, name: str) -> ast.FunctionDef | None:
         return None
 
 
-def arity(node: ast.FunctionDef) -> tuple[int, float]:
-    """The fewest and the most positional arguments that it accepts."""
+def styles(node: ast.FunctionDef, definition: Definition) -> list[bool]:
+    """The values of `destination_passing_style` under which it can take the definition's arguments."""
     count = len(node.args.posonlyargs) + len(node.args.args)
-    return count - len(node.args.defaults), math.inf if node.args.vararg else count
+    fewest, most = count - len(node.args.defaults), math.inf if node.args.vararg else count
+    inputs, outputs = len(definition.inputs), len(definition.outputs)
+    return [style for style in (False, True) if fewest <= inputs + outputs * style <= most]
 
 
 def takes_destinations(source: str, name: str, definition: Definition) -> bool:
     """By the number of arguments; where both styles or neither would fit, by whether it returns a value."""
     if (node := function(source, name)) is None:
         return False  # the builder will say what is wrong, if anything is
-    fewest, most = arity(node)
-    inputs = len(definition.inputs)
-    fits = [fewest <= count <= most for count in (inputs, inputs + len(definition.outputs))]
-    if fits[0] != fits[1]:
-        return fits[1]
+    if len(fitting := styles(node, definition)) == 1:
+        return fitting[0]
     values = [child.value for child in _own_nodes(node) if isinstance(child, ast.Return) and child.value]
     return all(isinstance(value, ast.Constant) and value.value is None for value in values)
 

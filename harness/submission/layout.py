@@ -39,17 +39,14 @@ def lay_out(entries: Sequence[Entry], repository: Repository, *, packed: bool) -
             cause, path=repository.root, remedy="Leave out --packed, or use a repository for each."
         )
     solution = entries[0].solution
-    if packed or (alone and not all(contest_packs(source.path) for source in solution.sources)):
+    contest_packs = all("/" not in p and p.lower().endswith(SOURCE_SUFFIXES) for p in solution.contents)
+    if packed or (alone and not contest_packs):
         layout.write(PACKED, solution_json(solution))
     return layout
 
 
 def is_config(path: str) -> bool:
     return PurePosixPath(path).name == CONFIG and path.count("/") <= 1
-
-
-def contest_packs(source: str) -> bool:
-    return "/" not in source and source.lower().endswith(SOURCE_SUFFIXES)
 
 
 def _own_config(entry: Entry, root: Path) -> str | None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from harness.formats.errors import InputError, suggest
-from harness.solutions.git import GitError, ask, git
+from harness.solutions.git import GitError, answer, ask, git
 
 _UNFINISHED = {
     "MERGE_HEAD": "merge",
@@ -19,15 +19,25 @@ _UNFINISHED = {
     "CHERRY_PICK_HEAD": "cherry-pick",
     "REVERT_HEAD": "revert",
 }
+_ANYWHERE = Path(os.sep)  # for commands that need no repository
 
 Changes = Mapping[str, bytes | None]  # a path in the repository -> its content, or None to delete it
+
+
+def apply_changes(root: Path, changes: Changes) -> None:
+    for path, content in changes.items():
+        if content is None:
+            (root / path).unlink(missing_ok=True)
+        else:
+            (root / path).parent.mkdir(parents=True, exist_ok=True)
+            (root / path).write_bytes(content)
 
 
 class Repository:
     """A folder that is not a repository yet becomes one at the commit."""
 
     def __init__(self, folder: Path) -> None:
-        git(Path(tempfile.gettempdir()), "--version")
+        git(_ANYWHERE, "--version")
         self.root = folder.resolve()
         self.exists = (self.root / ".git").exists()
         self.head: str | None = None
@@ -39,24 +49,21 @@ class Repository:
 
     def check_tag(self, tag: str, remote: str | None) -> None:
         """Raises unless the tag can be made here, and pushed to `remote` if there is one."""
-        if (
-            tag.startswith("-")
-            or ask(Path(tempfile.gettempdir()), "check-ref-format", f"refs/tags/{tag}") is None
-        ):
+        if tag.startswith("-") or ask(_ANYWHERE, "check-ref-format", f"refs/tags/{tag}") is None:
             raise InputError(f'"{tag}" cannot be the name of a git tag', remedy="Use one like submission-v1.")
         remedy = "A tag is never moved. Choose a new one: the contest takes the latest."
         for name in self._lines("tag", "--list"):
             if f"{name}/".startswith(f"{tag}/") or tag.startswith(f"{name}/"):
-                raise InputError(f'the tag "{name}" already exists', path=self.root, remedy=remedy)
+                raise self._error(f'the tag "{name}" already exists', remedy)
         if remote is None:
             return
         if remote not in (remotes := self.remotes()):
             advice = suggest(
                 remote, remotes, f"Add it with `git remote add {remote} URL`, or leave out --push."
             )
-            raise InputError(f'there is no remote "{remote}" to push to', path=self.root, remedy=advice)
+            raise self._error(f'there is no remote "{remote}" to push to', advice)
         if git(self.root, "ls-remote", "--tags", "--", remote, f"refs/tags/{tag}"):
-            raise InputError(f'the tag "{tag}" already exists on {remote}', path=self.root, remedy=remedy)
+            raise self._error(f'the tag "{tag}" already exists on {remote}', remedy)
 
     def remotes(self) -> list[str]:
         return self._lines("remote")
@@ -70,16 +77,14 @@ class Repository:
         for path, content in changes.items():
             file = self.root / path
             if file.resolve() != file or file.is_dir() or any(parent.is_file() for parent in file.parents):
-                raise InputError(
-                    "a link, folder or file is in the way", path=file, remedy="Move it, then submit again."
-                )
+                raise self._error("a link, folder or file is in the way", "Move it, then submit again.", path)
             safe = [content, self.committed(path) if path in self.tracked else None]
             held = [file.read_bytes()] if file.exists() else []
             if path in staged and ask(self.root, "ls-files", "--", path):
                 held.append(git(self.root, "cat-file", "blob", f":0:{path}"))
             if any(_text(version) not in map(_text, safe) for version in held):
                 cause = "submitting would overwrite changes that are not committed"
-                raise InputError(cause, path=file, remedy="Commit them or move the file, then submit again.")
+                raise self._error(cause, "Commit them or move the file, then submit again.", path)
 
     def commit_and_tag(self, changes: Changes, written: Changes, tag: str, message: str, author: str) -> str:
         """`written` is the part of `changes` that the working tree lacks. Returns the tagged commit."""
@@ -88,19 +93,13 @@ class Repository:
             git(self.root, "init", "--quiet", "--initial-branch=main")
             self.exists = True
         if self._head() != self.head:
-            raise InputError("HEAD moved during the evaluation", path=self.root, remedy="Submit again.")
+            raise self._error("HEAD moved during the evaluation", "Submit again.")
         self.require_writable(written)
         identity = self._identity(author)
         listing = b"".join(self._index_line(path, content) for path, content in changes.items())
         commit = self._commit(listing, message, identity)
         git(self.root, "update-index", "-z", "--index-info", stdin=listing)
-        for path, content in written.items():
-            file = self.root / path
-            if content is None:
-                file.unlink(missing_ok=True)
-            else:
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(content)
+        apply_changes(self.root, written)
         git(self.root, "update-ref", "-m", f"submit {tag}", "HEAD", commit, self.head or "", env=identity)
         git(self.root, "tag", "--annotate", "--file=-", tag, commit, stdin=message.encode(), env=identity)
         return commit
@@ -113,15 +112,13 @@ class Repository:
             git(self.root, "push", "--atomic", "--no-follow-tags", "--", remote, *refs)
         except GitError as error:
             remedy = f"{error.remedy}\n  The tag is made. Once that is mended, run `git push {remote} {tag}`."
-            raise InputError("nothing was pushed", path=self.root, remedy=remedy) from None
+            raise self._error("nothing was pushed", remedy) from None
 
     def _read(self) -> None:
-        git_folder = Path(os.fsdecode(git(self.root, "rev-parse", "--absolute-git-dir")).removesuffix("\n"))
+        git_folder = Path(answer(self.root, "rev-parse", "--absolute-git-dir"))
         for marker, operation in _UNFINISHED.items():
             if (git_folder / marker).exists():
-                raise InputError(
-                    f"a {operation} is in progress", path=self.root, remedy="Finish or abort it first."
-                )
+                raise self._error(f"a {operation} is in progress", "Finish or abort it first.")
         self.head = self._head()
         for line in self._lines("ls-tree", "-r", "-z", self.head) if self.head else ():
             facts, _, path = line.partition("\t")
@@ -131,22 +128,23 @@ class Repository:
 
     def _require_free_folder(self) -> None:
         if not self.root.is_dir():
-            raise InputError(
-                "a file, not a folder", path=self.root, remedy="Give --repo a repository's folder."
-            )
+            raise self._error("a file, not a folder", "Give --repo a repository's folder.")
         if ask(self.root, "rev-parse", "--is-bare-repository") == "true":
             remedy = "Clone it, give the clone as --repo, and add --push."
-            raise InputError("a bare repository has no working tree", path=self.root, remedy=remedy)
+            raise self._error("a bare repository has no working tree", remedy)
         if ask(self.root, "ls-files"):
             top = ask(self.root, "rev-parse", "--show-toplevel")
             remedy = f"The contest reads a repository from its root. Give --repo {top}, or a new folder."
-            raise InputError("this folder is inside a repository", path=self.root, remedy=remedy)
+            raise self._error("this folder is inside a repository", remedy)
+
+    def _error(self, cause: str, remedy: str | None, path: str = "") -> InputError:
+        return InputError(cause, path=self.root / path, remedy=remedy)
 
     def _head(self) -> str | None:
         return ask(self.root, "rev-parse", "--quiet", "--verify", "HEAD")
 
     def _lines(self, *arguments: str) -> list[str]:
-        output = os.fsdecode(git(self.root, *arguments)) if self.exists else ""
+        output = answer(self.root, *arguments) if self.exists else ""
         return [line for line in output.split("\0" if "-z" in arguments else "\n") if line]
 
     def _identity(self, author: str) -> dict[str, str]:
@@ -160,14 +158,10 @@ class Repository:
     def _index_line(self, path: str, content: bytes | None) -> bytes:
         if content is None:
             return os.fsencode(f"0 {self.tracked[path][1]}\t{path}\0")
-        name = (
-            git(self.root, "hash-object", "-w", "--stdin", f"--path={path}", stdin=content).decode().strip()
-        )
+        name = answer(self.root, "hash-object", "-w", "--stdin", f"--path={path}", stdin=content)
         if _text(git(self.root, "cat-file", "blob", name)) != _text(content):
             cause = "a git filter changes this file, so the contest would not see what was evaluated"
-            raise InputError(
-                cause, path=self.root / path, remedy="Take it out of the filter in .gitattributes."
-            )
+            raise self._error(cause, "Take it out of the filter in .gitattributes.", path)
         mode = "100755" if self.tracked.get(path, ("",))[0] == "100755" else "100644"
         return os.fsencode(f"{mode} {name}\t{path}\0")
 
@@ -177,15 +171,11 @@ class Repository:
             index = {"GIT_INDEX_FILE": str(Path(scratch, "index"))}
             git(self.root, "read-tree", self.head or "--empty", env=index)
             git(self.root, "update-index", "-z", "--index-info", stdin=listing, env=index)
-            tree = git(self.root, "write-tree", env=index).decode().strip()
+            tree = answer(self.root, "write-tree", env=index)
         if self.head and tree == ask(self.root, "rev-parse", f"{self.head}^{{tree}}"):
             return self.head
         parents = ["-p", self.head] if self.head else []
-        return (
-            git(self.root, "commit-tree", tree, *parents, stdin=message.encode(), env=identity)
-            .decode()
-            .strip()
-        )
+        return answer(self.root, "commit-tree", tree, *parents, stdin=message.encode(), env=identity)
 
 
 def _text(content: bytes | None) -> bytes | None:

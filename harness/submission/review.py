@@ -9,12 +9,12 @@ from harness.contest.rules import TRACKS
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError
 from harness.formats.files import read_solution
-from harness.model.problem import Problem, Severity
+from harness.model.problem import Problem
 from harness.solutions.entry import Entry
 from harness.solutions.pack import CONFIG, IN_SUBFOLDER, PACKED, find_configs, pack_config
 from harness.solutions.resolve import CONTEST_KERNELS, stale_packed_file
 from harness.submission.layout import Layout, is_config
-from harness.submission.repository import Repository
+from harness.submission.repository import Repository, apply_changes
 from harness.submission.rules import check_entry
 
 _LANGUAGES = ("triton", "cuda", "python")
@@ -63,10 +63,7 @@ def _write_tree(layout: Layout, repository: Repository, tag: Path) -> None:
     """Only the files that the contest could read."""
     read = (p for p in repository.tracked if p == PACKED or is_config(p) or "solution" in p.split("/")[:2])
     files = {path: repository.committed(path) for path in read if path not in layout.changes}
-    for path, content in (files | layout.changes).items():
-        if content is not None:
-            (tag / path).parent.mkdir(parents=True, exist_ok=True)
-            (tag / path).write_bytes(content)
+    apply_changes(tag, files | layout.changes)
 
 
 def _read_entries(tag: Path, layout: Layout, found: Review) -> None:
@@ -95,10 +92,8 @@ def _check_config(entry: Entry, original: Entry) -> Iterator[Problem]:
     build = entry.config.config.build
 
     def fault(code: str, key: str, cause: str, remedy: str) -> Problem:
-        severity: Severity = "error" if code == "config" else "warning"
-        if original.config:
-            return Problem.of(code, original.config.error("build", key, cause, remedy), severity)
-        return Problem(code, cause, remedy, severity=severity).at(original.argument)
+        error = original.error("build", key, cause, remedy)
+        return Problem.of(code, error, "error" if code == "config" else "warning")
 
     if build.entry_point != entry.solution.spec.entry_point:
         remedy = f'Write entry_point = "{entry.solution.spec.entry_point}".'
