@@ -67,7 +67,8 @@ def dataset_inputs(spec: str, decay: str | None) -> Iterator[SimpleNamespace]:
             elif shape is not None:
                 setattr(x, name, torch.randn(shape, device=oracle.DEVICE).to(getattr(torch, declared.dtype)))
         if decay:
-            x.A_log = torch.linspace(*oracle.DECAY_RATES[decay], len(x.A_log), device=oracle.DEVICE).log()
+            slowest, fastest = oracle.DECAY_RATES[decay]
+            x.A_log = torch.linspace(slowest, fastest, len(x.A_log), device=oracle.DEVICE).log()
         yield x
 
 
@@ -102,7 +103,7 @@ def compare(x: SimpleNamespace) -> Row:
         output=theirs[0], output_state=theirs[1],
     )  # fmt: skip
     inputs = (x.q, x.k, x.v, x.state, x.A_log, x.a, x.dt_bias, x.b, x.cu_seqlens, SCALE)
-    calls = {
+    calls: dict[str, Callable[[], object]] = {
         "ours": partial(prefill.run, *inputs, *ours),
         "triton": partial(prefill.run_triton, *inputs, *portable),
         "automatic": graphed(partial(peer, use_cp="auto")),

@@ -74,7 +74,8 @@ def decode_cases() -> Iterator[Case]:
 
     def ours(*inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         outputs = torch.empty_like(inputs[2]), torch.empty_like(inputs[3])
-        decode_entry.run(*inputs, *outputs)
+        arguments = inputs + outputs
+        decode_entry.run(*arguments)
         return outputs
 
     peers = {name: import_module(f"wrappers.{name}_decode").run for name in installed("flashinfer", "fla")}
@@ -126,7 +127,8 @@ def verify_cases() -> Iterator[Case]:
                     disable_state_update=True,
                 )  # fmt: skip
                 output, _ = case.calls[name]()
-                case.errors[name] = worst_error((output, expected), *[(buffer, states)] * keep)
+                snapshots = [] if buffer is None else [(buffer, states)]
+                case.errors[name] = worst_error((output, expected), *snapshots)
             yield case
 
 
@@ -147,6 +149,7 @@ def layer_cases() -> Iterator[Case]:
         slots = torch.arange(batch, device="cuda")
         cache, exact_cache = ours.new_cache(batch), exact.new_cache(batch)
         x = torch.randn(batch, tokens, config.hidden_size, device="cuda", dtype=torch.bfloat16)
+        calls: dict[str, Callable[..., Any]]
         if tokens == 1:
             prompt, their_cache = (
                 torch.randn_like(x.expand(-1, 8, -1).contiguous()),

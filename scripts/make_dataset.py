@@ -76,11 +76,12 @@ def draw(case: Case, rng: np.random.Generator) -> tuple[dict[str, int], dict[str
 
     count, total = len(case.lengths), sum(case.lengths)
     tokens = (total,) if case.definition == PREFILL else (count, case.lengths[0])
+    slowest, fastest = np.log(DECAY_RATES[case.decay])
     tensors = {
         "q": (case.query_norm * unit(*tokens, KEY_HEADS, HEAD_SIZE)).bfloat16(),
         "k": unit(*tokens, KEY_HEADS, HEAD_SIZE).bfloat16(),
         "v": normal(*tokens, VALUE_HEADS, HEAD_SIZE).bfloat16(),
-        "A_log": torch.from_numpy(rng.uniform(*np.log(DECAY_RATES[case.decay]), VALUE_HEADS)).float(),
+        "A_log": torch.from_numpy(rng.uniform(slowest, fastest, VALUE_HEADS)).float(),
         "a": normal(*tokens, VALUE_HEADS).bfloat16(),
         "dt_bias": 0.5 * normal(VALUE_HEADS).float(),
         "b": normal(*tokens, VALUE_HEADS).bfloat16(),
@@ -94,7 +95,7 @@ def draw(case: Case, rng: np.random.Generator) -> tuple[dict[str, int], dict[str
         # No request sits in the slot of its own row, so a kernel that confuses the two fails.
         slots = (np.arange(count) + rng.integers(1, count + 1)) % (count + 1)
         tensors["initial_state_indices"] = torch.from_numpy(slots).int()
-        return {"batch_size": count, "seq_len": tokens[1], "pool_size": count + 1}, tensors
+        return {"batch_size": count, "seq_len": tokens[-1], "pool_size": count + 1}, tensors
     return {"batch_size": count}, tensors
 
 

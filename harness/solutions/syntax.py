@@ -1,8 +1,9 @@
 """What a Python source imports, defines and accepts, read without running it."""
 
 import ast
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -42,20 +43,24 @@ class Import:
         ]
 
 
-def imports(source: str) -> Iterator[Import]:
+@functools.lru_cache(maxsize=1024)  # packing and the rules each ask, and entries share files
+def imports(source: str) -> Sequence[Import]:
     """Statements, and calls of `import_module` or `__import__` with a literal name."""
+    found: list[Import] = []
     pending = [(_tree(source), False)]
     while pending:
         node, guarded = pending.pop()
         if isinstance(node, ast.Import):
-            yield from (Import(alias.name, (), 0, node.lineno, guarded) for alias in node.names)
+            found += [Import(alias.name, (), 0, node.lineno, guarded) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             names = tuple(alias.name for alias in node.names)
-            yield Import(node.module or "", names, node.level, node.lineno, guarded)
+            found.append(Import(node.module or "", names, node.level, node.lineno, guarded))
         elif isinstance(node, ast.Call) and (name := _imported_by(node)):
-            yield Import(name.lstrip("."), (), len(name) - len(name.lstrip(".")), node.lineno, guarded)
+            module = name.lstrip(".")
+            found.append(Import(module, (), len(name) - len(module), node.lineno, guarded))
         guarded = guarded or (isinstance(node, ast.Try) and bool(node.handlers))
         pending += [(child, guarded) for child in reversed(list(ast.iter_child_nodes(node)))]
+    return found
 
 
 def defined_names(source: str, *, imported: bool = True) -> set[str]:

@@ -38,15 +38,20 @@ def lay_out(entries: Sequence[Entry], repository: Repository, *, packed: bool) -
         raise InputError(
             cause, path=repository.root, remedy="Leave out --packed, or use a repository for each."
         )
-    solution = entries[0].solution
-    contest_packs = all("/" not in p and p.lower().endswith(SOURCE_SUFFIXES) for p in solution.contents)
-    if packed or (alone and not contest_packs):
-        layout.write(PACKED, solution_json(solution))
+    if packed or (alone and not _contest_packs(entries[0], repository.root)):
+        layout.write(PACKED, solution_json(entries[0].solution))
     return layout
 
 
 def is_config(path: str) -> bool:
     return PurePosixPath(path).name == CONFIG and path.count("/") <= 1
+
+
+def _contest_packs(entry: Entry, root: Path) -> bool:
+    """It skips subfolders, and flattens no entry that stays where it is."""
+    if entry.config and entry.config.config.build.flatten and _own_config(entry, root):
+        return False
+    return all("/" not in path and path.lower().endswith(SOURCE_SUFFIXES) for path in entry.solution.contents)
 
 
 def _own_config(entry: Entry, root: Path) -> str | None:

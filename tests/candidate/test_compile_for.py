@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 
 import pytest
 import torch
@@ -95,3 +97,13 @@ def test_kernels_that_the_interpreter_cannot_run_compile():
 def test_an_unknown_target_lists_the_known_ones():
     (row,) = rows_of(lambda: assembly[(1,)](torch.zeros(1)), ["sm_99"])
     assert "sm_100" in row["error"] and row["registers"] is None
+
+
+def test_a_record_keeps_no_tensor_alive_that_was_passed_in_a_tuple():
+    x = torch.ones(1, device=DEVICE)
+    alive = weakref.ref(x)
+    with record_launches(execute=False) as launches:
+        assembly[(1,)]((x, None))
+    del x
+    gc.collect()
+    assert (len(launches), alive()) == (1, None)

@@ -1,13 +1,74 @@
+import importlib
+import sys
+import tomllib
+from pathlib import Path
+
 import pytest
 import torch
 
 import gdn_oracle
-from entry_samples import DECODE, PREFILL, harness
+from entry_samples import DECODE, PREFILL, config, git, harness, write
+from harness import home
 from harness.dataset.load import open_dataset
+from harness.solutions.resolve import resolve_entries
+from harness.submission.layout import lay_out
+from harness.submission.repository import Repository
+from harness_kernels.common import nvrtc
+
+
+@pytest.fixture(scope="module")
+def tag(tmp_path_factory):
+    """A clone of one tag that holds both entries."""
+    root = tmp_path_factory.mktemp("tag")
+    repository = Repository(root / "repo")
+    entries = resolve_entries(["bundled"], open_dataset("bundled"), [DECODE, PREFILL])
+    layout = lay_out(entries, repository, packed=False)
+    repository.commit_and_tag(layout.changes, layout.written, "v1", "Submit", "team")
+    git(root, "clone", "--branch", "v1", "repo", "clone")
+    return root / "clone"
+
+
+def pack_officially(folder):
+    official = pytest.importorskip("flashinfer_bench.data")
+    packer = pytest.importorskip("flashinfer_bench.agents")
+    tables = tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))
+    about = {key: tables["solution"][key] for key in ("name", "definition", "author")}
+    sources = folder / "solution" / tables["build"].pop("source_dir")
+    return packer.pack_solution_from_files(str(sources), official.BuildSpec(**tables["build"]), **about)
+
+
+def test_an_entry_holds_only_what_it_reaches(tag):
+    names = [source.path for source in pack_officially(tag / DECODE).sources]
+    assert names == ["decode_entry.py", "gates.py", "indexing.py", "recurrent.py", "tiling.py"]
+    assert not (tag / "packed_solution.json").exists()
+
+
+def test_the_packed_prefill_hands_nvrtc_what_the_library_does(tag, monkeypatch):
+    """Its CUDA path never runs without a GPU, so a missing header would go unnoticed."""
+    monkeypatch.syspath_prepend(tag)
+    packed = importlib.import_module(f"{PREFILL}.solution.triton.prefill_cuda")
+    for name in [name for name in sys.modules if name.startswith(PREFILL)]:
+        del sys.modules[name]
+    library = home.bundled_folder() / "solution/harness_kernels/gdn"
+    source, headers = packed.nvrtc.read_sources(Path(packed.__file__).with_name("prefill_kernel.cu"))
+    assert (source, headers) == nvrtc.read_sources(library / "prefill_kernel.cu")
+    assert set(headers) == {path.name for path in library.glob("prefill_*.cuh")}
+
+
+def test_bundled_finds_a_family_by_its_folder(tmp_path, monkeypatch):
+    dataset = open_dataset("bundled")
+    build = {"source_dir": "harness_kernels", "entry_point": "new/k.py::run", "flatten": True}
+    configs = {f"{name}_decode.toml": config(DECODE, name, **build) for name in ("new", "peer")}
+    write(tmp_path / "solution", {"harness_kernels/new/k.py": "run = print", **configs})
+    monkeypatch.setattr(home, "bundled_folder", lambda: tmp_path)
+    for argument, name in [("bundled", "new"), ("bundled:peer", "peer")]:
+        assert [entry.solution.name for entry in resolve_entries([argument], dataset)] == [name]
 
 
 @pytest.mark.parametrize("name", [DECODE, PREFILL])
-def test_the_official_builder_builds_our_packed_entries_and_they_run(name, tmp_path, monkeypatch):
+def test_the_official_packer_and_builder_take_our_entries_from_a_tag_and_they_run(
+    name, tag, tmp_path, monkeypatch
+):
     monkeypatch.setenv("FIB_CACHE_PATH", str(tmp_path / "fib"))
     official = pytest.importorskip("flashinfer_bench.data")
     builders = pytest.importorskip("flashinfer_bench.compile.builders")
@@ -16,10 +77,12 @@ def test_the_official_builder_builds_our_packed_entries_and_they_run(name, tmp_p
         pytest.importorskip("harness.candidate.interpreter").patch()
     done = harness("pack", "bundled", "--definition", name, "--out", tmp_path / "s.json")
     assert (done.exit_code, done.stderr) == (0, "")
+    solution = pack_officially(tag / name)
+    ours = official.Solution.model_validate_json((tmp_path / "s.json").read_text(encoding="utf-8"))
+    assert (solution.spec, solution.sources) == (ours.spec, ours.sources)
     definition = open_dataset("bundled").definitions[name]
     run = builders.TritonBuilder().build(
-        official.Definition.model_validate_json(definition.model_dump_json()),
-        official.Solution.model_validate_json((tmp_path / "s.json").read_text(encoding="utf-8")),
+        official.Definition.model_validate_json(definition.model_dump_json()), solution
     )
 
     inputs = vars(gdn_oracle.make_prefill_inputs([1, 1] if name == DECODE else [5, 2]))
