@@ -1,3 +1,20 @@
-"""Judge, time, rank and submit GPU kernels for FlashInfer-Bench."""
+"""Judge, time, rank and submit GPU kernels for FlashInfer-Bench. Names load on first use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness.bench import Bench, evaluate
+    from harness.formats.errors import InputError
+    from harness.render.report import Report
 
 __version__ = "0.1.0"
+__all__ = ["Bench", "InputError", "Report", "evaluate"]
+
+_HOMES = {"Bench": "bench", "evaluate": "bench", "InputError": "formats.errors", "Report": "render.report"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"harness.{_HOMES[name]}"), name)

@@ -6,14 +6,15 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from harness.formats.text import markdown_text, one_line
-from harness.render.sheets import Sheet, markdown
+from harness.render.table import Table
 
 PIECES = [*"\\`*_[]()<>&|~#!$@:.-+= \n\ta1", "    ", "www", "://", "&amp;", "1. ", "---"]
 
 
 def parsed(text):
-    sheet = Sheet(text, [text], [text], set(), rows=[[text]], notes=[text])
-    return MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(markdown([sheet]))
+    table = Table([text], (), text, [text], notes=[text])
+    table.add([text])
+    return MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(table.markdown())
 
 
 @settings(derandomize=True, max_examples=500, deadline=None)

@@ -1,1 +1,26 @@
 """Where jobs run: on this machine's devices, or on a Ray cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from harness.model.job import Job
+    from harness.model.result import Outcome
+
+
+class Backend(Protocol):
+    """Serves any number of runs, one at a time."""
+
+    @property
+    def hardware(self) -> str | None:
+        """The name that its results will carry, if that is known beforehand."""
+
+    def start(self, spares: int) -> None:
+        """Get ready for that many solutions, without waiting."""
+
+    def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
+        """Each job once, in order of finishing. Closing the generator stops the jobs in hand."""
+
+    def close(self) -> None: ...

@@ -1,37 +1,50 @@
 """Jobs on this machine's devices, one at a time on each."""
 
+from __future__ import annotations
+
+import logging
 import queue
 import threading
 from collections.abc import Generator, Sequence
-from typing import Self
+from typing import TYPE_CHECKING
 
 from harness.backends.worker import Worker
-from harness.dataset.sizes import tensor_bytes
-from harness.model.job import Job
-from harness.model.result import Outcome
+from harness.gpu.devices import hardware_name, other_programs
+
+if TYPE_CHECKING:
+    from harness.model.job import Job
+    from harness.model.result import Outcome
+
+log = logging.getLogger("harness")
 
 
-class Pool:
-    """Make it early: its processes import torch while the caller plans."""
+class LocalBackend:
+    """Each device's referee, its loaded references and a spare candidate process last from run to run."""
 
-    def __init__(self, devices: Sequence[str], spares: int, started: dict[str, Worker] | None = None) -> None:
-        """Empties `started`: referees for other devices are closed."""
-        started = started or {}
-        self._workers = [started.pop(device, None) or Worker(device, spares) for device in devices]
-        while started:
-            started.popitem()[1].close()
+    def __init__(self, devices: Sequence[str]) -> None:
+        self._devices = devices
+        self._workers: list[Worker] = []
 
-    def __enter__(self) -> Self:
-        return self
+    @property
+    def hardware(self) -> str:
+        return hardware_name(self._devices[0])
 
-    def __exit__(self, *_: object) -> None:
+    def start(self, spares: int) -> None:
         for worker in self._workers:
-            worker.close()
+            worker.reset(spares)
+        for device in self._devices[len(self._workers) :]:
+            if programs := other_programs(device):  # asked before our own processes take it
+                log.warning(f"{device} is in use by {', '.join(programs[:3])}; times will be long and noisy")
+            self._workers.append(Worker(device, spares))
 
     def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
-        """In order of finishing; a pool runs once. Closing the generator stops the jobs in hand."""
+        from harness.backends.order import longest_first  # late, so that `start` does not wait for pydantic
+
+        entrants = {(s.name, s.digest, s is job.baseline) for job in jobs for s in job.entrants}
+        self.start(len(entrants))
+        workers = list(self._workers)
         waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        for job in [*(longest_first(jobs) if len(self._workers) > 1 else jobs), *[None] * len(self._workers)]:
+        for job in [*(longest_first(jobs) if len(workers) > 1 else jobs), *[None] * len(workers)]:
             waiting.put(job)
         finished: queue.SimpleQueue[tuple[Job, Outcome] | BaseException] = queue.SimpleQueue()
         stop = threading.Event()
@@ -40,11 +53,10 @@ class Pool:
             try:
                 while not stop.is_set() and (job := waiting.get()):
                     finished.put((job, worker.run(job)))
-                worker.interrupt()  # the driver takes a while to free a GPU, so it starts now
             except BaseException as error:
                 finished.put(error)
 
-        threads = [threading.Thread(target=serve, args=(worker,), daemon=True) for worker in self._workers]
+        threads = [threading.Thread(target=serve, args=(worker,), daemon=True) for worker in workers]
         for thread in threads:
             thread.start()
         left = len(jobs)
@@ -57,27 +69,18 @@ class Pool:
                 yield item
         finally:
             stop.set()
-            for worker, thread in zip(self._workers, threads, strict=True):
+            for worker, thread in zip(workers, threads, strict=True):
                 while left and thread.is_alive():
                     worker.interrupt()
                     thread.join(0.1)
                 thread.join()
+            if left:
+                self.close()
+            else:
+                self.start(min(len(entrants), 1))
 
-
-def run_jobs(jobs: Sequence[Job], devices: Sequence[str]) -> Generator[tuple[Job, Outcome], None, None]:
-    if jobs:
-        with Pool(devices[: len(jobs)], len(jobs[0].entrants)) as pool:
-            yield from pool.run(jobs)
-
-
-def longest_first(jobs: Sequence[Job]) -> list[Job]:
-    """So that no device is left with a long job at the end. Jobs for the same solutions stay together."""
-    groups: dict[tuple[str, ...], list[Job]] = {}
-    for job in jobs:
-        groups.setdefault((job.definition.name, *(s.name for s in job.entrants)), []).append(job)
-    ordered = [sorted(group, key=_size, reverse=True) for group in groups.values()]
-    return [job for group in sorted(ordered, key=lambda group: -_size(group[0])) for job in group]
-
-
-def _size(job: Job) -> int:
-    return tensor_bytes(job.definition, job.workload)
+    def close(self) -> None:
+        for worker in self._workers:  # the driver takes a while to free a GPU, so all begin at once
+            worker.interrupt()
+        while self._workers:
+            self._workers.pop().close()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from harness.backends.local import longest_first
+from harness.backends.order import longest_first
 from harness.backends.ray_actor import Actor
 from harness.backends.ray_connection import connected
 from harness.formats.errors import InputError

@@ -1,1 +1,1 @@
-"""One thin module per command."""
+"""The commands. Each parses, calls a Bench method and prints its report."""

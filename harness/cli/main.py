@@ -13,54 +13,60 @@ from typing import Any
 import click
 
 from harness import __version__
-from harness.formats.errors import InputError, refused_by_system, suggest
+from harness.formats.errors import InputError, as_input_errors, suggest
 from harness.formats.text import printable
 
-# Each lives in harness/cli/NAME.py as `command`.
+# Each command's module in harness/cli, and its line in --help.
 COMMANDS = {
-    "evaluate": "Judge and time solutions on a dataset's workloads.",
-    "stats": "Print per-token statistics of a workload's outputs.",
-    "init": "Write a starter entry for a definition.",
-    "pack": "Write a solution as the official JSON.",
-    "submit": "Check, evaluate, commit and tag entries for the contest.",
-    "leaderboard": "Rank stored results by the contest's formula.",
-    "compare": "Compare two solutions workload by workload.",
-    "traces": "Import and export official trace files.",
-    "dataset": "Pull, list, check and compare datasets.",
-    "regress": "Say what a dataset update broke.",
-    "cache": "Show or clear the caches.",
+    "evaluate": ("evaluate", "Judge and time solutions on a dataset's workloads."),
+    "stats": ("evaluate", "Print per-token statistics of a workload's outputs."),
+    "init": ("submit", "Write a starter entry for a definition."),
+    "pack": ("submit", "Write a solution as the official JSON."),
+    "submit": ("submit", "Check, evaluate, commit and tag entries for the contest."),
+    "leaderboard": ("leaderboard", "Rank stored results by the contest's formula."),
+    "compare": ("leaderboard", "Compare two solutions workload by workload."),
+    "traces": ("storage", "Import and export official trace files."),
+    "dataset": ("dataset", "Pull, list, check and compare datasets."),
+    "regress": ("dataset", "Say what a dataset update broke."),
+    "cache": ("storage", "Show or clear the caches."),
 }
 
 
-class Commands(click.Group):
+class Suggesting(click.Group):
+    """Lists its commands as they were written, and names the nearest to a misspelt one."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in (names := self.list_commands(ctx)) and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {cmd_name!r}. {suggest(cmd_name, names)}".strip())
+        return self.commands.get(cmd_name)
+
+
+class Commands(Suggesting):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
-            if ctx.resilient_parsing:
-                return None
-            ctx.fail(f"No such command {cmd_name!r}. {suggest(cmd_name, COMMANDS)}".strip())
-        return importlib.import_module(f"harness.cli.{cmd_name}").command
+            return super().get_command(ctx, cmd_name)
+        return getattr(importlib.import_module(f"harness.cli.{COMMANDS[cmd_name][0]}"), cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+            formatter.write_dl([(name, text) for name, (_, text) in COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with as_input_errors():
+                return super().invoke(ctx)
         except InputError as error:
-            problem = error
-        except BrokenPipeError:
-            raise  # click ends quietly
-        except OSError as error:
-            problem = refused_by_system(error)
+            click.echo(f"error: {printable(str(error))}", err=True)
+            ctx.exit(2)
         except KeyboardInterrupt:
             click.echo("interrupted", err=True)
             ctx.exit(130)
-        click.echo(f"error: {printable(str(problem))}", err=True)
-        ctx.exit(2)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -1,60 +1,65 @@
-"""Options that several commands share."""
+"""Options that several commands share. Their values are checked by the Bench."""
 
-import functools
-import math
+from collections.abc import Callable
 from typing import Any
 
 import click
 
-from harness.gpu.devices import choose_devices
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_FORMS = {
+    "json": "Print one JSON object and nothing else.",
+    "csv": "Print CSV.",
+    "markdown": "Print Markdown.",
+}
 
 
-class FiniteRange(click.FloatRange):
-    """NaN passes every comparison that a plain range makes, and would switch a check off."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{value!r} is not a finite number.", param, ctx)
-        return number
+def flag(name: str, text: str) -> Decorator:
+    return click.option(name, is_flag=True, help=text)
 
 
+def repeatable(name: str, metavar: str, text: str) -> Decorator:
+    """It arrives under its plural."""
+    return click.option(name, f"{name[2:]}s", metavar=metavar, multiple=True, help=text)
+
+
+def form(name: str) -> Decorator:
+    """--json, --csv or --markdown, which all arrive as `form`."""
+
+    def choose(context: click.Context, _option: click.Parameter, given: bool) -> None:
+        if given and context.params.setdefault("form", name) != name:
+            raise click.UsageError("Give only one of --json, --csv and --markdown.")
+
+    return click.option(f"--{name}", is_flag=True, expose_value=False, callback=choose, help=_FORMS[name])
+
+
+def table_forms(command: Callable[..., Any]) -> Callable[..., Any]:
+    return form("json")(form("csv")(form("markdown")(command)))
+
+
+as_json = form("json")
+solutions = click.argument("solutions", metavar="[SOLUTION]...", nargs=-1)
 dataset = click.option(
     "--dataset",
     metavar="D",
     help="A folder, `bundled` or hf:OWNER/NAME[@REVISION]. Default: $FIB_DATASET_PATH, else bundled.",
 )
-definitions = click.option(
-    "--definition", "definitions", metavar="NAME", multiple=True, help="Only this definition."
-)
-workloads = click.option(
-    "--workload",
-    "workloads",
-    metavar="UUID_PREFIX",
-    multiple=True,
-    help="Only workloads whose uuid starts so.",
-)
-_device_option = functools.partial(
-    click.option,
+definitions = repeatable("--definition", "NAME", "Only this definition.")
+workloads = repeatable("--workload", "UUID_PREFIX", "Only workloads whose uuid starts so.")
+devices = repeatable(
     "--device",
-    "devices",
-    metavar="DEVICE",
-    multiple=True,
-    help="cpu, cuda[:N] or all; repeat it for several GPUs. Default: the first GPU, else the CPU.",
+    "DEVICE",
+    "cpu, cuda[:N] or all; repeat it for several GPUs. Default: the first GPU, else the CPU.",
 )
-devices = _device_option(callback=lambda _context, _parameter, names: choose_devices(names))
-device_names = _device_option()  # as typed, for a command that calls `choose_devices` later
 seed = click.option("--seed", type=int, metavar="N", help="Seeds the random inputs. Default: 0.")
 timeout = click.option(
     "--timeout",
-    "timeout_s",
-    type=FiniteRange(0, min_open=True),
+    type=float,
     metavar="S",
     help="Seconds for each solution on each workload, build included. Default: 300.",
 )
-normalize_keys = click.option(
-    "--normalize-keys",
-    is_flag=True,
-    help="Scale Gated DeltaNet keys to unit length, where raw ones make the reference diverge.",
+normalize_keys = flag(
+    "--normalize-keys", "Scale Gated DeltaNet keys to unit length, where raw ones make the reference diverge."
 )
-as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+fresh_process = flag("--fresh-process", "A new process for each workload, as in the contest.")
+verbose = click.option("--verbose", "-v", is_flag=True, help="Leave nothing out.")

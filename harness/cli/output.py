@@ -1,72 +1,88 @@
-"""Where the commands print and write."""
+"""Calling a Bench for a command, and printing what it reports."""
 
-import os
-import tempfile
+from __future__ import annotations
+
+import logging
+import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.formats.errors import refused_by_system
-from harness.formats.text import printable
-from harness.model.problem import Problem
+from harness.bench import Bench
+from harness.formats.text import one_line, printable
 
-_INPUT_SUFFIXES = (".py", ".toml", ".json", ".jsonl", ".lock")
-_FORMATS = {"json": "Print one JSON object.", "csv": "Print CSV.", "markdown": "Print Markdown."}
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
+    from harness.render.report import Report
 
-class ReportFile(click.Path):
-    """A file to write a report to. Left without its value, such an option takes the SOLUTION after it."""
-
-    def __init__(self) -> None:
-        super().__init__(dir_okay=False, path_type=Path)
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if os.path.isfile(value) and Path(value).suffix.lower() in _INPUT_SUFFIXES:
-            self.fail(f"the report would overwrite {printable(str(value))}. Name another file.", param, ctx)
-        return super().convert(value, param, ctx)
+_bars: list[Progress] = []  # the one on show, if any
 
 
-def format_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """--json, --csv and --markdown, which arrive together as `form`."""
-
-    def choose(context: click.Context, option: click.Parameter, given: bool) -> None:
-        if given and context.params.get("form"):
-            raise click.UsageError("Give only one of --json, --csv and --markdown.")
-        context.params["form"] = option.name if given else context.params.get("form")
-
-    for name, text in reversed(_FORMATS.items()):
-        command = click.option(f"--{name}", is_flag=True, expose_value=False, callback=choose, help=text)(
-            command
-        )
-    return command
-
-
-def say(text: str, *, err: bool = False) -> None:
-    click.echo(printable(text), err=err)
-
-
-def warn(*problems: Problem | str, label: str = "warning") -> None:
-    for problem in problems:
-        say(f"{label}: {problem}", err=True)
+def finish(method: Callable[..., Report], /, *arguments: Any, form: str | None = None, **flags: Any) -> None:
+    with open_bench(flags) as bench:
+        report = method(bench, *arguments, **flags)
+    show(report, form)
+    raise click.exceptions.Exit(report.exit_status)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
-    """The old file stays whole until the new one is."""
-    if path.exists() and not path.is_file():  # a pipe or a terminal; for a folder, `open` says so
-        with open(path, "w", encoding="utf-8", newline="\n") as stream:
-            yield stream
-        return
-    target = path.resolve()
+def open_bench(flags: dict[str, Any]) -> Iterator[Bench]:
+    """Takes the Bench's own flags out of `flags`. Inside the block, its notices go to standard error."""
+    log, handler = logging.getLogger("harness"), _Notices()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    progress = _advance if sys.stderr.isatty() else None
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=target.parent, prefix=".harness-")
-    except OSError as error:
-        raise refused_by_system(error, path) from None
-    with scratch as folder:
-        with open(Path(folder, "new"), "w", encoding="utf-8", newline="\n") as stream:
-            yield stream
-        os.replace(stream.name, target)
+        with Bench(
+            devices=flags.pop("devices", ()), ray=flags.pop("ray", None), on_progress=progress
+        ) as bench:
+            yield bench
+    finally:
+        _clear_bar()
+        log.removeHandler(handler)
+
+
+def show(report: Any, form: str | None = None) -> None:
+    from harness.render.report import strict_json
+
+    _clear_bar()
+    if form == "json":
+        click.echo(strict_json(report.to_dict()))
+    elif form:
+        click.echo(getattr(report, f"to_{form}")(), nl=False)
+    elif text := report._text(shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize):
+        click.echo(text)
+    for remark in report._remarks:
+        click.echo(remark, err=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        click.echo(label + printable(record.getMessage()), err=True)
+
+
+def _advance(done: int, total: int, definition: str) -> None:
+    from rich import progress
+    from rich.console import Console
+
+    if not _bars:
+        columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+        label = progress.TextColumn("{task.description}", markup=False)
+        _bars.append(
+            progress.Progress(
+                *columns, label, console=Console(stderr=True), transient=True, refresh_per_second=4
+            )
+        )
+        _bars[0].add_task("")
+        _bars[0].start()
+    _bars[0].update(_bars[0].task_ids[0], completed=done, total=total, description=one_line(definition))
+
+
+def _clear_bar() -> None:
+    while _bars:
+        _bars.pop().stop()

@@ -13,6 +13,7 @@ TRACKS: dict[str, tuple[str, ...]] = {
     ),
     "gdn": ("gdn_decode_qk4_v8_d128_k_last", "gdn_prefill_qk4_v8_d128_k_last"),
 }
+CONTEST_KERNELS = tuple(name for names in TRACKS.values() for name in names)
 # Entries often give a track where a definition belongs, as the starter kit's template does.
 TRACK_NAMES = TRACKS | {
     "fused_moe": TRACKS["moe"],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 
 from harness.contest.rules import TRACKS
-from harness.contest.scoring import kernel_score, track_score
+from harness.contest.scoring import kernel_score, scores_zero, track_score
 from harness.model.result import Result
 
 
@@ -53,11 +53,11 @@ def score_of(group: Sequence[Result], dataset_workloads: int) -> Score:
     latencies = [result.latency_ms for result in results if result.latency_ms]
     baselines = [result.baseline_latency_ms for result in results if result.baseline_latency_ms]
     speedups = [result.speedup for result in results if result.speedup]
-    lost = any(r.verdict == "fail" or (r.verdict == "pass" and r.official != "PASSED") for r in results)
+    lost = any(map(scores_zero, results))
     score = None
     baseline = results[0].baseline if results else None
     if baseline and (lost or len(speedups) == len(results)):
-        score = kernel_score([None] if lost else speedups)
+        score = 0.0 if lost else kernel_score(speedups)
     return Score(
         solution=group[0].solution,
         definition=group[0].definition,

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from harness.dataset.load import Dataset
 from harness.dataset.sizes import Pair
@@ -14,43 +13,38 @@ from harness.formats.solution import Solution
 from harness.formats.text import encodable
 from harness.formats.workload import Workload
 from harness.model.job import MOST_ENTRANTS, Job
+from harness.model.settings import Settings
 from harness.store.caches import cap_bytes
-
-
-@dataclass(frozen=True)
-class Options:
-    settings: Mapping[str, Any] = field(default_factory=dict)  # fields of Settings; None means not set
-    baselines: Sequence[Solution] = ()  # at most one per definition
-    statistics: Literal["tokens", "heads"] | None = None
-    fresh_process: bool = False
-    time_reference: bool = False
-    use_cache: bool = True
-    compile_for: Sequence[str] = ()
 
 
 def plan(
     dataset: Dataset,
     pairs: Sequence[Pair],
     solutions: Sequence[Solution] = (),
-    options: Options | None = None,
+    baselines: Sequence[Solution] = (),
+    flags: Mapping[str, Any] | None = None,
+    **fields: Any,
 ) -> list[Job]:
     """A job per workload that some solution is for; with no solutions, per workload, for the reference alone.
 
     Pairs come from `Dataset.select` or `edge_pairs`. A workload whose tensors cannot be read still gets a
-    job, which reports it as invalid.
+    job, which reports it as invalid. Of `flags`, those count that are settings or fields of a job;
+    `fields` are more of the latter.
     """
-    options = options or Options()
+    flags = flags or {}
+    settings = {name: flags.get(name) for name in Settings.model_fields} | {"timeout_s": flags.get("timeout")}
+    fields |= {name: flags[name] for name in ("fresh_process", "time_reference", "per_head") if name in flags}
     cap_bytes()  # a bad setting is reported here, not from inside a worker
     pairs = [pair for pair in pairs if not solutions or any(s.definition == pair[0].name for s in solutions)]
     dataset.fetch(workload for _, workload in pairs)
     with ThreadPoolExecutor(8) as threads:  # hashing tensors releases the GIL
-        bare = list(threads.map(lambda pair: _job(dataset, pair[0], pair[1], options), pairs))
+        bare = list(threads.map(lambda pair: _job(dataset, pair[0], pair[1], settings, fields), pairs))
     for path in [dataset.spec, *(file for job in bare for file in job.blobs.values())]:
         if path != encodable(path):  # jobs and results travel as JSON
             raise InputError("its name is not UTF-8", path=path, remedy="Rename it, or the folder above it.")
     jobs = []
     for name in dict.fromkeys(definition.name for definition, _ in pairs):
-        baseline = next((s for s in options.baselines if s.definition == name), None)
+        baseline = next((s for s in baselines if s.definition == name), None)
         entered = [solution for solution in solutions if solution.definition == name]
         for start in range(0, max(len(entered), 1), MOST_ENTRANTS - 1):
             batch = entered[start : start + MOST_ENTRANTS - 1]
@@ -66,18 +60,14 @@ def edge_pairs(definitions: Iterable[Definition]) -> list[Pair]:
     ]
 
 
-def _job(dataset: Dataset, definition: Definition, workload: Workload, options: Options) -> Job:
-    job = Job(
-        definition=definition,
-        workload=workload,
-        settings=settings_for(definition, **options.settings),
-        task="describe" if options.statistics else "judge",
-        per_head=options.statistics == "heads",
-        fresh_process=options.fresh_process,
-        time_reference=options.time_reference,
-        use_cache=options.use_cache,
-        compile_for=list(options.compile_for),
-    )
+def _job(
+    dataset: Dataset,
+    definition: Definition,
+    workload: Workload,
+    flags: dict[str, Any],
+    fields: dict[str, Any],
+) -> Job:
+    job = Job(definition=definition, workload=workload, settings=settings_for(definition, **flags), **fields)
     if workload.uuid.startswith("edge-"):
         job.edge_case = next((name for name, w in edge_workloads(definition).items() if w == workload), None)
     try:

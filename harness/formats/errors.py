@@ -1,7 +1,8 @@
 """The one error that users see in place of a traceback."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from os import PathLike
 from os.path import isfile
@@ -41,6 +42,17 @@ def refused_by_system(error: OSError, path: Path | None = None) -> InputError:
             )
     remedy = "Check the path, its permissions and the free space."
     return InputError(error.strerror or str(error), path=path or error.filename, remedy=remedy)
+
+
+@contextmanager
+def as_input_errors() -> Iterator[None]:
+    """A path that the system refuses is the user's to put right. A reader that went away is not."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise refused_by_system(error) from error
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:

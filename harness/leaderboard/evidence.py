@@ -28,11 +28,6 @@ def custom_settings(settings: Settings | None, contest: Settings) -> str:
     return ", ".join(f"{name}={getattr(settings, name)}" for name in changed)
 
 
-def failed(cell: Measurement) -> bool:
-    """By either judge. What the official one says of an invalid workload is not held against a solution."""
-    return cell.verdict == "fail" or (cell.verdict == "pass" and cell.official not in ("PASSED", None))
-
-
 def gather(
     definition: Definition, measurements: list[Measurement], snapshot: Snapshot, dataset: Dataset
 ) -> dict[Bench, list[Row]]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from harness.dataset.load import Dataset
-from harness.evaluation.plan import Options, plan
+from harness.evaluation.plan import plan
 from harness.formats.solution import Solution
 from harness.leaderboard.standings import Leaderboard
 from harness.model.job import Job
@@ -15,7 +15,7 @@ def missing_jobs(
     dataset: Dataset,
     solutions: Sequence[Solution],
     baselines: Sequence[Solution],
-    hardware: str,
+    hardware: str | None,
 ) -> list[Job]:
     """Jobs for the workloads on which a solution has no current result from this hardware.
 
@@ -41,10 +41,10 @@ def missing_jobs(
     jobs = []
     for (name, positions), group in groups.items():
         pairs = [(dataset.definitions[name], dataset.workloads[name][p]) for p in sorted(positions)]
-        jobs += plan(dataset, pairs, group, Options(baselines=baselines))
+        jobs += plan(dataset, pairs, group, baselines)
     for baseline in baselines:
         name = baseline.definition
         alone = lacking(baseline).difference(*(positions for owner, positions in groups if owner == name))
         pairs = [(dataset.definitions[name], dataset.workloads[name][p]) for p in sorted(alone)]
-        jobs += plan(dataset, pairs, [], Options(baselines=[baseline]))
+        jobs += plan(dataset, pairs, [], [baseline])
     return jobs

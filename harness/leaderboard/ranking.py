@@ -6,11 +6,11 @@ from operator import attrgetter
 from statistics import fmean, geometric_mean, median
 
 from harness.contest.rules import TRACKS
-from harness.contest.scoring import kernel_score, track_score
+from harness.contest.scoring import kernel_score, scores_zero, track_score
 from harness.dataset.load import Dataset
 from harness.formats.solution import Solution
 from harness.formats.text import counted
-from harness.leaderboard.evidence import failed, gather
+from harness.leaderboard.evidence import gather
 from harness.leaderboard.standings import (
     Bench,
     Board,
@@ -105,7 +105,7 @@ def _judge(row: Row, workload_count: int) -> None:
         if verdict in ("pass", "fail"):
             statuses[official] += count
     for position, cell in row.cells.items():
-        if failed(cell):
+        if scores_zero(cell):
             row.failures.append(position)
         elif cell.latency_ms and cell.verdict == "pass":
             row.times[position] = cell.latency_ms

@@ -4,21 +4,29 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from harness.contest.scoring import scores_zero
+from harness.dataset.load import Dataset
 from harness.formats.text import axes_text, counted, duration
 from harness.leaderboard.comparison import Comparison, Pair
-from harness.leaderboard.evidence import failed
 from harness.render.leaderboard import bench_text, ratio_text
-from harness.render.sheets import Sheet, csv_text
+from harness.render.report import TableReport
+from harness.render.table import Table, csv_text
 from harness.store.records import Measurement
 
 _STYLES = {"a": "red", "b": "green", "tie": "", None: "dim"}
 
 
-def sheet(comparison: Comparison) -> Sheet:
+def report(dataset: Dataset, found: Sequence[Comparison]) -> TableReport:
+    return TableReport(
+        lambda: map(_table, found), lambda: as_csv(found), lambda: as_json(found), 0, dataset.problems
+    )
+
+
+def _table(comparison: Comparison) -> Table:
     board, a, b = comparison.board, comparison.a, comparison.b
     caption = [bench_text(board.bench), f"A: {a.label}   B: {b.label}   Speedup: A's time over B's."]
     columns = ["workload", "axes", "A", "B", "speedup", "faster"]
-    table = Sheet(board.definition.name, caption, columns, {"A", "B", "speedup"})
+    table = Table(columns, {"A", "B", "speedup"}, board.definition.name, caption)
     for pair in comparison.pairs:
         cells = [pair.workload.uuid[:8], axes_text(pair.workload.axes), _time(pair.a), _time(pair.b)]
         faster = pair.faster.upper() if pair.faster in ("a", "b") else pair.faster or "-"
@@ -75,4 +83,6 @@ def _pair_record(pair: Pair) -> dict[str, Any]:
 def _time(cell: Measurement | None) -> str:
     if cell is None:
         return "no result"
-    return "fail" if failed(cell) else duration(cell.latency_ms) if cell.verdict == "pass" else cell.verdict
+    return (
+        "fail" if scores_zero(cell) else duration(cell.latency_ms) if cell.verdict == "pass" else cell.verdict
+    )

@@ -8,9 +8,16 @@ from harness.formats.text import axes_text, counted
 from harness.regression.diff import DefinitionDiff, Diff
 from harness.regression.matching import Match
 from harness.render.dataset_common import identity, problems_json, wrapped
+from harness.render.report import Report
 
 SCREEN_LINES = 24
 _CODE_LINES = 4
+
+
+def report(diff: Diff, exit_code: bool, verbose: bool) -> Report:
+    status = 1 if exit_code and diff.can_alter_verdicts else 3 if diff.unread else 0
+    problems = [*diff.old.problems, *diff.new.problems]
+    return Report(lambda: diff_lines(diff, verbose), lambda: diff_json(diff), status, problems)
 
 
 def diff_json(diff: Diff) -> dict[str, Any]:

@@ -10,8 +10,17 @@ from harness.dataset.load import Dataset
 from harness.formats.text import counted
 from harness.model.problem import Problem
 from harness.render.dataset_common import identity, wrapped
+from harness.render.report import Report
 
 _SHOWN = {"error": 5, "warning": 1}  # of one kind in one file
+
+
+def report(dataset: Dataset, checked: Checked, strict: bool, verbose: bool) -> Report:
+    failed = checked.count("error") or (strict and checked.count("warning"))
+    status = 1 if failed else 3 if checked.not_judged else 0
+    return Report(
+        lambda: fault_lines(dataset, checked, verbose), lambda: faults_json(dataset, checked), status
+    )
 
 
 def faults_json(dataset: Dataset, checked: Checked) -> dict[str, Any]:

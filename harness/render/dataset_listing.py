@@ -1,17 +1,43 @@
 """What a dataset holds, for `dataset list`."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from harness.dataset.load import Dataset, Pairs
 from harness.dataset.wording import size_ranges, span, type_of
 from harness.formats.definition import Definition, TensorSpec
-from harness.formats.text import counted
+from harness.formats.text import counted, size
 from harness.formats.workload import Workload
-from harness.render.dataset_common import columns, identity, problems_json, wrapped
+from harness.model.problem import Problem
+from harness.render.dataset_common import identity, problems_json, wrapped
+from harness.render.report import Block, Report
+from harness.render.table import Table
 
 
-def listing_json(dataset: Dataset, definitions: list[Definition], pairs: Pairs | None) -> dict[str, Any]:
+def pull_report(dataset: Dataset, pairs: Pairs, files: set[Path], problems: list[Problem]) -> Report:
+    total = sum(file.stat().st_size for file in files)
+    held = f"{counted(len(pairs), 'workload')} with {counted(len(files), 'tensor file')} ({size(total)})"
+    pin = f"To pin this revision: --dataset {dataset.spec}"
+    last = pin if dataset.is_remote else "Nothing to download: only hf:OWNER/NAME is on the hub."
+    document = identity(dataset) | {"spec": dataset.spec, "folder": str(dataset.root)}
+    document |= {
+        "workloads": len(pairs),
+        "files": len(files),
+        "bytes": total,
+        "problems": problems_json(problems),
+    }
+    return Report(
+        lambda: [f"{dataset.label}: {held}", f"in {dataset.root}", last], lambda: document, 0, problems
+    )
+
+
+def listing_report(dataset: Dataset, definitions: list[Definition], pairs: Pairs | None) -> Report:
+    listed = dataset, definitions, pairs
+    return Report(lambda: _blocks(*listed), lambda: _document(*listed), 0, dataset.problems)
+
+
+def _document(dataset: Dataset, definitions: list[Definition], pairs: Pairs | None) -> dict[str, Any]:
     document = identity(dataset) | {
         "definitions": [_definition_json(dataset, definition) for definition in definitions],
         "problems": problems_json(dataset.problems),
@@ -21,7 +47,7 @@ def listing_json(dataset: Dataset, definitions: list[Definition], pairs: Pairs |
     return document
 
 
-def listing_lines(dataset: Dataset, definitions: list[Definition], pairs: Pairs | None) -> Iterator[str]:
+def _blocks(dataset: Dataset, definitions: list[Definition], pairs: Pairs | None) -> Iterator[Block]:
     """With `pairs`, a table of each definition's workloads too."""
     total = sum(len(workloads) for workloads in dataset.workloads.values())
     counts = [counted(len(dataset.definitions), "definition"), counted(total, "workload")]
@@ -39,7 +65,7 @@ def listing_lines(dataset: Dataset, definitions: list[Definition], pairs: Pairs 
             yield f"  baseline  {baseline.name}"
         if chosen := [workload for owner, workload in pairs or () if owner is definition]:
             yield ""
-            yield from _workload_table(definition, chosen)
+            yield _workload_table(definition, chosen)
 
 
 def _ranges(definition: Definition, workloads: list[Workload]) -> dict[str, tuple[int, int]]:
@@ -54,13 +80,13 @@ def _sized(definition: Definition, spec: TensorSpec) -> str:
     return type_of(spec.model_copy(update={"shape": shape}))
 
 
-def _workload_table(definition: Definition, workloads: list[Workload]) -> Iterator[str]:
-    rows = [["uuid", *definition.var_axes, "random inputs"]]
+def _workload_table(definition: Definition, workloads: list[Workload]) -> Table:
+    table = Table(["uuid", *definition.var_axes, "random inputs"], definition.var_axes)
     for workload in workloads:
         random = [name for name in definition.inputs if workload.input(name).type == "random"]
         sizes = [str(workload.axes.get(axis, "-")) for axis in definition.var_axes]
-        rows.append([workload.uuid, *sizes, ", ".join(random) or "none"])
-    return columns(rows, right=range(1, len(definition.var_axes) + 1))
+        table.add([workload.uuid, *sizes, ", ".join(random) or "none"])
+    return table
 
 
 def _definition_json(dataset: Dataset, definition: Definition) -> dict[str, Any]:

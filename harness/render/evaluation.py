@@ -1,17 +1,22 @@
-"""A run's results for a terminal."""
+"""A run's results."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
 
 import click
-from rich.cells import cell_len
 
-from harness.contest.summary import Score, by_solution, score_of, track_scores
+from harness.contest.summary import Score, by_solution, track_scores
+from harness.evaluation.evaluate import Evaluation
 from harness.formats.text import counted, duration, one_line, printable
-from harness.model.result import Finding, Result, errors_in
+from harness.model.result import Finding, Result, Verdict, errors_in
 from harness.model.settings import Settings
+from harness.render.report import Block, Report, Styled
+from harness.render.table import Table
 
-_COLOURS = {"pass": "green", "fail": "red", "invalid": "yellow", "error": "magenta"}
+_COLOURS: dict[Verdict, str] = {"pass": "green", "fail": "red", "invalid": "yellow", "error": "magenta"}
 _TIMERS = {
     "cupti": "CUPTI, cold L2",
     "cuda-events": "CUDA events, cold L2 (CUPTI is unavailable, so times include launch overhead)",
@@ -21,62 +26,68 @@ _DETAILED = 5  # failures spelt out for each solution
 _LOG_LINES = 12
 
 
-def render(
-    results: Sequence[Result],
-    dataset: str,
-    workload_counts: Mapping[str, int],
-    *,
-    verbose: bool = False,
-    breakdown: bool = False,
-) -> str:
-    """Text with colour codes, which `click.echo` drops when it is not writing to a terminal."""
-    hardware = ", ".join(dict.fromkeys(one_line(result.environment.hardware) for result in results))
-    timers = ", ".join(dict.fromkeys(_TIMERS[result.timer] for result in results if result.timer))
-    lines = [
-        f"Dataset: {one_line(dataset)}",
-        f"Device:  {hardware}",
-        *([f"Timer:   {timers}"] if timers else []),
-    ]
-    scores = []
-    for group in by_solution(results):
-        if group[0].role == "baseline":
-            if any(result.verdict in ("fail", "error") for result in group):
-                lines += [
-                    "",
-                    click.style(
-                        f"Baseline {one_line(group[0].solution)} did not pass, so some speedups are missing",
-                        bold=True,
-                    ),
-                ]
-                lines += _failures([result for result in group if result.verdict != "invalid"], verbose)
-            continue
-        scores.append(score_of(group, workload_counts.get(group[0].definition, 0)))
-        title = f"{one_line(group[0].solution)} on {one_line(group[0].definition)}"
-        lines += ["", click.style(title, bold=True), click.style(_settings(group[0].settings), dim=True)]
-        lines += _table(group, breakdown)
-        lines += [_score_line(scores[-1]), *_compiled(group), *_warnings(group), *_failures(group, verbose)]
-    lines += [f"\nTrack {track}: score {score:.3f}" for track, score in track_scores(scores).items()]
-    verdicts = [result.verdict for result in results if result.role == "candidate"]
-    tally = [
-        click.style(f"{verdicts.count(v)} {v}", fg=colour) for v, colour in _COLOURS.items() if v in verdicts
-    ]
-    return "\n".join([*lines, "", ", ".join(tally)])
+class EvaluationReport(Report):
+    """`results` and `baselines` have a record for each solution and workload, with the JSON's keys."""
+
+    def __init__(self, run: Evaluation, verbose: bool, breakdown: bool) -> None:
+        super().__init__(
+            lambda: evaluation_blocks(run, verbose, breakdown),
+            lambda: _document(run),
+            run.exit_status,
+            run.dataset.problems,
+        )
+        self.results, self.baselines = run.in_role("candidate"), run.in_role("baseline")
 
 
-def align(rows: Sequence[Sequence[str]], left: int) -> list[str]:
-    """Columns after the first `left` are right-aligned."""
-    widths = [max(cell_len(click.unstyle(cell)) for cell in column) for column in zip(*rows, strict=True)]
+def evaluation_blocks(run: Evaluation, verbose: bool = False, breakdown: bool = False) -> Iterator[Block]:
+    yield f"Dataset: {run.dataset.label}"
+    yield f"Device:  {', '.join(dict.fromkeys(result.environment.hardware for result in run.results))}"
+    if timers := dict.fromkeys(_TIMERS[result.timer] for result in run.results if result.timer):
+        yield f"Timer:   {', '.join(timers)}"
+    scores = run.scores()
+    for group, score in scores:
+        yield from ("", _table(group, breakdown), _score_line(score), *_compiled(group))
+        yield from map(Styled, (*_warnings(group), *_failures(group, verbose)))
+    for group in by_solution(run.in_role("baseline")):
+        if any(result.verdict in ("fail", "error") for result in group):
+            yield from (
+                "",
+                Table(title=f"Baseline {group[0].solution} did not pass, so some speedups are missing"),
+            )
+            yield from map(Styled, _failures([r for r in group if r.verdict != "invalid"], verbose))
+    for track, total in track_scores([score for _, score in scores]).items():
+        yield from ("", f"Track {track}: score {total:.3f}")
+    tally = Counter(result.verdict for result in run.in_role("candidate"))
+    yield ""
+    yield Styled(
+        ", ".join(click.style(f"{tally[v]} {v}", fg=colour) for v, colour in _COLOURS.items() if tally[v])
+    )
+    if run.not_run:
+        yield f"Stopped at the first failure; {run.not_run} not run."
 
-    def padded(index: int, cell: str) -> str:
-        space = " " * (widths[index] - cell_len(click.unstyle(cell)))
-        return cell + space if index < left else space + cell
 
-    return ["  ".join(padded(*cell) for cell in enumerate(row)).rstrip() for row in rows]
-
-
-def describe(finding: Finding) -> str:
+def finding_text(finding: Finding) -> str:
     output = f"{one_line(finding.output)}: " if finding.output else ""
     return f"[{one_line(finding.code)}] {output}{printable(finding.message)}".replace("\n", "\n    ")
+
+
+def _document(run: Evaluation) -> dict[str, Any]:
+    candidates, scores = run.in_role("candidate"), [score for _, score in run.scores()]
+    return {
+        "results": [result.model_dump() for result in candidates],
+        "baselines": [result.model_dump() for result in run.in_role("baseline")],
+        "summary": {
+            "dataset": run.dataset.label,
+            "revision": run.dataset.revision,
+            "skipped": [str(problem) for problem in run.dataset.problems],
+            "not_run": run.not_run,
+            "elapsed_s": round(run.elapsed_s, 3),
+            "total": len(candidates),
+            **{verdict: sum(result.verdict == verdict for result in candidates) for verdict in _COLOURS},
+            "scores": [asdict(score) for score in scores],
+            "tracks": track_scores(scores),
+        },
+    }
 
 
 def _settings(s: Settings) -> str:
@@ -87,14 +98,14 @@ def _settings(s: Settings) -> str:
     )
 
 
-def _table(group: Sequence[Result], breakdown: bool) -> Iterator[str]:
+def _table(group: Sequence[Result], breakdown: bool) -> Table:
     axes = [axis for axis in group[0].axes if not axis.startswith("len_")]  # those follow from another
     ordered = sorted(group, key=lambda r: (bool(r.edge_case), [r.axes.get(axis, 0) for axis in axes]))
     columns: dict[str, Callable[[Result], str]] = {
         "workload": _short_name,
-        "verdict": lambda r: click.style(r.verdict, fg=_COLOURS[r.verdict]),
+        "verdict": lambda r: r.verdict,
         "official": lambda r: r.official or "none",
-        **{one_line(axis): lambda r, axis=axis: str(r.axes.get(axis, "-")) for axis in axes},  # type: ignore[misc]
+        **{axis: lambda r, axis=axis: str(r.axes.get(axis, "-")) for axis in axes},  # type: ignore[misc]
         "error": lambda r: _number(r.max_token_error, ".1e"),
         "time": lambda r: duration(r.latency_ms),
         "spread": lambda r: _number(r.latency_ms and (r.spread_ms or 0) / r.latency_ms, ".0%"),
@@ -106,17 +117,22 @@ def _table(group: Sequence[Result], breakdown: bool) -> Iterator[str]:
     }
     cells = {title: [cell(result) for result in ordered] for title, cell in columns.items()}
     cells = {title: column for title, column in cells.items() if set(column) != {"-"}}
-    heading, *rows = align([list(cells), *zip(*cells.values(), strict=True)], left=3)
-    yield heading
-    for result, row in zip(ordered, rows, strict=True):
-        yield row
-        if breakdown and result.launches:
-            for launch in result.launches:
-                gap = duration(abs(launch.gap_ms))
-                after = f"  after a gap of {gap}" if launch.gap_ms > 0 else f"  overlapping by {gap}"
-                name = one_line(launch.name[:70])
-                yield f"    {duration(launch.duration_ms):>9}  {name}{after if launch.gap_ms else ''}"
-            yield f"    {duration(result.wall_ms):>9}  on the host, launch and wait included (not ranked)"
+    first = group[0]
+    table = Table(
+        list(cells), list(cells)[3:], f"{first.solution} on {first.definition}", [_settings(first.settings)]
+    )
+    for result, *row in zip(ordered, *cells.values(), strict=True):
+        colour = "" if result.verdict == "pass" else _COLOURS[result.verdict]
+        table.add(row, colour, list(_launches(result)) if breakdown and result.launches else ())
+    return table
+
+
+def _launches(result: Result) -> Iterator[str]:
+    for launch in result.launches:
+        gap = duration(abs(launch.gap_ms))
+        after = f"  after a gap of {gap}" if launch.gap_ms > 0 else f"  overlapping by {gap}"
+        yield f"    {duration(launch.duration_ms):>9}  {launch.name[:70]}{after if launch.gap_ms else ''}"
+    yield f"    {duration(result.wall_ms):>9}  on the host, launch and wait included (not ranked)"
 
 
 def _short_name(result: Result) -> str:
@@ -139,7 +155,7 @@ def _score_line(score: Score) -> str:
         kind = "score" if score.workloads == score.dataset_workloads else "partial score"
         parts.append(
             f"{kind} {score.score:.3f} (geometric mean {score.geometric_mean:.3f}) "
-            f"over {one_line(score.baseline)}, mean {duration(score.mean_baseline_latency_ms)}"
+            f"over {score.baseline}, mean {duration(score.mean_baseline_latency_ms)}"
         )
     elif score.baseline:
         parts.append(
@@ -148,19 +164,21 @@ def _score_line(score: Score) -> str:
     return "; ".join(parts)
 
 
-def _compiled(group: Sequence[Result]) -> list[str]:
-    rows = dict.fromkeys(
+def _compiled(group: Sequence[Result]) -> list[Block]:
+    columns = ("kernel", "target", "constants", "warps", "registers", "spill bytes", "shared bytes")
+    table = Table(columns, columns[3:])
+    for row in dict.fromkeys(
         (
-            one_line(k.kernel),
+            k.kernel,
             k.target,
-            one_line(" ".join(f"{name}={value}" for name, value in k.constants.items())[:60]),
+            " ".join(f"{name}={value}" for name, value in k.constants.items())[:60],
             *(_number(n, "d") for n in (k.num_warps, k.registers, k.spill_bytes, k.shared_bytes)),
         )
         for result in group
         for k in result.compiled
-    )
-    heading = ("kernel", "target", "constants", "warps", "registers", "spill bytes", "shared bytes")
-    return ["", *align([heading, *rows], left=3)] if rows else []
+    ):
+        table.add(row)
+    return ["", table] if table.rows else []
 
 
 def _warnings(group: Sequence[Result]) -> Iterator[str]:
@@ -173,14 +191,14 @@ def _warnings(group: Sequence[Result]) -> Iterator[str]:
     for (result, finding), *others in kinds.values():
         more = len({other.workload for other, _ in others} - {result.workload})
         where = _short_name(result) + (f" and {more} more" if more else "")
-        yield f"{click.style('warning', fg='yellow')} on {where}: {describe(finding)}"
+        yield f"{click.style('warning', fg='yellow')} on {where}: {finding_text(finding)}"
 
 
 def _failures(group: Sequence[Result], verbose: bool) -> Iterator[str]:
     failed = [result for result in group if result.verdict != "pass"]
     told: set[tuple[str, ...]] = set()
     for result in failed:
-        findings = [describe(finding) for finding in errors_in(result.findings)]
+        findings = [finding_text(finding) for finding in errors_in(result.findings)]
         if not verbose and (len(told) == _DETAILED or tuple(findings) in told):
             continue
         told.add(tuple(findings))

@@ -1,40 +1,39 @@
 """A leaderboard in words and tables, and as records for JSON and CSV."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from harness.formats.files import AnyPath
 from harness.formats.text import counted, duration
+from harness.formats.writing import replacing
 from harness.leaderboard.standings import Bench, Board, Denominator, Leaderboard, Row, TrackBoard, TrackRow
-from harness.render.sheets import Sheet, csv_text
+from harness.leaderboard.use import Ranking
+from harness.render.report import TableReport
+from harness.render.table import Table, csv_text
 
-_ROW_FIELDS = (
-    "rank",
-    "tie",
-    "status",
-    "score",
-    "noise",
-    "geomean",
-    "provisional_score",
-    "mean_latency_ms",
-    "covered",
-    "passed",
-    "verdict",
-    "official",
-    "notes",
-)
-_CSV_COLUMNS = (
-    "kind",
-    "definition",
-    "origin",
-    "hardware",
-    "timer",
-    "denominator",
-    "solution",
-    "digest",
-    "author",
-)
+_SCORE_FIELDS = ("rank", "tie", "status", "score", "noise", "geomean", "provisional_score", "mean_latency_ms")
+_ROW_FIELDS = (*_SCORE_FIELDS, "covered", "passed", "verdict", "official", "notes")
+_CSV_COLUMNS = ("kind", "definition", *Bench._fields, "denominator", "solution", "digest", "author")
 _NO_BASELINE = " With no baseline measured, this is not the contest's score."
 _STYLES = {"complete": "", "failed": "red", "partial": "yellow", "custom": "yellow", "stale": "dim"}
+
+
+def report(ranking: Ranking, top: int, html: AnyPath | None) -> TableReport:
+    leaderboard = ranking.leaderboard
+    if html:
+        from harness.render.page import render_page  # Jinja is slow to import
+
+        with replacing(Path(html)) as stream:
+            stream.write(render_page(leaderboard, ranking.history, ranking.dataset, top))
+    return TableReport(
+        lambda: _tables(leaderboard, top),
+        lambda: as_csv(leaderboard),
+        lambda: as_json(leaderboard),
+        ranking.exit_status,
+        ranking.dataset.problems,
+        [f"Wrote {html}"] if html else [],
+    )
 
 
 def bench_text(bench: Bench) -> str:
@@ -80,23 +79,22 @@ def kernel_text(row: Row | None) -> str:
     return ratio_text(row.score) if row.status == "complete" else row.status
 
 
-def sheets(leaderboard: Leaderboard, top: int) -> Iterator[Sheet]:
+def _tables(leaderboard: Leaderboard, top: int) -> Iterator[Table]:
     revision = f" at {leaderboard.revision[:12]}" if leaderboard.revision else ""
-    head = Sheet(f"Leaderboard of the dataset {leaderboard.dataset}{revision}", [], [], set())
-    head.notes = list(leaderboard.notes)
+    head = Table(
+        title=f"Leaderboard of the dataset {leaderboard.dataset}{revision}", notes=[*leaderboard.notes]
+    )
     if not leaderboard.boards:
         head.notes.insert(0, "No results yet. Run `harness evaluate`, or `harness traces import`.")
     yield head
-    yield from (_board_sheet(board, top) for board in leaderboard.boards)
-    yield from (_track_sheet(track, top) for track in leaderboard.tracks)
+    yield from (_board_table(board, top) for board in leaderboard.boards)
+    yield from (_track_table(track, top) for track in leaderboard.tracks)
     if leaderboard.unmeasured:
-        sheet = Sheet(
-            "Unmeasured", ["--evaluate measures these."], ["solution", "author", "definition"], set()
-        )
+        table = Table(["solution", "author", "definition"], (), "Unmeasured", ["--evaluate measures these."])
         for solution in leaderboard.unmeasured[:top]:
-            sheet.add([solution.name, solution.author, solution.definition], "dim")
-        sheet.notes = more_text(len(leaderboard.unmeasured), top)
-        yield sheet
+            table.add([solution.name, solution.author, solution.definition], "dim")
+        table.notes = more_text(len(leaderboard.unmeasured), top)
+        yield table
 
 
 def more_text(count: int, top: int) -> list[str]:
@@ -152,26 +150,15 @@ def as_csv(leaderboard: Leaderboard) -> str:
             records.append(shared | _track_record(row) | {"author": row.entrant, "solution": names})
     for u in leaderboard.unmeasured:
         records.append({"kind": "definition", "solution": u.name, "status": "unmeasured", **u._asdict()})
-    return csv_text(columns, (dict.fromkeys(columns) | record for record in records))
+    return csv_text(columns, records)
 
 
-def _board_sheet(board: Board, top: int) -> Sheet:
-    columns = [
-        "#",
-        "solution",
-        "author",
-        "score",
-        "±",
-        "geomean",
-        "mean time",
-        "passed",
-        "verdict",
-        "official",
-        "status",
-    ]
+def _board_table(board: Board, top: int) -> Table:
+    numbers = ["score", "±", "geomean", "mean time", "passed"]
+    columns = ["#", "solution", "author", *numbers, "verdict", "official", "status"]
     caption = [bench_text(board.bench), denominator_text(board.denominator)]
-    sheet = Sheet(board.definition.name, caption, columns, {"#", *columns[3:8]}, notes=list(board.notes))
-    sheet.optional = ("author", "±", "mean time")
+    optional = ("author", "±", "mean time")
+    table = Table(columns, ["#", *numbers], board.definition.name, caption, optional, list(board.notes))
     for row in board.rows[:top]:
         noise = "-" if row.noise is None or not row.score else f"{row.noise / row.score:.0%}"
         cells = [
@@ -183,21 +170,21 @@ def _board_sheet(board: Board, top: int) -> Sheet:
             ratio_text(row.geomean),
         ]
         cells += [duration(row.mean_latency_ms), f"{row.passed}/{len(board.workloads)}"]
-        sheet.add([*cells, verdict_text(row), row.official or "-", row.status], _STYLES[row.status])
-        sheet.notes += [f"{row.label}: {note}" for note in row.notes]
-    sheet.notes += more_text(len(board.rows), top)
-    return sheet
+        table.add([*cells, verdict_text(row), row.official or "-", row.status], _STYLES[row.status])
+        table.notes += [f"{row.label}: {note}" for note in row.notes]
+    table.notes += more_text(len(board.rows), top)
+    return table
 
 
-def _track_sheet(board: TrackBoard, top: int) -> Sheet:
+def _track_table(board: TrackBoard, top: int) -> Table:
     columns = ["#", "entrant", "score", *board.denominators]
     caption = [bench_text(board.bench), track_text(board)]
-    sheet = Sheet(f"Track {board.track}", caption, columns, set(columns) - {"entrant"})
+    table = Table(columns, set(columns) - {"entrant"}, f"Track {board.track}", caption)
     for row in board.rows[:top]:
         kernels = [kernel_text(row.kernels.get(name)) for name in board.denominators]
-        sheet.add([rank_text(row), row.entrant, ratio_text(row.score), *kernels], "" if row.rank else "dim")
-    sheet.notes = more_text(len(board.rows), top)
-    return sheet
+        table.add([rank_text(row), row.entrant, ratio_text(row.score), *kernels], "" if row.rank else "dim")
+    table.notes = more_text(len(board.rows), top)
+    return table
 
 
 def _row_record(row: Row) -> dict[str, Any]:

@@ -2,13 +2,20 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from harness.formats.files import AnyPath
 from harness.formats.text import counted, markdown_text, printable
+from harness.formats.writing import replacing, require_report_target
+from harness.model.problem import Problem
 from harness.regression.events import Case, DefinitionReport, Event, Regression
+from harness.regression.snapshot import Snapshot
 from harness.render.dataset_common import identity, problems_json
+from harness.render.report import Report
 
 _EFFECTS = {"regression": "REGRESSION", "unjudged": "not judged", "fixed": "fixed", "note": "note"}
 _KINDS = {
@@ -34,6 +41,44 @@ _KINDS = {
 Group = list[tuple[Case, Event]]
 
 
+def report(regression: Regression, verbose: bool) -> Report:
+    lines, document = lambda: regress_lines(regression, verbose), lambda: regress_json(regression)
+    return Report(lines, document, regression.exit_status, regression.problems)
+
+
+@contextmanager
+def report_files(markdown: AnyPath | None, junit: AnyPath | None) -> Iterator[Callable[[Regression], object]]:
+    """Opened first, so that a bad path does not cost the run."""
+    forms = [
+        (Path(file), form) for file, form in ((markdown, regress_markdown), (junit, regress_junit)) if file
+    ]
+    for path, _ in forms:
+        require_report_target(path)
+    with ExitStack() as stack:
+        streams = [(stack.enter_context(replacing(path)), form) for path, form in forms]
+        yield lambda regression: [stream.write(form(regression)) for stream, form in streams]
+
+
+def lock_report(snapshot: Snapshot, out: Path) -> Report:
+    assert snapshot.dataset
+    observations = [(entry, entry.observed) for entry in snapshot.entries if entry.observed]
+    skipped = [
+        snapshot.dataset.placed(
+            Problem("not-judged", f"could not be run: {observed.trouble}"), *snapshot.pair(entry)
+        )
+        for entry, observed in observations
+        if observed.trouble
+    ]
+    invalid = sum(observed.verdict == "invalid" for _, observed in observations)
+    failed = sum(run.verdict == "fail" for _, observed in observations for run in observed.solutions.values())
+    lines = [f"Wrote {out}: {counted(len(snapshot.entries), 'workload')} of {snapshot.label}."]
+    if invalid or failed:
+        lines.append(f"It records {counted(invalid, 'invalid workload')} and {counted(failed, 'failure')}.")
+    counts = {"workloads": len(snapshot.entries), "invalid": invalid, "failed": failed}
+    document = identity(snapshot) | {"file": str(out), **counts, "problems": problems_json(skipped)}
+    return Report(lambda: lines, lambda: document, 0, skipped)
+
+
 def regress_json(regression: Regression) -> dict[str, Any]:
     reports = regression.definitions
     return {
@@ -41,18 +86,18 @@ def regress_json(regression: Regression) -> dict[str, Any]:
         "new": identity(regression.diff.new),
         "definitions": [
             {
-                "name": report.part.name,
-                "status": report.part.status,
-                "changes": [change.message for change in report.part.changes if not change.cosmetic],
-                "reference": report.reference,
-                "workloads": [_case_json(case) for case in report.cases],
+                "name": section.part.name,
+                "status": section.part.status,
+                "changes": [change.message for change in section.part.changes if not change.cosmetic],
+                "reference": section.reference,
+                "workloads": [_case_json(case) for case in section.cases],
             }
-            for report in reports
+            for section in reports
         ],
         "events": [
-            {"definition": report.part.name, "workload": case.match.entry.uuid, **vars(event)}
-            for report in reports
-            for case in report.cases
+            {"definition": section.part.name, "workload": case.match.entry.uuid, **vars(event)}
+            for section in reports
+            for case in section.cases
             for event in case.events
         ],
         "problems": problems_json(regression.problems),
@@ -71,11 +116,11 @@ def regress_json(regression: Regression) -> dict[str, Any]:
 def regress_lines(regression: Regression, verbose: bool) -> Iterator[str]:
     yield f"old: {regression.diff.old.label}"
     yield f"new: {regression.diff.new.label}"
-    for report in _touched(regression):
+    for section in _touched(regression):
         yield ""
-        yield report.part.name
-        yield from (f"  {line}" for line in _context(report))
-        for group in _groups(report):
+        yield section.part.name
+        yield from (f"  {line}" for line in _context(section))
+        for group in _groups(section):
             yield f"  {_EFFECTS[group[0][1].effect]}: {_title(group)}"
             for case, event in group if verbose else group[:1]:
                 yield f"    {case.match.entry.uuid[:8]}: {_flat(event.message)}"
@@ -92,10 +137,10 @@ def regress_markdown(regression: Regression) -> str:
         "",
         f"**{conclusion(regression)}**",
     ]
-    for report in _touched(regression):
-        lines += ["", f"### {markdown_text(report.part.name)}", ""]
-        lines += [f"- {markdown_text(line)}" for line in _context(report)]
-        if groups := _groups(report):
+    for section in _touched(regression):
+        lines += ["", f"### {markdown_text(section.part.name)}", ""]
+        lines += [f"- {markdown_text(line)}" for line in _context(section)]
+        if groups := _groups(section):
             lines += ["", "| Effect | What | Example |", "|---|---|---|"]
         for group in groups:
             case, event = group[0]
@@ -111,9 +156,9 @@ def regress_markdown(regression: Regression) -> str:
 def regress_junit(regression: Regression) -> str:
     """A suite a definition; on each affected workload, a test for the reference and one a solution."""
     root = ElementTree.Element("testsuites", name="harness regress")
-    for report in regression.definitions:
-        suite = ElementTree.SubElement(root, "testsuite", name=_xml(report.part.name))
-        for case in report.cases:
+    for section in regression.definitions:
+        suite = ElementTree.SubElement(root, "testsuite", name=_xml(section.part.name))
+        for case in section.cases:
             observed = case.match.new and case.match.new.observed
             for solution in [None, *observed.solutions] if observed else []:
                 events = [event for event in case.events if event.solution == solution]
@@ -154,28 +199,30 @@ def conclusion(regression: Regression) -> str:
 
 
 def _affected(regression: Regression) -> int:
-    return sum(len(report.cases) for report in regression.definitions)
+    return sum(len(section.cases) for section in regression.definitions)
 
 
 def _unaffected(regression: Regression) -> int:
-    return sum(len(report.part.matches) for report in regression.definitions) - _affected(regression)
+    return sum(len(section.part.matches) for section in regression.definitions) - _affected(regression)
 
 
 def _touched(regression: Regression) -> list[DefinitionReport]:
-    return [report for report in regression.definitions if report.cases or report.part.status == "removed"]
+    return [
+        section for section in regression.definitions if section.cases or section.part.status == "removed"
+    ]
 
 
-def _context(report: DefinitionReport) -> Iterator[str]:
-    if report.part.status != "changed":
-        yield f"{report.part.status}, with {counted(len(report.part.matches), 'workload')}"
-    yield from (change.message for change in report.part.changes if not change.cosmetic)
-    if report.reference:
-        yield report.reference
+def _context(section: DefinitionReport) -> Iterator[str]:
+    if section.part.status != "changed":
+        yield f"{section.part.status}, with {counted(len(section.part.matches), 'workload')}"
+    yield from (change.message for change in section.part.changes if not change.cosmetic)
+    if section.reference:
+        yield section.reference
 
 
-def _groups(report: DefinitionReport) -> list[Group]:
+def _groups(section: DefinitionReport) -> list[Group]:
     groups: dict[object, Group] = defaultdict(list)
-    for case in report.cases:
+    for case in section.cases:
         for event in case.events:
             groups[event.effect, event.kind, event.solution].append((case, event))
     return sorted(groups.values(), key=lambda group: list(_EFFECTS).index(group[0][1].effect))

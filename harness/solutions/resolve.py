@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness import home
-from harness.contest.rules import TRACK_NAMES, TRACKS
+from harness.contest.rules import CONTEST_KERNELS, TRACK_NAMES
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError, suggest
 from harness.formats.files import missing_path, read_solution
@@ -13,8 +13,6 @@ from harness.formats.solution import Solution
 from harness.model.problem import Problem
 from harness.solutions.entry import Entry
 from harness.solutions.pack import CONFIG, PACKED, find_configs, pack_config, pack_script
-
-CONTEST_KERNELS = tuple(name for names in TRACKS.values() for name in names)
 
 _FORMS = "Give a folder, a .toml, a solution .json, a .py with --definition, name:NAME or bundled."
 

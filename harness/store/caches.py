@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,9 +57,15 @@ def usage(part: str) -> Usage:
     return Usage(len(files), sum(status.st_size for _, status in files))
 
 
-def clear(part: str) -> None:
-    with suppress(FileNotFoundError):
-        shutil.rmtree(home.cache_folder() / part)
+def clear(parts: Sequence[str] = ()) -> dict[str, int]:
+    """The bytes freed in each of these parts, or of all."""
+    if unknown := [part for part in parts if part not in PARTS]:
+        raise InputError(f'there is no cache "{unknown[0]}"', remedy=f"There are {', '.join(PARTS)}.")
+    freed = {part: usage(part).bytes for part in parts or PARTS}
+    for part in freed:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(home.cache_folder() / part)
+    return freed
 
 
 def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:

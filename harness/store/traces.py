@@ -1,15 +1,22 @@
 """Official trace files, into the store and out of it."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
+from os import PathLike
 from pathlib import Path
+from typing import TextIO
 
 from harness.dataset.records import read_trace_file
 from harness.formats.errors import InputError, suggest
-from harness.formats.files import missing_path
+from harness.formats.files import AnyPath, missing_path
+from harness.formats.text import counted
 from harness.formats.trace import Trace
 from harness.formats.workload import Workload
+from harness.formats.writing import replacing
 from harness.model.problem import Problem
 from harness.store.convert import trace_of
 from harness.store.results import Store
@@ -35,6 +42,31 @@ def trace_files(path: Path) -> list[Path]:
     if not (files := [file for file in files if not file.name.startswith(".")]):
         raise InputError("no trace files in this folder", path=path, remedy="Traces are .jsonl files.")
     return files
+
+
+def import_paths(paths: Sequence[AnyPath]) -> Imported:
+    files = [file for path in paths for file in trace_files(Path(path))]
+    with Store.open() as store:
+        return import_traces(files, store)
+
+
+def export_to(out: AnyPath | TextIO, definitions: Sequence[str], solutions: Sequence[str]) -> int:
+    """How many were written."""
+    if isinstance(out, str | PathLike) and Path(out).is_file():  # a record that people append to
+        raise InputError("this file exists already", path=out, remedy="Name a new one.")
+    skipped: Counter[str] = Counter()
+    with Store.open(create=False) as store:
+        traces, count = export_traces(store, definitions, solutions, skipped), 0
+        if first := next(traces, None):
+            with replacing(Path(out)) if isinstance(out, str | PathLike) else nullcontext(out) as stream:
+                for trace in chain([first], traces):
+                    print(trace.model_dump_json(), file=stream)
+                    count += 1
+    for reason, number in skipped.items():
+        logging.getLogger("harness").info(f"Left out {counted(number, 'result')} {reason}.")
+    if not count:
+        raise InputError("no stored results to export", remedy="`harness leaderboard` shows what is stored.")
+    return count
 
 
 def import_traces(files: Sequence[Path], store: Store) -> Imported:

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from harness.contest.rules import TRACKS
+from harness.contest.rules import CONTEST_KERNELS, TRACKS
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError
 from harness.formats.files import read_solution
 from harness.model.problem import Problem
 from harness.solutions.entry import Entry
 from harness.solutions.pack import CONFIG, IN_SUBFOLDER, PACKED, find_configs, pack_config
-from harness.solutions.resolve import CONTEST_KERNELS, stale_packed_file
+from harness.solutions.resolve import stale_packed_file
 from harness.submission.layout import Layout, is_config
 from harness.submission.repository import Repository, apply_changes
 from harness.submission.rules import check_entry

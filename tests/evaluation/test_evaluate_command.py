@@ -179,7 +179,7 @@ def test_watch_runs_again_on_save(project, tmp_path):
         (["--workload", "w17"], "Did you mean w16?"),
         (["--device", "tpu"], "Use cpu, cuda"),
         (["--device", "cuda:99"], "--device cpu"),
-        (["--atol", "nan"], "not a finite number"),
+        (["--atol", "nan"], "should be a finite number"),
         (["--compile-for", "h100"], "sm_90"),
         (["--baseline", "contest"], "names no solution"),
         (["--watch", "--json"], "--watch"),

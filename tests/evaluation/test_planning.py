@@ -1,12 +1,15 @@
+from contextlib import closing
+
 import pytest
 
 import toys
-from harness.backends.local import Pool, longest_first
+from harness.backends.local import LocalBackend
+from harness.backends.order import longest_first
 from harness.contest.rules import TRACKS
 from harness.contest.summary import attach_baseline, exit_status, score_of, track_scores
 from harness.dataset.load import open_dataset
 from harness.dataset.sizes import span_sizes
-from harness.evaluation.plan import Options, plan
+from harness.evaluation.plan import plan
 from harness.model.result import Result
 
 
@@ -33,6 +36,9 @@ def test_the_score_is_the_arithmetic_mean_and_one_failure_makes_it_zero():
     assert (score_of(passed, 2).score, score_of(passed, 2).geometric_mean) == (2.5, pytest.approx(2))
     assert score_of([*passed, against(1, result(None, "fail"))], 3).score == 0
     assert score_of([*passed, against(1, result(1, official="INCORRECT_NUMERICAL"))], 3).score == 0
+    assert (
+        score_of([*passed, against(1, result(1, official=None))], 3).score == 2
+    )  # as the leaderboard has it
     assert score_of([*passed, against(1, result(None, "invalid"))], 3).score is None
     assert score_of([*passed, against(1, result(1, timer="cuda-events"))], 3).score is None
     assert score_of([*passed, against(1, result(None, "fail", edge_case="empty"))], 2).score == 2.5
@@ -63,7 +69,7 @@ def test_quick_spans_the_sizes():
 def test_many_solutions_are_batched_and_each_batch_has_the_baseline(project):
     dataset = open_dataset(str(project.dataset))
     solutions = [toys.solution("x", toys.doubling(), name=f"s{i}") for i in range(6)]
-    jobs = plan(dataset, dataset.select(), solutions, Options(baselines=solutions[:1]))
+    jobs = plan(dataset, dataset.select(), solutions, solutions[:1])
     assert [len(job.entrants) for job in jobs] == [5, 5, 5, 3, 3, 3]
     assert [job.workload.axes["n"] for job in longest_first(jobs)] == [300, 16, 2] * 2
 
@@ -71,7 +77,7 @@ def test_many_solutions_are_batched_and_each_batch_has_the_baseline(project):
 def test_several_workers_share_the_jobs(project):
     dataset = open_dataset(str(project.dataset))
     jobs = plan(dataset, dataset.select())
-    with Pool(["cpu", "cpu"], spares=0) as pool:
+    with closing(LocalBackend(["cpu", "cpu"])) as pool:
         finished = list(pool.run(jobs))
     assert sorted((job.workload.uuid, outcome.reference.verdict) for job, outcome in finished) == [
         ("w16", "pass"),

@@ -1,11 +1,13 @@
 """Which stored results `--resume` reuses. The runner is a stand-in, so no process starts."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import toys
-from harness.cli.sweep import sweep
 from harness.dataset.load import open_dataset
-from harness.evaluation.plan import Options, plan
+from harness.evaluation import loop
+from harness.evaluation.plan import plan
 from harness.gpu.devices import hardware_name
 from harness.model.result import Environment, Finding, ReferenceReport
 
@@ -30,8 +32,9 @@ def runs(project):
                 yield job, outcome
 
         before = len(ran)
-        jobs = plan(dataset, dataset.select(["toy"], ["w2"]), [solution], Options(baselines=baselines))
-        sweep(jobs, ["cpu"], dataset, runner=runner, resume=True)
+        jobs = plan(dataset, dataset.select(["toy"], ["w2"]), [solution], baselines)
+        backend = SimpleNamespace(run=runner, hardware=hardware_name("cpu"))
+        loop.run(SimpleNamespace(backend=backend, on_progress=lambda *_: None), jobs, dataset, resume=True)
         return len(ran) > before
 
     return resumed

@@ -14,7 +14,7 @@ from dataset_samples import (
     write,
     write_dataset,
 )
-from harness.cli import observe
+from harness.evaluation import loop
 
 PREFILL = "gdn_prefill_qk4_v8_d128_k_last"
 
@@ -22,13 +22,13 @@ PREFILL = "gdn_prefill_qk4_v8_d128_k_last"
 @pytest.fixture
 def ran(monkeypatch):
     """The dataset's folder name and the uuid of each job that was run."""
-    seen, real = [], observe.sweep
+    seen, real = [], loop.run
 
-    def sweep(jobs, devices, dataset, **options):
+    def run(engine, jobs, dataset, *entries):
         seen.extend((dataset.root.name, job.workload.uuid) for job in jobs)
-        return real(jobs, devices, dataset, **options)
+        return real(engine, jobs, dataset, *entries)
 
-    monkeypatch.setattr(observe, "sweep", sweep)
+    monkeypatch.setattr(loop, "run", run)
     return seen
 
 

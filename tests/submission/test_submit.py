@@ -67,7 +67,7 @@ class Judge:
     def __init__(self):
         self.fields, self.jobs, self.meanwhile = {"verdict": "pass", "official": "PASSED"}, [], lambda: None
 
-    def __call__(self, jobs, devices):
+    def __call__(self, jobs):
         self.meanwhile()
         for job in jobs:
             self.jobs.append(job)
@@ -80,7 +80,7 @@ class Judge:
 
 @pytest.fixture
 def judge(monkeypatch):
-    monkeypatch.setattr("harness.cli.sweep.run_jobs", judge := Judge())
+    monkeypatch.setattr("harness.backends.local.LocalBackend.run", judge := Judge())
     return judge
 
 

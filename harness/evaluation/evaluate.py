@@ -1,0 +1,112 @@
+"""Solutions on a selection of workloads."""
+
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from harness.contest.summary import Score, by_solution, exit_status, score_of
+from harness.dataset.load import Dataset, Pairs, has_prefix
+from harness.dataset.sizes import span_sizes
+from harness.evaluation import loop
+from harness.evaluation.engine import Engine
+from harness.evaluation.flags import Evaluate, checked
+from harness.evaluation.plan import edge_pairs, plan
+from harness.formats.errors import InputError
+from harness.formats.files import AnyPath
+from harness.model.result import Result
+from harness.solutions.entry import Entry
+from harness.solutions.resolve import resolve_baselines, resolve_entries
+
+log = logging.getLogger("harness")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    dataset: Dataset
+    results: list[Result]  # of candidates and baselines
+    not_run: int = 0
+    elapsed_s: float = 0.0
+
+    @property
+    def exit_status(self) -> int:
+        return exit_status(self.results, skipped=bool(self.dataset.problems))
+
+    def in_role(self, role: str) -> list[Result]:
+        return [result for result in self.results if result.role == role]
+
+    def scores(self) -> list[tuple[list[Result], Score]]:
+        """Each candidate's results, with what they add up to."""
+        groups = by_solution(self.in_role("candidate"))
+        return [
+            (group, score_of(group, len(self.dataset.workloads[group[0].definition]))) for group in groups
+        ]
+
+
+def evaluate(
+    engine: Engine,
+    arguments: Sequence[AnyPath],
+    given: Mapping[str, Any],
+    on_result: Callable[[Result], object] | None = None,
+) -> Evaluation:
+    flags = checked(Evaluate, given)
+    resume, targets = flags.get("resume", False), _targets(flags.get("compile_for", ()))
+    if resume and engine.ray:
+        raise InputError("--resume matches results by this machine's GPU", remedy="Leave it out with --ray.")
+    dataset = engine.dataset(flags)
+    candidates = resolve_entries(list(map(str, arguments)), dataset, flags["definitions"])
+    names = list(dict.fromkeys(entry.solution.definition for entry in candidates))
+    baselines = resolve_baselines(flags["baselines"], dataset, names)
+    warn_about([*candidates, *baselines])
+    if not engine.ray:
+        engine.backend.start(len(candidates) + len(baselines))
+    start = monotonic()
+    jobs = plan(
+        dataset,
+        _select(dataset, names, flags),
+        [entry.solution for entry in candidates],
+        [entry.solution for entry in baselines],
+        flags,
+        use_cache=not flags.get("no_cache"),
+        compile_for=targets,
+    )
+    entries, fail_fast = [*baselines, *candidates], flags.get("fail_fast", False)
+    finished = loop.run(
+        engine, jobs, dataset, entries, fail_fast=fail_fast, resume=resume, on_result=on_result
+    )
+    return Evaluation(dataset, loop.results_of(finished), len(jobs) - len(finished), monotonic() - start)
+
+
+def warn_about(entries: Sequence[Entry]) -> None:
+    for warning in (warning for entry in entries for warning in entry.warnings):
+        log.warning(warning)
+
+
+def _targets(given: str | Sequence[str]) -> list[str]:
+    targets = [target.strip() for target in (given.split(",") if isinstance(given, str) else given)]
+    if wrong := [target for target in targets if not re.fullmatch(r"sm_\d{2,3}", target)]:
+        raise InputError(
+            f'cannot compile for "{wrong[0]}"', remedy="Give architectures such as sm_90,sm_100."
+        )
+    return targets
+
+
+def _select(dataset: Dataset, names: list[str], flags: Mapping[str, Any]) -> Pairs:
+    edges = edge_pairs(map(dataset.definition, names)) if flags.get("edge_cases") else []
+    if flags.get("edge_cases") and not edges:
+        log.warning("there are no edge cases for these definitions")
+    prefixes = flags["workloads"]
+    special = [p for p in prefixes if p.startswith("edge") and any(has_prefix(w.uuid, p) for _, w in edges)]
+    ordinary = [prefix for prefix in prefixes if prefix not in special]
+    pairs = dataset.select(names, ordinary) if ordinary or not prefixes else []
+    pairs = span_sizes(pairs) if flags.get("quick") else pairs
+    pairs += [pair for pair in edges if not prefixes or any(has_prefix(pair[1].uuid, p) for p in special)]
+    if not pairs:
+        cause = f"no workloads for {', '.join(names)}"
+        raise InputError(cause, path=dataset.label, remedy="`harness dataset list` shows what there is.")
+    for name in names:
+        if not dataset.workloads[name]:
+            log.warning(f"{dataset.label} has no workloads for {name}")
+    return pairs

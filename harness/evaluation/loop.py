@@ -1,0 +1,97 @@
+"""The one loop that runs jobs. Every result is stored as it arrives."""
+
+import logging
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+
+from harness.contest.summary import attach_baseline
+from harness.dataset.load import Dataset
+from harness.evaluation.engine import Engine
+from harness.evaluation.replay import replay_command
+from harness.evaluation.resume import stored_outcomes
+from harness.formats.errors import InputError
+from harness.formats.text import counted
+from harness.model.job import Job
+from harness.model.result import Outcome, Result
+from harness.solutions.entry import Entry
+from harness.store import Store
+
+Finished = tuple[Job, Outcome]
+
+log = logging.getLogger("harness")
+
+
+def run(
+    engine: Engine,
+    jobs: Sequence[Job],
+    dataset: Dataset,
+    entries: Sequence[Entry] = (),
+    *,
+    fail_fast: bool = False,
+    resume: bool = False,
+    on_result: Callable[[Result], object] | None = None,
+) -> list[Finished]:
+    """Outcomes in the jobs' order. `entries` give results their provenance and a replay command."""
+    outcomes: dict[int, Outcome] = {}
+
+    def collect(job: Job, outcome: Outcome) -> None:
+        outcomes[id(job)] = outcome
+        engine.on_progress(len(outcomes), len(jobs), job.definition.name)
+        if on_result:
+            for result in outcome.results:
+                on_result(result)
+
+    if resume:
+        for job, outcome in stored_outcomes(jobs, engine.backend.hardware):
+            collect(job, outcome)
+        log.info(f"Resuming: {len(outcomes)} of {counted(len(jobs), 'workload')} already done.")
+    if waiting := [job for job in jobs if id(job) not in outcomes]:
+        engine.on_progress(len(outcomes), len(jobs), waiting[0].definition.name)
+        with closing(engine.backend.run(waiting)) as running, _keeper(dataset, entries) as keep:
+            for job, outcome in running:
+                attach_baseline(outcome.results)
+                if job.task == "judge":
+                    keep(job, outcome)
+                collect(job, outcome)
+                if fail_fast and any(r.verdict == "fail" and r.role == "candidate" for r in outcome.results):
+                    break
+    return [(job, outcomes[id(job)]) for job in jobs if id(job) in outcomes]
+
+
+def results_of(finished: Sequence[Finished]) -> list[Result]:
+    return [result for _, outcome in finished for result in outcome.results]
+
+
+@contextmanager
+def _keeper(dataset: Dataset, entries: Sequence[Entry]) -> Iterator[Callable[[Job, Outcome], None]]:
+    """A store that cannot be written costs the record, not the run."""
+    known = {(entry.solution.name, entry.solution.digest): entry for entry in entries}
+    store: Store | None = None
+    broken = False
+
+    def keep(job: Job, outcome: Outcome) -> None:
+        nonlocal store, broken
+        for solution, result in zip(job.entrants, outcome.results, strict=True):
+            provenance = {}
+            if entry := known.get((solution.name, result.digests.solution)):
+                result.replay = replay_command(job, entry.argument, dataset.spec, result.environment.device)
+                provenance = {"commit": entry.commit, "licence": entry.licence}
+            if broken:
+                continue
+            try:
+                store = store or stack.enter_context(Store.open())
+                store.add(
+                    result,
+                    solution,
+                    job.workload,
+                    dataset=dataset.spec,
+                    revision=dataset.revision,
+                    **provenance,
+                )
+            except (InputError, OSError, sqlite3.Error) as error:
+                broken = True
+                log.warning(f"results are not being stored: {error}")
+
+    with ExitStack() as stack:
+        yield keep

@@ -1,0 +1,49 @@
+"""Running again whenever a solution's files change."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any, TypeVar
+
+import watchfiles
+
+from harness.evaluation.engine import Engine
+from harness.evaluation.flags import Evaluate, checked
+from harness.formats.errors import InputError, as_input_errors
+from harness.formats.files import AnyPath
+from harness.solutions.entry import Entry
+from harness.solutions.resolve import resolve_entries
+
+T = TypeVar("T")
+
+log = logging.getLogger("harness")
+
+
+def on_every_save(
+    engine: Engine, arguments: Sequence[AnyPath], given: Mapping[str, Any], run: Callable[[], T]
+) -> Iterator[T]:
+    flags = checked(Evaluate, given)
+    dataset = engine.dataset(flags)
+
+    def resolve() -> list[Entry]:
+        return resolve_entries(list(map(str, arguments)), dataset, flags["definitions"])
+
+    with as_input_errors():
+        folders = {file.parent for entry in resolve() for file in entry.files} or {dataset.root}
+    # The timeout catches what sends no event here: a new subfolder, a network disk, a save during a run.
+    events = watchfiles.watch(*folders, recursive=False, rust_timeout=1000, yield_on_timeout=True)
+    seen: object = None
+    for _ in chain([None], events):
+        try:
+            with as_input_errors():
+                saved = {file: file.stat().st_mtime_ns for entry in resolve() for file in entry.files}
+        except InputError as error:  # a half-written file must not end the watch
+            if seen != (seen := str(error)):
+                log.error(error)
+            continue
+        if seen != (seen := saved):
+            try:
+                yield run()
+            except InputError as error:
+                log.error(error)
+            log.info("Watching for changes; Ctrl-C stops.")

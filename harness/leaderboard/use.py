@@ -1,0 +1,88 @@
+"""Ranking and comparing as a user asks for them."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from harness.contest.summary import exit_status
+from harness.dataset.load import Dataset
+from harness.evaluation import flags as f
+from harness.evaluation import loop
+from harness.evaluation.engine import Engine
+from harness.evaluation.evaluate import warn_about
+from harness.formats.errors import InputError
+from harness.formats.files import AnyPath
+from harness.formats.writing import require_report_target
+from harness.leaderboard.comparison import Comparison, compare
+from harness.leaderboard.gaps import missing_jobs
+from harness.leaderboard.history import History, open_history
+from harness.leaderboard.ranking import rank
+from harness.leaderboard.standings import Leaderboard
+from harness.solutions.entry import Entry
+from harness.solutions.resolve import resolve_baselines, resolve_entries
+
+log = logging.getLogger("harness")
+
+
+@dataclass(frozen=True)
+class Ranking:
+    dataset: Dataset
+    history: History
+    leaderboard: Leaderboard
+    exit_status: int  # of what was evaluated first
+
+
+@contextmanager
+def ranked(engine: Engine, arguments: Sequence[AnyPath], given: Mapping[str, Any]) -> Iterator[Ranking]:
+    """Inside the block, the history can still be asked for details."""
+    flags = f.checked(f.Leaderboard, given)
+    if "html" in flags:
+        require_report_target(flags["html"])
+    dataset = engine.dataset(flags)
+    names = [dataset.definition(name).name for name in flags["definitions"]]
+    entries = resolve_entries(list(map(str, arguments)), dataset, names) if arguments else []
+    baselines = resolve_baselines(flags["baselines"], dataset, names)
+    warn_about([*entries, *baselines])
+    status = _fill_gaps(engine, dataset, names, entries, baselines) if flags.get("evaluate") else 0
+    with open_history(dataset) as history:
+        leaderboard = rank(
+            history.snapshot,
+            dataset,
+            definitions=names,
+            baselines=[entry.solution for entry in baselines],
+            expected=[entry.solution for entry in (*entries, *baselines)],
+        )
+        yield Ranking(dataset, history, leaderboard, status)
+
+
+def compared(
+    engine: Engine, a: AnyPath, b: AnyPath | None, given: Mapping[str, Any]
+) -> tuple[Dataset, list[Comparison]]:
+    first, second = (f"{a}~1", str(a)) if b is None else (str(a), str(b))
+    flags = f.checked(f.Scope, given)
+    with ranked(engine, (), flags) as ranking:
+        dataset, boards = ranking.dataset, ranking.leaderboard.boards
+    return dataset, compare(first, second, boards, dataset, flags["definitions"])
+
+
+def _fill_gaps(
+    engine: Engine, dataset: Dataset, names: Sequence[str], entries: list[Entry], baselines: list[Entry]
+) -> int:
+    names = names or list(dataset.definitions)
+    listed = [Entry(s, f"name:{s.name}") for s in dataset.solutions.values() if s.definition in names]
+    if not (listed or entries or baselines):
+        remedy = "Name the folders that hold your entries, or `bundled`."
+        raise InputError("this dataset has no solutions to evaluate", path=dataset.label, remedy=remedy)
+    chosen = {name: baseline for name in names if (baseline := dataset.baseline(name))}
+    chosen |= {entry.solution.definition: entry.solution for entry in baselines}
+    with open_history(dataset) as history:
+        before = rank(history.snapshot, dataset, definitions=names)
+    solutions = [entry.solution for entry in (*listed, *entries)]
+    jobs = missing_jobs(before, dataset, solutions, list(chosen.values()), engine.backend.hardware)
+    results = loop.results_of(loop.run(engine, jobs, dataset, [*listed, *baselines, *entries]))
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in Counter(r.verdict for r in results).items())
+    log.info(f"Evaluated: {tally}." if results else "Every result is current.")
+    return exit_status(results)

@@ -1,0 +1,104 @@
+"""What every Bench method returns, and the one JSON writer."""
+
+import html
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import click
+
+from harness.formats.text import one_line, printable
+from harness.model.problem import Problem
+from harness.render.table import Table
+
+_SKIPPED_SHOWN = 10
+
+
+class Styled(str):
+    """A line whose parts were made printable before they were coloured. Any other is made so here."""
+
+
+Block = str | Table
+
+
+class Report:
+    """`str` gives the command's text, and `to_dict` its JSON."""
+
+    def __init__(
+        self,
+        blocks: Callable[[], Iterable[Block]],
+        document: Callable[[], dict[str, Any]],
+        status: int = 0,
+        skipped: Sequence[Problem] = (),
+        remarks: Sequence[str] = (),
+    ) -> None:
+        """Forms are made when asked for. A run that skipped something never has the status 0."""
+        self._blocks, self._document = blocks, document
+        self.exit_status = status or (3 if skipped else 0)
+        lines = [f"skipped: {problem}" for problem in skipped[:_SKIPPED_SHOWN]]
+        if rest := skipped[_SKIPPED_SHOWN:]:
+            lines.append(f"And {len(rest)} more. `harness dataset check -v` lists them.")
+        self._remarks = list(map(printable, [*lines, *remarks]))  # a command's standard error
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_status == 0
+
+    def assert_passed(self) -> None:
+        __tracebackhide__ = True
+        if not self.passed:
+            raise AssertionError(str(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        return _finite(self._document())
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, [click.unstyle(self._text()), *self._remarks]))
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        parts = (
+            block.html()
+            if isinstance(block, Table)
+            else f"<pre>{html.escape(click.unstyle(_line(block)))}</pre>"
+            for block in (*self._blocks(), *map(Styled, self._remarks))
+            if block
+        )
+        return "".join(parts)
+
+    def _text(self, width: int = sys.maxsize) -> str:
+        """With colour codes."""
+        parts = ("\n".join(b.lines(width)) if isinstance(b, Table) else _line(b) for b in self._blocks())
+        return "\n".join(parts)
+
+
+class TableReport(Report):
+    """One that is all tables."""
+
+    def __init__(self, tables: Callable[[], Iterable[Table]], csv: Callable[[], str], *rest: Any) -> None:
+        super().__init__(lambda: [block for table in tables() for block in ("", table)][1:], *rest)
+        self._tables, self.to_csv = tables, csv
+
+    def to_markdown(self) -> str:
+        return "\n\n".join(table.markdown() for table in self._tables()) + "\n"
+
+
+def strict_json(document: dict[str, Any]) -> str:
+    """ASCII, so that it survives any terminal's encoding."""
+    return json.dumps(document, indent=2, allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    """With "NaN" and "Infinity" as strings."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _line(text: str) -> str:
+    return text if isinstance(text, Styled) else one_line(text)

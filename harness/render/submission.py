@@ -1,0 +1,97 @@
+"""What `init`, `pack` and `submit` did."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.evaluation.evaluate import Evaluation
+from harness.formats.text import counted, size
+from harness.render.evaluation import evaluation_blocks
+from harness.render.report import Block, Report
+from harness.solutions.entry import Entry
+from harness.solutions.pack import IN_SUBFOLDER, PACKED
+from harness.submission.submit import Submission
+
+
+def starter_report(folder: Path, files: list[str], dataset: str | None) -> Report:
+    command = ["harness", "evaluate", str(folder), *(["--dataset", dataset] if dataset else [])]
+    return Report(
+        lambda: [*(f"wrote {folder / file}" for file in files), f"Next: {shlex.join(command)}"], dict
+    )
+
+
+def pack_report(entry: Entry, out: Path) -> Report:
+    def lines() -> Iterator[str]:
+        solution, spec = entry.solution, entry.solution.spec
+        style = "writes into its outputs" if spec.destination_passing_style else "returns its outputs"
+        yield f"{solution.name} by {solution.author}, for {solution.definition}"
+        yield f"{spec.language}; {spec.entry_point} {style}"
+        yield from (f"  packed    {s.path} ({size(len(s.content.encode()))})" for s in solution.sources)
+        yield from (f"  left out  {name}: {reason}" for name, reason in entry.left_out)
+        if any("/" in source.path for source in solution.sources):
+            yield f"Note: {IN_SUBFOLDER}. `harness submit` gets round that for a repository's only entry."
+        yield f"Wrote {counted(len(solution.sources), 'file')} to {out}, digest {solution.digest[:8]}."
+
+    return Report(lines, dict)
+
+
+def submission_report(submission: Submission) -> Report:
+    reason, status = submission.stopped or ("", 0)
+    problems = submission.evaluation.dataset.problems if submission.evaluation else []
+    remarks = [f"skipped: {problem}" for problem in problems]  # with --allow-unjudged they leave the status 0
+    remarks += [f"error: {problem}" for problem in submission.review.problems if problem.fatal]
+    remarks += [f"Stopped: {reason}. Nothing was committed or tagged."] if status else []
+    return Report(lambda: _blocks(submission), dict, status, remarks=remarks)
+
+
+def _blocks(submission: Submission) -> Iterator[Block]:
+    yield from evaluation_blocks(submission.evaluation) if submission.evaluation else ()
+    if submission.stopped or not submission.evaluation:
+        return
+    yield from ("", "Entries in the tag:", *_contents(submission))
+    yield from ("Not verified:", *(f"  - {line}" for line in _unverified(submission, submission.evaluation)))
+    flags, repository = submission.flags, submission.repository
+    tag, remote, git = flags["tag"], flags["remote"], ["git", "-C", str(flags["repo"])]
+    push = flags.get("push", False)
+    if not submission.commit:
+        yield f"Dry run: would commit these and tag {tag}{f', then push to {remote}' * push}."
+        return
+    yield f"Tagged {submission.commit[:12]} as {tag} in {repository.root}"
+    if push:
+        yield f"Pushed to {remote}. If the repository is private, flashinfer-bot needs read access to it."
+        return
+    yield "To send it to the contest:"
+    if remote not in repository.remotes():
+        yield f"  {shlex.join([*git, 'remote', 'add', remote, 'URL'])}"
+    yield f"  {shlex.join([*git, 'push', remote, tag])}"
+
+
+def _contents(submission: Submission) -> Iterator[str]:
+    artefacts = {entry.solution.definition: entry.solution for entry in submission.review.artefacts}
+    for path, entry in submission.layout.configs.items():
+        solution = artefacts[entry.solution.definition]
+        place = PACKED if PACKED in submission.layout.changes else path
+        sources = counted(len(solution.sources), "source")
+        yield f"  {place}: {solution.name}, {sources}, digest {solution.digest[:8]}"
+    for entry in submission.review.others:
+        yield f"  {entry.solution.name}, for {entry.solution.definition}, as it was committed before"
+
+
+def _unverified(submission: Submission, evaluation: Evaluation) -> Iterator[str]:
+    results, dataset = evaluation.results, evaluation.dataset
+    environments = [result.environment for result in results]
+    if all(environment.device == "cpu" for environment in environments):
+        yield "speed, and that it builds and runs on a GPU: this ran on the CPU"
+    elif other := {e.hardware for e in environments if "B200" not in e.hardware.split()}:
+        yield f"speed and behaviour on the contest's B200: this ran on {', '.join(sorted(other))}"
+    if unjudged := sum(result.verdict != "pass" for result in results):
+        yield f"{unjudged} of {counted(len(results), 'workload')}, which could not be judged"
+    if dataset.problems:
+        yield f"{counted(len(dataset.problems), 'record')} of the dataset, which could not be read"
+    if dataset.spec == "bundled":
+        yield "the contest's own workloads: this ran the bundled samples (see --dataset)"
+    if not submission.flags.get("fresh_process"):
+        yield "a fresh process for each workload (see --fresh-process)"
+    for entry in submission.review.others:
+        yield f"{entry.solution.name}, which was checked against the rules but not evaluated"
+    yield "that no real work is done on the CPU, and that the judge has every package that is imported"
