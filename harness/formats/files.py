@@ -34,10 +34,6 @@ def read_text(path: AnyPath, limit: int = MAX_FILE_BYTES) -> str:
     return text
 
 
-def read_json(path: AnyPath) -> Any:
-    return parse_json(read_text(path), path)
-
-
 def read_model(path: AnyPath, model: type[M]) -> M:
     return parse_model(read_text(path), model, path)
 

@@ -99,14 +99,6 @@ class Solution(Model):
         )
         return _digest_of(parts)
 
-    @property
-    def official_hash(self) -> str:
-        """As the contest's tool computes it."""
-        spec = self.spec
-        parts = [self.definition, spec.language, spec.entry_point, spec.binding or "", *spec.dependencies]
-        parts += [text for source in self.sources for text in (source.path, source.content)]
-        return hashlib.sha1("".join(parts).encode(), usedforsecurity=False).hexdigest()
-
 
 @functools.lru_cache(16)  # a sweep asks for the same few, several times a workload
 def _digest_of(parts: tuple[object, ...]) -> str:

@@ -53,10 +53,6 @@ class Lock(Model):
         return self
 
 
-def read_lock(path: str | Path) -> Lock:
-    return read_model(path, Lock)
-
-
 def require_lock_target(path: Path) -> None:
     """Other tools' files end in .lock too, and must not be lost."""
     if path.is_file() and path.stat().st_size and FORMAT not in read_text(path)[:1000]:
@@ -98,7 +94,7 @@ def open_revisions(
     old: str, new: str, definitions: tuple[str, ...] = ()
 ) -> tuple[Snapshot, Snapshot, int | None]:
     """Both sides of a comparison, cut to the same definitions, and the seed of a lock file among them."""
-    sides = [read_lock(spec) if os.path.isfile(spec) else open_dataset(spec) for spec in (old, new)]
+    sides = [read_model(spec, Lock) if os.path.isfile(spec) else open_dataset(spec) for spec in (old, new)]
     locks = [side for side in sides if isinstance(side, Lock)]
     names = {d.name for lock in locks for d in lock.definitions}
     names |= {name for side in sides if not isinstance(side, Lock) for name in side.definitions}

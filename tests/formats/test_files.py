@@ -8,8 +8,12 @@ from harness.dataset.records import read_trace_file
 from harness.formats.config import ConfigFile
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError
-from harness.formats.files import MAX_FILE_BYTES, read_json, read_model, read_text
+from harness.formats.files import MAX_FILE_BYTES, read_model, read_text
 from harness.formats.trace import Trace
+
+
+def read_json(path):
+    return read_model(path, Definition)
 
 
 def fault(read, *arguments):

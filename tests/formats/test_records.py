@@ -1,4 +1,3 @@
-import hashlib
 import json
 import math
 
@@ -141,8 +140,6 @@ def test_solution_hashes():
     passing = Solution(**solution(spec=solution()["spec"] | {"destination_passing_style": True}))
     assert one.digest == Solution(**solution(name="other", author="them")).digest
     assert len({one.digest, passing.digest, Solution(**solution(body="return x")).digest}) == 3
-    joined = "scale_w8pythonmain.py::runmain.py" + one.sources[0].content
-    assert one.official_hash == passing.official_hash == hashlib.sha1(joined.encode()).hexdigest()
     assert (one.entry_file, one.entry_symbol) == ("main.py", "run")
 
 
