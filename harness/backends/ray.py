@@ -62,6 +62,9 @@ class RayBackend:
         last_alive = None
         began = monotonic()
         try:
+            for slot in slots:
+                if slot.started and slot.call is None:  # it served an earlier run
+                    slot.call = slot.actor.reset.remote(len(jobs[0].entrants))
             while waiting or any(slot.job for slot in slots):
                 for slot in slots:
                     if slot.actor is None:

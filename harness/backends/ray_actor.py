@@ -32,6 +32,10 @@ class Actor:
             return error.cause
         return None
 
+    def reset(self, spares: int) -> None:
+        with self._running:
+            self._worker.reset(spares)
+
     def receive(self, name: str, piece: bytes) -> None:
         """Append to one of the next job's tensor files."""
         with self._path(name).open("ab") as file:

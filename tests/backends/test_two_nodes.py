@@ -82,15 +82,18 @@ def test_failures_of_the_cluster_are_never_the_solutions(two_nodes, driver, data
 
 
 def test_a_backend_serves_a_run_after_one_that_was_stopped(two_nodes, driver, dataset, monkeypatch):
-    quick = jobs_for(dataset, "return x * scale + 1")
+    quick = jobs_for(dataset, "import os; print(os.getpid()); return x * scale + 1")[:1]
     stalls = jobs_for(dataset, "import time; time.sleep(500 * (len(x) == 3)); return x * scale + 1")
     with closing(cluster.RayBackend(two_nodes.gcs)) as backend:
         with pytest.raises(InputError, match="already connected"):
             cluster.RayBackend(two_nodes.gcs)
         with closing(backend.run(stalls[:2])) as stopped:
             assert next(stopped)[0].workload.uuid == "aaa"
-        for jobs in (quick[:2], [], quick[2:3]):
-            assert [outcome.results[0].verdict for _, outcome in backend.run(jobs)] == ["pass"] * len(jobs)
+        first, second = (
+            outcome.results[0] for jobs in (quick, [], quick) for _, outcome in backend.run(jobs)
+        )
+        assert (first.verdict, second.verdict) == ("pass", "pass")
+        assert first.log.split()[0] != second.log.split()[0], "a solution's process outlived its run"
         monkeypatch.setenv("SET_MEANWHILE", "1")
     assert os.environ["SET_MEANWHILE"] and "RAY_NUM_REDIS_GET_RETRIES" not in os.environ
 
