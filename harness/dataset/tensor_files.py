@@ -6,7 +6,6 @@ import json
 import os
 import re
 import stat
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from harness import home
 from harness.formats.errors import InputError
 from harness.formats.files import LFS_POINTER, LFS_REMEDY, nearest_path
+from harness.formats.writing import replacing
 
 MAX_HEADER_BYTES = 16 * 2**20
 
@@ -117,11 +117,9 @@ def tensor_digest(tensor: StoredTensor) -> str:
     settled = time.time_ns() - status.st_ctime_ns > SETTLED_NS
     digest = _hash(tensor)
     if settled:
-        with contextlib.suppress(OSError):  # a read-only cache only costs time
-            note.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=note.parent, delete=False) as draft:
-                draft.write(f"{stamp}\n{digest}")
-            os.replace(draft.name, note)
+        # A read-only cache only costs time.
+        with contextlib.suppress(OSError, InputError), replacing(note) as file:
+            file.write(f"{stamp}\n{digest}")
     return digest
 
 

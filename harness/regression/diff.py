@@ -11,7 +11,7 @@ from harness.dataset.wording import listed, size_ranges, span, type_of
 from harness.formats import python_source
 from harness.formats.definition import Axis, Definition, TensorSpec
 from harness.regression.matching import Match, match_workloads
-from harness.regression.snapshot import Entry, Snapshot
+from harness.regression.snapshot import DatasetSnapshot, WorkloadEntry
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class DefinitionDiff:
         return "cosmetic" if self.changes else "unchanged"
 
     @property
-    def old_entries(self) -> list[Entry]:
+    def old_entries(self) -> list[WorkloadEntry]:
         return [match.old for match in self.matches if match.old]
 
     @property
-    def new_entries(self) -> list[Entry]:
+    def new_entries(self) -> list[WorkloadEntry]:
         return [match.new for match in self.matches if match.new]
 
     @property
@@ -61,8 +61,8 @@ class DefinitionDiff:
 
 @dataclass
 class Diff:
-    old: Snapshot
-    new: Snapshot
+    old: DatasetSnapshot
+    new: DatasetSnapshot
     definitions: list[DefinitionDiff]
     solutions: dict[str, str]  # of the dataset's own: name -> "added", "removed" or "changed"
 
@@ -76,7 +76,7 @@ class Diff:
         return sum(match.unread for part in self.definitions for match in part.matches)
 
 
-def diff(old: Snapshot, new: Snapshot) -> Diff:
+def diff(old: DatasetSnapshot, new: DatasetSnapshot) -> Diff:
     matches = defaultdict(list)
     for match in match_workloads(old, new):
         matches[match.entry.definition].append(match)
@@ -182,7 +182,9 @@ def _workload_changes(part: DefinitionDiff, definition: Definition) -> Iterator[
         )
 
 
-def _kind_changes(definition: Definition, olds: list[Entry], news: list[Entry]) -> Iterator[Change]:
+def _kind_changes(
+    definition: Definition, olds: list[WorkloadEntry], news: list[WorkloadEntry]
+) -> Iterator[Change]:
     names = defaultdict(list)
     for name in definition.inputs:
         before, after = (" or ".join(sorted({entry.kind(name) for entry in side})) for side in (olds, news))

@@ -10,7 +10,7 @@ from harness.model.problem import Problem
 from harness.regression.diff import DefinitionDiff, Diff
 from harness.regression.matching import Match
 from harness.regression.observation import Observation, OutputProfile, SolutionRun
-from harness.regression.snapshot import Entry
+from harness.regression.snapshot import WorkloadEntry
 
 # Regrouping a float32 sum flips the last bit of a few bfloat16 outputs, which stays well below this.
 TOLERANCE = 1e-3
@@ -84,7 +84,7 @@ def _headline(matches: list[Match]) -> str | None:
     return f"the reference went from {before[0]} to {after[0]} (on {before[1]} and {after[1]} workloads)"
 
 
-def _state(entries: list[Entry | None]) -> tuple[str, str] | None:
+def _state(entries: list[WorkloadEntry | None]) -> tuple[str, str] | None:
     """The commonest way in which the reference is invalid, or else "valid"; and on how many workloads."""
     judged = [
         entry.observed for entry in entries if entry and entry.observed and entry.observed.verdict != "error"

@@ -11,7 +11,7 @@ from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
 from harness.formats.fields import Model
 from harness.formats.files import read_model, read_text
-from harness.regression.snapshot import Entry, Snapshot
+from harness.regression.snapshot import DatasetSnapshot, WorkloadEntry
 
 FORMAT: Final = "kernel-harness-lock"
 VERSION = 1
@@ -27,7 +27,7 @@ class Lock(Model):
     seed: int = 0
     solutions: dict[str, tuple[str, str]] = Field(default_factory=dict)
     definitions: list[Definition]
-    workloads: list[Entry]
+    workloads: list[WorkloadEntry]
 
     @model_validator(mode="before")
     @classmethod
@@ -59,18 +59,18 @@ def require_lock_target(path: Path) -> None:
         raise InputError("exists and is not one of our lock files", path=path, remedy="Choose another --out.")
 
 
-def whole_snapshot(dataset: Dataset, names: list[str]) -> Snapshot:
+def whole_snapshot(dataset: Dataset, names: list[str]) -> DatasetSnapshot:
     """With every tensor read. Raises otherwise, since a lock with gaps would hide later changes in them."""
     if dataset.problems:
         raise dataset.problems[0].as_error()
-    snapshot = Snapshot.of(dataset, names)
+    snapshot = DatasetSnapshot.of(dataset, names)
     snapshot.read_tensors(snapshot.entries)
     for entry in snapshot.entries:
         dataset.blobs(*snapshot.pair(entry))
     return snapshot
 
 
-def lock_text(snapshot: Snapshot, only: list[str], seed: int) -> str:
+def lock_text(snapshot: DatasetSnapshot, only: list[str], seed: int) -> str:
     """One record a line, so that a change to it reads well in a pull request."""
     head = Lock(
         format=FORMAT,
@@ -92,7 +92,7 @@ def lock_text(snapshot: Snapshot, only: list[str], seed: int) -> str:
 
 def open_revisions(
     old: str, new: str, definitions: tuple[str, ...] = ()
-) -> tuple[Snapshot, Snapshot, int | None]:
+) -> tuple[DatasetSnapshot, DatasetSnapshot, int | None]:
     """Both sides of a comparison, cut to the same definitions, and the seed of a lock file among them."""
     sides = [read_model(spec, Lock) if os.path.isfile(spec) else open_dataset(spec) for spec in (old, new)]
     locks = [side for side in sides if isinstance(side, Lock)]
@@ -106,14 +106,14 @@ def open_revisions(
             raise InputError(f'no definition "{name}" to compare', remedy=remedy)
     names = set(definitions or names)
     before, after = (
-        _snapshot(spec, side, names) if isinstance(side, Lock) else Snapshot.of(side, names)
+        _snapshot(spec, side, names) if isinstance(side, Lock) else DatasetSnapshot.of(side, names)
         for spec, side in zip((old, new), sides, strict=True)
     )
     return before, after, locks[0].seed if locks else None
 
 
-def _snapshot(path: str, lock: Lock, names: set[str]) -> Snapshot:
-    return Snapshot(
+def _snapshot(path: str, lock: Lock, names: set[str]) -> DatasetSnapshot:
+    return DatasetSnapshot(
         label=f"{path} ({lock.dataset})",
         revision=lock.revision,
         definitions={
@@ -124,7 +124,7 @@ def _snapshot(path: str, lock: Lock, names: set[str]) -> Snapshot:
     )
 
 
-def _condensed(entry: Entry) -> Entry:
+def _condensed(entry: WorkloadEntry) -> WorkloadEntry:
     if entry.observed is None:
         return entry
     outputs = {name: profile.condensed(STD_RUNS) for name, profile in entry.observed.outputs.items()}

@@ -6,25 +6,25 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from harness.regression.snapshot import Entry, Snapshot
+from harness.regression.snapshot import DatasetSnapshot, WorkloadEntry
 
 # "renamed" is the same content under another uuid; "changed" is other content under the same uuid;
 # "replaced" is another uuid and other content at the same sizes.
 Status = Literal["same", "renamed", "changed", "replaced", "added", "removed"]
-Key = Callable[[Snapshot, Entry], Hashable | None]
+Key = Callable[[DatasetSnapshot, WorkloadEntry], Hashable | None]
 
 
 @dataclass
 class Match:
     status: Status
-    old: Entry | None
-    new: Entry | None
+    old: WorkloadEntry | None
+    new: WorkloadEntry | None
     changes: list[str] = field(default_factory=list)
     moved: bool = False  # the same tensors, under other paths or keys
     unread: bool = False  # a tensor that had to be compared could not be read
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> WorkloadEntry:
         entry = self.new or self.old
         assert entry is not None
         return entry
@@ -34,7 +34,7 @@ class Match:
         return self.status in ("same", "renamed")
 
 
-def match_workloads(old: Snapshot, new: Snapshot) -> list[Match]:
+def match_workloads(old: DatasetSnapshot, new: DatasetSnapshot) -> list[Match]:
     """Tensors are read, and so downloaded, only where the answer depends on them."""
     pool = _Pool(old, new)
     matches = [_equal(old, new, *pair) for pair in pool.take(_with_uuid(_files), _files)]
@@ -57,15 +57,15 @@ def match_workloads(old: Snapshot, new: Snapshot) -> list[Match]:
 class _Pool:
     """The entries that have no partner yet."""
 
-    def __init__(self, old: Snapshot, new: Snapshot) -> None:
+    def __init__(self, old: DatasetSnapshot, new: DatasetSnapshot) -> None:
         self.old, self.new = old, new
         self.olds, self.news = list(old.entries), list(new.entries)
 
-    def take(self, *keys: Key) -> list[tuple[Entry, Entry]]:
+    def take(self, *keys: Key) -> list[tuple[WorkloadEntry, WorkloadEntry]]:
         """Pair off those that agree on the first key, then on the next. None matches nothing."""
         pairs = []
         for key in keys:
-            waiting: dict[Hashable, deque[Entry]] = defaultdict(deque)
+            waiting: dict[Hashable, deque[WorkloadEntry]] = defaultdict(deque)
             for entry in self.olds:
                 if (value := key(self.old, entry)) is not None:
                     waiting[value].append(entry)
@@ -78,19 +78,19 @@ class _Pool:
         return pairs
 
 
-def _uuid(side: Snapshot, entry: Entry) -> Hashable:
+def _uuid(side: DatasetSnapshot, entry: WorkloadEntry) -> Hashable:
     return entry.definition, entry.uuid
 
 
-def _axes(side: Snapshot, entry: Entry) -> Hashable:
+def _axes(side: DatasetSnapshot, entry: WorkloadEntry) -> Hashable:
     return entry.definition, frozenset(entry.axes.items())
 
 
-def _outline(side: Snapshot, entry: Entry) -> Hashable:
+def _outline(side: DatasetSnapshot, entry: WorkloadEntry) -> Hashable:
     return _axes(side, entry), frozenset(entry.scalars.items()), frozenset(entry.tensors)
 
 
-def _files(side: Snapshot, entry: Entry) -> Hashable | None:
+def _files(side: DatasetSnapshot, entry: WorkloadEntry) -> Hashable | None:
     """Content, if it is known without reading a tensor: from the hub's listing, or from LFS pointers."""
     known = set()
     for name, source in side.sources(entry).items():
@@ -99,7 +99,7 @@ def _files(side: Snapshot, entry: Entry) -> Hashable | None:
     return (_outline(side, entry), frozenset(known)) if len(known) == len(entry.tensors) else None
 
 
-def _content(side: Snapshot, entry: Entry) -> Hashable:
+def _content(side: DatasetSnapshot, entry: WorkloadEntry) -> Hashable:
     """A tensor that was not read stands for itself by its pointer, or failing that by its path."""
     tensors: dict[str, Hashable] = dict(entry.tensors)
     for name, source in side.sources(entry).items():
@@ -113,13 +113,13 @@ def _with_uuid(key: Key) -> Key:
     return lambda side, entry: None if (value := key(side, entry)) is None else (entry.uuid, value)
 
 
-def _equal(old: Snapshot, new: Snapshot, before: Entry, after: Entry) -> Match:
+def _equal(old: DatasetSnapshot, new: DatasetSnapshot, before: WorkloadEntry, after: WorkloadEntry) -> Match:
     sources = old.sources(before), new.sources(after)
     moved = all(sources) and sources[0] != sources[1]
     return Match("same" if before.uuid == after.uuid else "renamed", before, after, moved=moved)
 
 
-def _unequal(status: Status, before: Entry, after: Entry) -> Match:
+def _unequal(status: Status, before: WorkloadEntry, after: WorkloadEntry) -> Match:
     match = Match(status, before, after)
     for axis in before.axes | after.axes:
         if before.axes.get(axis) != after.axes.get(axis):

@@ -18,7 +18,7 @@ from harness.regression.observation import Observation
 DIGEST_LENGTH = 16  # enough to notice a change, and it keeps lock files small
 
 
-class Entry(Model):
+class WorkloadEntry(Model):
     """A workload without its files. An input that is neither a scalar nor a tensor is random."""
 
     definition: str
@@ -33,17 +33,17 @@ class Entry(Model):
 
 
 @dataclass
-class Snapshot:
+class DatasetSnapshot:
     label: str
     revision: str | None
     definitions: dict[str, Definition]
-    entries: list[Entry]
+    entries: list[WorkloadEntry]
     solutions: dict[str, tuple[str, str]]  # the dataset's own: name -> its definition and digest
     dataset: Dataset | None = None  # None for a lock file
     workloads: dict[tuple[str, str], Workload] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, dataset: Dataset, names: Iterable[str] | None = None) -> "Snapshot":
+    def of(cls, dataset: Dataset, names: Iterable[str] | None = None) -> "DatasetSnapshot":
         """Of all definitions, or of those among `names`. Opens no tensor file."""
         chosen = set(dataset.definitions if names is None else names)
         definitions = {name: definition for name, definition in dataset.definitions.items() if name in chosen}
@@ -68,10 +68,10 @@ class Snapshot:
     def problems(self) -> list[Problem]:
         return self.dataset.problems if self.dataset else []
 
-    def pair(self, entry: Entry) -> tuple[Definition, Workload]:
+    def pair(self, entry: WorkloadEntry) -> tuple[Definition, Workload]:
         return self.definitions[entry.definition], self.workloads[entry.definition, entry.uuid]
 
-    def sources(self, entry: Entry) -> dict[str, SafetensorsInput]:
+    def sources(self, entry: WorkloadEntry) -> dict[str, SafetensorsInput]:
         """Where the entry's tensors lie. A lock file does not say."""
         inputs = self.workloads[entry.definition, entry.uuid].inputs if self.dataset else {}
         return {
@@ -80,7 +80,7 @@ class Snapshot:
             if name in entry.tensors and isinstance(source, SafetensorsInput)
         }
 
-    def read_tensors(self, entries: list[Entry]) -> None:
+    def read_tensors(self, entries: list[WorkloadEntry]) -> None:
         """Fill in the digests of those tensors that can be read."""
         if self.dataset is None:
             return
@@ -96,9 +96,9 @@ class Snapshot:
                     entry.tensors[name] = tensor_digest(tensor)[:DIGEST_LENGTH]
 
 
-def _entry(definition: Definition, workload: Workload) -> Entry:
+def _entry(definition: Definition, workload: Workload) -> WorkloadEntry:
     sources = {name: workload.input(name) for name in definition.inputs}
-    return Entry(
+    return WorkloadEntry(
         definition=definition.name,
         uuid=workload.uuid,
         axes={name: workload.axes[name] for name in definition.var_axes if name in workload.axes},

@@ -21,8 +21,8 @@ from harness.regression.events import TOLERANCE, Regression, compare
 from harness.regression.lock import lock_text, open_revisions, require_lock_target, whole_snapshot
 from harness.regression.matching import Match
 from harness.regression.observation import observe_reference, observe_solution
-from harness.regression.snapshot import Entry, Snapshot
-from harness.solutions.entry import Entry as Entrant
+from harness.regression.snapshot import DatasetSnapshot, WorkloadEntry
+from harness.solutions.entry import Entry
 from harness.solutions.resolve import resolve_entries
 
 
@@ -54,7 +54,9 @@ def regress(
     return compare(found, matches, flags.get("tolerance", TOLERANCE))
 
 
-def lock(engine: Engine, arguments: Sequence[AnyPath], given: Mapping[str, Any]) -> tuple[Snapshot, Path]:
+def lock(
+    engine: Engine, arguments: Sequence[AnyPath], given: Mapping[str, Any]
+) -> tuple[DatasetSnapshot, Path]:
     flags = f.checked(f.Lock, given, seed=0, out="dataset.lock")
     if flags.get("no_run") and arguments:
         raise InputError("a SOLUTION cannot be recorded with --no-run", remedy="Leave one of them out.")
@@ -76,7 +78,7 @@ class _Observer:
     engine: Engine
     flags: Mapping[str, Any]
 
-    def references(self, snapshot: Snapshot, entries: list[Entry]) -> None:
+    def references(self, snapshot: DatasetSnapshot, entries: list[WorkloadEntry]) -> None:
         """Sets each entry's `observed`. A lock file's entries keep what it recorded."""
         by_key = {(entry.definition, entry.uuid): entry for entry in entries}
         for job, outcome in self._run(snapshot, entries, [], task="describe"):
@@ -84,7 +86,9 @@ class _Observer:
             is_drawn = any(entry.kind(name) == "random" for name in job.definition.inputs)
             entry.observed = observe_reference(outcome.reference, self._generator() if is_drawn else None)
 
-    def solutions(self, snapshot: Snapshot, entries: list[Entry], entrants: list[Entrant]) -> None:
+    def solutions(
+        self, snapshot: DatasetSnapshot, entries: list[WorkloadEntry], entrants: list[Entry]
+    ) -> None:
         """After the references, and only where they are valid."""
         valid = [
             entry for entry in entries if entrants and entry.observed and entry.observed.verdict == "pass"
@@ -95,7 +99,7 @@ class _Observer:
             observations[job.definition.name, job.workload.uuid].solutions |= runs
 
     def _run(
-        self, snapshot: Snapshot, entries: list[Entry], entrants: list[Entrant], **task: Any
+        self, snapshot: DatasetSnapshot, entries: list[WorkloadEntry], entrants: list[Entry], **task: Any
     ) -> list[loop.Finished]:
         if snapshot.dataset is None:
             return []
@@ -111,7 +115,7 @@ class _Observer:
         return f"seed {self.flags['seed']}, torch {release}, {device}"
 
 
-def _entrants(arguments: Sequence[AnyPath], dataset: Dataset) -> list[Entrant]:
+def _entrants(arguments: Sequence[AnyPath], dataset: Dataset) -> list[Entry]:
     """Unlike `evaluate`, no argument means no solution."""
     entrants = resolve_entries(list(map(str, arguments)), dataset) if arguments else []
     warn_about(entrants)

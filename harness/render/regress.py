@@ -13,7 +13,7 @@ from harness.formats.text import counted, markdown_text, printable
 from harness.formats.writing import replacing, require_report_target
 from harness.model.problem import Problem
 from harness.regression.events import Case, DefinitionReport, Event, Regression
-from harness.regression.snapshot import Snapshot
+from harness.regression.snapshot import DatasetSnapshot
 from harness.render.dataset_common import identity, problems_json
 from harness.render.report import Report
 
@@ -59,7 +59,7 @@ def report_files(markdown: AnyPath | None, junit: AnyPath | None) -> Iterator[Ca
         yield lambda regression: [stream.write(form(regression)) for stream, form in streams]
 
 
-def lock_report(snapshot: Snapshot, out: Path) -> Report:
+def lock_report(snapshot: DatasetSnapshot, out: Path) -> Report:
     assert snapshot.dataset
     observations = [(entry, entry.observed) for entry in snapshot.entries if entry.observed]
     skipped = [

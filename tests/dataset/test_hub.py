@@ -167,7 +167,8 @@ def test_a_submission_is_ranked_beside_the_hubs_traces_until_its_tensors_change(
         status, found = harness_json("leaderboard", "--dataset", spec)
         return status, {board["origin"]: board["rows"][0]["status"] for board in found["boards"]}
 
-    assert rows(february) == (0, {"measured": "complete"}) and "WARNING" not in caplog.text
+    assert rows(february) == (0, {"measured": "complete"})
+    assert {record.name for record in caplog.records} == {"harness"}  # the client had no complaint
     assert rows(REPO) == (0, {"measured": "stale", "imported": "partial"})
     assert "2/d [1]" not in hub.blobs()
     hub.stop()

@@ -10,7 +10,7 @@ from harness.formats.definition import Definition
 from harness.regression.diff import diff
 from harness.regression.events import compare
 from harness.regression.observation import Observation, OutputProfile, SolutionRun
-from harness.regression.snapshot import Entry, Snapshot
+from harness.regression.snapshot import DatasetSnapshot, WorkloadEntry
 from harness.render.regress import regress_junit, regress_lines, regress_markdown
 
 
@@ -30,9 +30,11 @@ def regression(old, new):
     """Of one workload, under a reference that has changed."""
     sides = []
     for observed, reference in ((old, REFERENCE), (new, REFERENCE + "unused = 1\n")):
-        entry = Entry(definition="scale_w8", uuid="aaa", axes={"rows": 32}, observed=observed)
+        entry = WorkloadEntry(definition="scale_w8", uuid="aaa", axes={"rows": 32}, observed=observed)
         sides.append(
-            Snapshot("side", None, {"scale_w8": Definition(**definition(reference=reference))}, [entry], {})
+            DatasetSnapshot(
+                "side", None, {"scale_w8": Definition(**definition(reference=reference))}, [entry], {}
+            )
         )
     found = diff(*sides)
     return compare(found, found.definitions[0].affected)
