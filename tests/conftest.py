@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
+import toys
+from harness import Bench
+
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any test module is imported.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -21,6 +24,33 @@ def private_home(tmp_path, monkeypatch):
     """No test sees the user's store, caches or default dataset."""
     monkeypatch.setenv("HARNESS_HOME", str(tmp_path / "harness-home"))
     monkeypatch.delenv("FIB_DATASET_PATH", raising=False)
+
+
+@pytest.fixture(scope="session")
+def bench(tmp_path_factory):
+    """One warm Bench for every test that needs no process of its own, on the GPU if there is one."""
+    with Bench(device=toys.DEVICE) as shared:
+        with pytest.MonkeyPatch.context() as patch:  # its referee keeps the home that it starts with
+            patch.setenv("HARNESS_HOME", str(tmp_path_factory.mktemp("home")))
+            shared._engine.head_start()
+        yield shared
+
+
+@pytest.fixture
+def project(tmp_path):
+    """Writes a bare solution beside a dataset of three workloads, and gives the arguments that name both."""
+    workloads = [toys.workload(f"w{n}", n=n) for n in (2, 16, 300)]
+    dataset = toys.write_dataset(tmp_path / "data set", toys.doubling(), *workloads)
+
+    def file(body="return x * 2", name="kernel"):
+        (tmp_path / f"{name}.py").write_text(f"import os, time, torch\ndef run(x):\n    {body}\n")
+        return tmp_path / f"{name}.py"
+
+    def written(*arguments, **options):
+        return [file(*arguments, **options), "--dataset", dataset, "--definition", "toy"]
+
+    written.dataset, written.file, written.flags = dataset, file, {"dataset": dataset, "definition": "toy"}
+    return written
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
-"""The rules of docs/architecture.md about who imports whom."""
+"""What each process loads, and when. Who may import whom is import-linter's to check."""
 
 import ast
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,18 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-WITHOUT_TORCH = [
-    "formats",
-    "contest",
-    "dataset",
-    "backends",
-    "evaluation",
-    "store",
-    "leaderboard",
-    "render",
-    "submission",
-    "cli",
-]
+WITH_TORCH = {"referee", "candidate", "judge", "process", "gpu", "families"}
 
 
 def imports(folder):
@@ -32,27 +20,16 @@ def imports(folder):
                 yield from ((file, f"{node.module}.{alias.name}") for alias in node.names)
 
 
-def test_formats_imports_nothing_else_of_ours():
-    assert [x for x in imports("harness/formats") if re.match(r"harness\b(?!\.formats)", x[1])] == []
-
-
-def test_nothing_imports_the_commands():
-    users = {
-        file.parent.name
-        for file, name in imports("harness")
-        if name.startswith("harness.cli") and file.stem != "__main__"
-    }
-    assert users == {"cli"}
-
-
-def test_the_kernels_stand_alone():
+def test_the_kernels_import_one_another_relatively():
     assert [
         x for x in imports("solution/harness_kernels") if x[1].startswith(("harness", "gdn_kernels"))
     ] == []
 
 
 def test_the_coordinator_never_imports_torch():
-    files = [file for package in WITHOUT_TORCH for file in (ROOT / "harness" / package).rglob("*.py")]
+    packages = [path for path in (ROOT / "harness").iterdir() if path.name not in WITH_TORCH]
+    files = [file for package in packages for file in package.rglob("*.py")] + [ROOT / "harness" / "bench.py"]
+    files += (ROOT / "harness" / "families").rglob("spec.py")
     modules = [".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files]
     program = f"import sys, {', '.join(modules)}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "False\n"
@@ -64,7 +41,12 @@ def test_help_loads_no_command():
     assert "evaluate" in words and not {"pydantic", "rich", "harness.cli.evaluate"} & set(words)
 
 
-@pytest.mark.parametrize("module", ["cli.evaluate", "referee.main", "candidate.main"])
+@pytest.mark.parametrize("module", ["cli.evaluate", "backends.local", "referee.main", "candidate.main"])
 def test_processes_start_before_anything_slow_is_loaded(module):
     program = f"import sys, harness.{module}; print({{'pydantic', 'rich', 'torch'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "set()\n"
+
+
+def test_importing_the_package_loads_nothing_else():
+    program = "import sys, harness; print([name for name in sys.modules if name.startswith('harness')])"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "['harness']\n"
