@@ -20,7 +20,7 @@ def serve(parent: Parent, descriptor: int, device: str) -> None:
         open_tracer()
     session, arena, instruments = Session(device), Arena(descriptor, device), Instruments()
     parent.send(encode(Done()))
-    for line in parent:
+    for line in parent.requests():
         request: Request | None = None
         try:
             with torch.no_grad():

@@ -9,7 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic, sleep
@@ -26,12 +26,16 @@ LOG_BYTES = 32 * 1024  # kept from each end of a log
 
 # -P keeps the user's folder off sys.path, where a file named like a library would shadow it.
 _BOOTSTRAP = """
-import gc, importlib, sys
+import gc, importlib, os, sys, traceback
 gc.disable()  # until it takes requests: collecting slows the imports by a tenth
 root, module, *arguments = sys.argv[1:]
 if root not in sys.path:
     sys.path.insert(0, root)
-importlib.import_module(module).main(*arguments)
+try:
+    importlib.import_module(module).main(*arguments)
+except Exception:
+    traceback.print_exc()
+    os._exit(1)  # without waiting for threads
 """
 
 
@@ -209,10 +213,18 @@ class Parent:
         os.set_inheritable(int(descriptor), False)
         self._stream = socket.socket(fileno=int(descriptor)).makefile("rwb")
 
-    def __iter__(self) -> Iterator[bytes]:
+    def receive(self) -> bytes:
+        """Empty once the parent has gone."""
+        return self._stream.readline()
+
+    def requests(self, first: Callable[[], bytes] | None = None) -> Iterator[bytes]:
+        """`first` gives one that another thread has received."""
         gc.freeze()  # what start-up made lives on, and need not be scanned again
         gc.enable()
-        return iter(self._stream)
+        line = (first or self.receive)()
+        while line:
+            yield line
+            line = self.receive()
 
     def send(self, line: bytes) -> None:
         self._stream.write(line)

@@ -1,4 +1,7 @@
-"""The referee's process: a job in, an outcome out."""
+"""The referee's process, until its libraries are loaded."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
 
 from harness.process.child import Parent
 from harness.process.start_up import warming_up
@@ -6,7 +9,18 @@ from harness.referee.pool import ProcessPool
 
 
 def main(socket: str, device: str, hardware: str, spares: str) -> None:
+    parent = Parent(socket)
     pool = ProcessPool(device, int(spares))  # first, so that the candidates' processes import torch meanwhile
+    import numpy  # noqa: F401  (it sets variables as it loads, which is unsafe while a thread reads them)
+
+    first_job = ThreadPoolExecutor(1).submit(_reset_until_a_job, parent, pool)
     with warming_up(device, judges=True):
         from harness.referee import server
-    server.serve(Parent(socket), pool, hardware)
+    server.serve(parent, first_job.result, pool, hardware)
+
+
+def _reset_until_a_job(parent: Parent, pool: ProcessPool) -> bytes:
+    """A run is planned while torch loads here, and the processes that it needs should not wait for that."""
+    while (line := parent.receive()) and (message := json.loads(line))[0] == "Reset":
+        pool.reset(**message[1])
+    return line

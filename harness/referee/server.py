@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -20,13 +21,13 @@ from harness.referee.tasks import TASKS
 _LIBRARIES = ("triton", "tilelang", "apache-tvm-ffi", "nvidia-cutlass-dsl", "flashinfer-python", "fla-core")
 
 
-def serve(parent: Parent, pool: ProcessPool, hardware: str) -> None:
+def serve(parent: Parent, first_job: Callable[[], bytes], pool: ProcessPool, hardware: str) -> None:
     def announce(running: bool) -> None:
         parent.send(encode(ReferenceRunning(running=running)))
 
     environment = _environment(pool.device, hardware)
     parent.send(encode(Started(environment=environment)))
-    for line in parent:
+    for line in parent.requests(first_job):
         request: Job | Reset = decode(line, [Job, Reset])
         if isinstance(request, Reset):
             pool.reset(request.spares)

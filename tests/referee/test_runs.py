@@ -1,10 +1,13 @@
 """The order of timed calls, the audit's allowance for rounding, and what a referee keeps between runs."""
 
 import itertools
+import select
+from contextlib import closing
 
 import psutil
 
 import toys
+from harness.backends.worker import Worker
 from toys import codes
 
 DOUBLING = toys.doubling()
@@ -59,3 +62,12 @@ def test_a_prefix_that_is_not_installed_is_the_machines_fault(worker):
     prefixed = job("def run(x):\n    return x * 2\n").model_copy(update={"launch_prefix": ["no-such-tool"]})
     (result,) = worker.run(prefixed).results
     assert (result.verdict, codes(result)) == ("error", ["missing-tool"])
+
+
+def test_more_spares_start_while_the_referee_is_still_loading():
+    with closing(Worker(toys.DEVICE)) as worker:
+        worker.reset(1)
+        referee = worker._referee
+        while not psutil.Process(referee._process.pid).children():
+            assert not select.select([referee._socket], [], [], 0.01)[0], "it had finished loading"
+        assert worker.run(job()).reference.verdict == "pass"
