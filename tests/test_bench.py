@@ -43,6 +43,16 @@ def test_a_failure_is_a_report_and_names_stay_text(bench, project):
     assert "<td>fail</td>" in page and "&lt;b&gt;k" in page and "<b>" not in page
 
 
+def test_namesakes_are_told_apart(bench, project, tmp_path):
+    (tmp_path / "other").mkdir()
+    files = [project.file(), project.file("return x + x", name="other/kernel")]
+    report = bench.evaluate(*files, workload="w300", **project.flags)
+    scores = report.to_dict()["summary"]["scores"]
+    assert [score["path"] for score in scores] == list(map(str, files))
+    assert [score["digest"] for score in scores] == [result.digests.solution for result in report.results]
+    assert all(f"kernel@{s['digest'][:8]} ({s['path']}) on toy" in str(report) for s in scores)
+
+
 def test_the_referee_outlives_a_run_and_a_solutions_process_does_not(bench, project):
     file = project.file("print(os.getpid(), os.getppid()); return x * 2")
     first, second = (

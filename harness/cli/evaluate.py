@@ -67,11 +67,10 @@ def evaluate(solutions: tuple[str, ...], watch: bool, **flags: Any) -> None:
                 show(report)
     try:
         finish(Bench.evaluate, *solutions, **flags)
-    except KeyboardInterrupt:
-        if flags["ray"]:
-            raise
-        click.echo("interrupted; the same command with --resume skips the finished workloads", err=True)
-        raise click.exceptions.Exit(130) from None
+    except KeyboardInterrupt as interrupt:
+        if not flags["ray"]:
+            interrupt.add_note("the same command with --resume skips the finished workloads")
+        raise
 
 
 @click.command()

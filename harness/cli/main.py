@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import click
@@ -57,16 +58,41 @@ class Commands(Suggesting):
         with formatter.section("Commands"):
             formatter.write_dl([(name, text) for name, (_, text) in COMMANDS.items()])
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["json"] = "--json" in takewhile("--".__ne__, args)
+        with _told(ctx):
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
-            with as_input_errors():
-                return super().invoke(ctx)
-        except InputError as error:
-            click.echo(f"error: {printable(str(error))}", err=True)
-            ctx.exit(2)
-        except KeyboardInterrupt:
-            click.echo("interrupted", err=True)
-            ctx.exit(130)
+        with _told(ctx):
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _told(context: click.Context) -> Iterator[None]:
+    """An error goes to standard error, and with --json to standard output too."""
+
+    def as_json(error: InputError) -> None:
+        if context.meta["json"]:
+            from harness.render.report import strict_json
+
+            about = {"message": error.cause, "path": error.path, "line": error.line, "remedy": error.remedy}
+            click.echo(strict_json({"error": about}))
+
+    try:
+        with as_input_errors():
+            yield
+    except click.UsageError as error:
+        as_json(InputError(error.format_message(), remedy="--help shows the usage."))
+        raise
+    except InputError as error:
+        as_json(error)
+        click.echo(f"error: {printable(str(error))}", err=True)
+        context.exit(2)
+    except KeyboardInterrupt as interrupt:
+        as_json(InputError("interrupted"))
+        click.echo("; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]), err=True)
+        context.exit(130)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -14,7 +14,10 @@ class Score:
     """One solution over the workloads that ran; edge cases do not count."""
 
     solution: str
+    digest: str
+    path: str | None  # as the command line names it
     definition: str
+    hardware: str
     workloads: int
     dataset_workloads: int
     passed: int
@@ -39,16 +42,15 @@ def attach_baseline(results: Sequence[Result]) -> None:
 
 
 def by_solution(results: Iterable[Result]) -> list[list[Result]]:
-    """Two versions of a solution may share a name, so digests tell them apart."""
+    """Two versions of a solution may share a name, so digests tell them apart. No group mixes GPU models."""
     groups: dict[tuple[str, ...], list[Result]] = {}
-    for result in results:
-        groups.setdefault(
-            (result.definition, result.role, result.solution, result.digests.solution), []
-        ).append(result)
+    for r in results:
+        key = r.definition, r.role, r.solution, r.digests.solution, r.environment.hardware
+        groups.setdefault(key, []).append(r)
     return list(groups.values())
 
 
-def score_of(group: Sequence[Result], dataset_workloads: int) -> Score:
+def score_of(group: Sequence[Result], dataset_workloads: int, path: str | None = None) -> Score:
     results = [result for result in group if not result.edge_case]
     latencies = [result.latency_ms for result in results if result.latency_ms]
     baselines = [result.baseline_latency_ms for result in results if result.baseline_latency_ms]
@@ -60,7 +62,10 @@ def score_of(group: Sequence[Result], dataset_workloads: int) -> Score:
         score = 0.0 if lost else kernel_score(speedups)
     return Score(
         solution=group[0].solution,
+        digest=group[0].digests.solution,
+        path=path,
         definition=group[0].definition,
+        hardware=group[0].environment.hardware,
         workloads=len(results),
         dataset_workloads=dataset_workloads,
         passed=sum(result.verdict == "pass" for result in results),
@@ -73,7 +78,7 @@ def score_of(group: Sequence[Result], dataset_workloads: int) -> Score:
 
 
 def track_scores(scores: Sequence[Score]) -> Mapping[str, float]:
-    """For each track whose every kernel has exactly one solution, scored on all its workloads."""
+    """For each track whose every kernel has exactly one solution, scored on all its workloads on one GPU."""
     tracks = {}
     for track, kernels in TRACKS.items():
         entered = [score for score in scores if score.definition in kernels]
@@ -82,7 +87,7 @@ def track_scores(scores: Sequence[Score]) -> Mapping[str, float]:
             for s in entered
             if s.score is not None and s.workloads == s.dataset_workloads
         }
-        if len(entered) == len(whole) == len(kernels):
+        if len(entered) == len(whole) == len(kernels) and len({score.hardware for score in entered}) == 1:
             tracks[track] = track_score(track, whole)
     return tracks
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from harness.formats.errors import InputError
@@ -20,14 +21,15 @@ class Engine:
     def __init__(
         self, dataset: AnyPath | None, devices: Sequence[str], ray: str | None, on_progress: Progress | None
     ) -> None:
-        if ray and devices:
-            raise InputError("with --ray the cluster's devices are used", remedy="Leave --device out.")
+        if ray and list(devices) not in ([], ["cpu"], ["cuda"]):
+            remedy = "Give --device cpu or --device cuda, or leave it out."
+            raise InputError("with --ray the cluster chooses among its devices", remedy=remedy)
         self.ray = ray
         self.on_progress = on_progress or (lambda *_: None)
         self._dataset = dataset
         self._devices = devices
         self._remote: dict[str | None, Dataset] = {}
-        self._backend = self._open_backend() if devices else None  # a wrong device is refused at once
+        self._backend = self._open_backend() if devices and not ray else None  # refuses a wrong device
 
     @property
     def backend(self) -> Backend:
@@ -59,7 +61,10 @@ class Engine:
         if self.ray:
             from harness.backends.ray import RayBackend
 
-            return RayBackend(self.ray)
+            return RayBackend(self.ray, *self._devices)
+        if find_spec("fcntl") is None:
+            remedy = "Use WSL, or --ray with a Linux cluster. Commands that run nothing work here."
+            raise InputError("running a kernel needs Linux", remedy=remedy)
         from harness.backends.local import LocalBackend
         from harness.gpu.devices import choose_devices
 

@@ -27,6 +27,7 @@ log = logging.getLogger("harness")
 class Evaluation:
     dataset: Dataset
     results: list[Result]  # of candidates and baselines
+    entries: Sequence[Entry] = ()
     not_run: int = 0
     elapsed_s: float = 0.0
 
@@ -39,10 +40,13 @@ class Evaluation:
 
     def scores(self) -> list[tuple[list[Result], Score]]:
         """Each candidate's results, with what they add up to."""
-        groups = by_solution(self.in_role("candidate"))
-        return [
-            (group, score_of(group, len(self.dataset.workloads[group[0].definition]))) for group in groups
-        ]
+        paths = {(entry.solution.name, entry.solution.digest): entry.argument for entry in self.entries}
+        scored = []
+        for group in by_solution(self.in_role("candidate")):
+            first = group[0]
+            path = paths.get((first.solution, first.digests.solution))
+            scored.append((group, score_of(group, len(self.dataset.workloads[first.definition]), path)))
+        return scored
 
 
 def evaluate(
@@ -76,7 +80,8 @@ def evaluate(
     finished = loop.run(
         engine, jobs, dataset, entries, fail_fast=fail_fast, resume=resume, on_result=on_result
     )
-    return Evaluation(dataset, loop.results_of(finished), len(jobs) - len(finished), monotonic() - start)
+    results = loop.results_of(finished)
+    return Evaluation(dataset, results, candidates, len(jobs) - len(finished), monotonic() - start)
 
 
 def warn_about(entries: Sequence[Entry]) -> None:

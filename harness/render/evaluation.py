@@ -44,9 +44,15 @@ def evaluation_blocks(run: Evaluation, verbose: bool = False, breakdown: bool = 
     yield f"Device:  {', '.join(dict.fromkeys(result.environment.hardware for result in run.results))}"
     if timers := dict.fromkeys(_TIMERS[result.timer] for result in run.results if result.timer):
         yield f"Timer:   {', '.join(timers)}"
-    scores = run.scores()
-    for group, score in scores:
-        yield from ("", _table(group, breakdown), _score_line(score), *_compiled(group))
+    scored = run.scores()
+    scores = [score for _, score in scored]
+    for group, score in scored:
+        yield from (
+            "",
+            _table(_title(score, scores), group, breakdown),
+            _score_line(score),
+            *_compiled(group),
+        )
         yield from map(Styled, (*_warnings(group), *_failures(group, verbose)))
     for group in by_solution(run.in_role("baseline")):
         if any(result.verdict in ("fail", "error") for result in group):
@@ -55,7 +61,7 @@ def evaluation_blocks(run: Evaluation, verbose: bool = False, breakdown: bool = 
                 Table(title=f"Baseline {group[0].solution} did not pass, so some speedups are missing"),
             )
             yield from map(Styled, _failures([r for r in group if r.verdict != "invalid"], verbose))
-    for track, total in track_scores([score for _, score in scores]).items():
+    for track, total in track_scores(scores).items():
         yield from ("", f"Track {track}: score {total:.3f}")
     tally = Counter(result.verdict for result in run.in_role("candidate"))
     yield ""
@@ -98,7 +104,15 @@ def _settings(s: Settings) -> str:
     )
 
 
-def _table(group: Sequence[Result], breakdown: bool) -> Table:
+def _title(score: Score, scores: Sequence[Score]) -> str:
+    """With whatever tells it from its namesakes."""
+    namesakes = [s for s in scores if (s.solution, s.definition) == (score.solution, score.definition)]
+    version = f"@{score.digest[:8]} ({score.path})" * any(s.digest != score.digest for s in namesakes)
+    hardware = f", {score.hardware}" * any(s.hardware != score.hardware for s in scores)
+    return f"{score.solution}{version} on {score.definition}{hardware}"
+
+
+def _table(title: str, group: Sequence[Result], breakdown: bool) -> Table:
     axes = [axis for axis in group[0].axes if not axis.startswith("len_")]  # those follow from another
     ordered = sorted(group, key=lambda r: (bool(r.edge_case), [r.axes.get(axis, 0) for axis in axes]))
     columns: dict[str, Callable[[Result], str]] = {
@@ -115,12 +129,9 @@ def _table(group: Sequence[Result], breakdown: bool) -> Table:
         "GB/s": lambda r: _number(r.copy_share and r.bandwidth_gb_s, ".0f"),
         "of copy": lambda r: _number(r.copy_share, ".0%"),
     }
-    cells = {title: [cell(result) for result in ordered] for title, cell in columns.items()}
-    cells = {title: column for title, column in cells.items() if set(column) != {"-"}}
-    first = group[0]
-    table = Table(
-        list(cells), list(cells)[3:], f"{first.solution} on {first.definition}", [_settings(first.settings)]
-    )
+    cells = {name: [cell(result) for result in ordered] for name, cell in columns.items()}
+    cells = {name: column for name, column in cells.items() if set(column) != {"-"}}
+    table = Table(list(cells), list(cells)[3:], title, [_settings(group[0].settings)])
     for result, *row in zip(ordered, *cells.values(), strict=True):
         colour = "" if result.verdict == "pass" else _COLOURS[result.verdict]
         table.add(row, colour, list(_launches(result)) if breakdown and result.launches else ())

@@ -182,7 +182,7 @@ def test_watch_runs_again_on_save(project, tmp_path):
         (["--atol", "nan"], "should be a finite number"),
         (["--compile-for", "h100"], "sm_90"),
         (["--baseline", "contest"], "names no solution"),
-        (["--watch", "--json"], "--watch"),
+        (["--ray", "local", "--device", "cuda:1"], "--device cuda"),
     ],
 )
 def test_wrong_usage_exits_2_with_a_remedy(project, flags, said):

@@ -3,9 +3,8 @@
 import json
 from pathlib import Path
 
-import released
-
 import dataset_samples
+import released
 from harness.cli.main import cli
 
 

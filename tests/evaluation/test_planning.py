@@ -6,11 +6,11 @@ import toys
 from harness.backends.local import LocalBackend
 from harness.backends.order import longest_first
 from harness.contest.rules import TRACKS
-from harness.contest.summary import attach_baseline, exit_status, score_of, track_scores
+from harness.contest.summary import attach_baseline, by_solution, exit_status, score_of, track_scores
 from harness.dataset.load import open_dataset
 from harness.dataset.sizes import span_sizes
 from harness.evaluation.plan import plan
-from harness.model.result import Result
+from harness.model.result import Environment, Result
 
 
 def result(latency_ms, verdict="pass", definition="d", **more):
@@ -51,6 +51,16 @@ def test_a_track_is_scored_only_when_whole():
     assert track_scores([score_of(group, 1) for group in groups]) == {"gdn": 1.5}
     assert track_scores([score_of(group, 2) for group in groups]) == {}
     assert track_scores([score_of(groups[0], 1)]) == {}
+
+
+def test_no_score_mixes_gpu_models():
+    def on(hardware, name):
+        return against(2, result(1, definition=name, environment=Environment(hardware=hardware)))
+
+    decode, prefill = TRACKS["gdn"]
+    groups = by_solution([on("H100", decode), on("B200", decode), on("H100", decode)])
+    assert [(score_of(g, 3).hardware, score_of(g, 3).workloads) for g in groups] == [("H100", 2), ("B200", 1)]
+    assert track_scores([score_of([on("H100", decode)], 1), score_of([on("B200", prefill)], 1)]) == {}
 
 
 def test_exit_status():
