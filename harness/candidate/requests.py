@@ -212,7 +212,7 @@ class Release(Request[Done]):
         return Done()
 
 
-REQUESTS = (Build, Load, Call, Time, Audit, Sample, Compile, Release)
+REQUESTS: tuple[type[Request], ...] = (Build, Load, Call, Time, Audit, Sample, Compile, Release)
 
 
 def _escapes(session: Session, trial: Trial, measurement: Measurement) -> list[Finding]:

@@ -18,6 +18,7 @@ from harness.referee.pool import ProcessPool
 from harness.referee.run import Run
 from harness.referee.tasks import TASKS
 
+_REQUESTS: tuple[type[Job | Reset], ...] = (Job, Reset)
 _LIBRARIES = ("triton", "tilelang", "apache-tvm-ffi", "nvidia-cutlass-dsl", "flashinfer-python", "fla-core")
 
 
@@ -28,7 +29,7 @@ def serve(parent: Parent, first_job: Callable[[], bytes], pool: ProcessPool, har
     environment = _environment(pool.device, hardware)
     parent.send(encode(Started(environment=environment)))
     for line in parent.requests(first_job):
-        request: Job | Reset = decode(line, [Job, Reset])
+        request = decode(line, _REQUESTS)
         if isinstance(request, Reset):
             pool.reset(request.spares)
             continue
