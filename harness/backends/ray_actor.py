@@ -21,9 +21,8 @@ class Actor:
             from harness.gpu.devices import choose_devices
         except ImportError as error:
             return str(error)
-        if missing := [
-            name for name in ("torch", "numpy", "safetensors", "platformdirs") if not find_spec(name)
-        ]:
+        needed = ["torch", "numpy", "safetensors", "platformdirs", "pydantic", "psutil"]
+        if missing := [name for name in needed + ["pynvml"] * (device != "cpu") if not find_spec(name)]:
             return f"{', '.join(missing)} not installed"
         try:
             with self._running:
