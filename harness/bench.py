@@ -152,6 +152,14 @@ class Bench:
         return listing_report(*listing(self._engine, flags))
 
     @as_input_errors()
+    def add_to_dataset(self, folder: AnyPath, **flags: Unpack[f.Add]) -> Report:
+        """Keep an operator, given as a reference, inputs and axes, as official files. This runs it."""
+        from harness.evaluation.any_operator import add
+        from harness.render.dataset_added import report
+
+        return report(add(self._engine, folder, flags))
+
+    @as_input_errors()
     def check_dataset(self, **flags: Unpack[f.Check]) -> Report:
         """Every fault in one pass. Without `run`, none of the dataset's code is executed."""
         from harness.evaluation.survey import check

@@ -30,7 +30,7 @@ def selection(command: Callable[..., Any]) -> Callable[..., Any]:
 
 @click.group(cls=Suggesting)
 def dataset() -> None:
-    """Pull, list, check and compare datasets.
+    """Pull, list, add to, check and compare datasets.
 
     D, OLD and NEW are each a folder, `bundled` or hf:OWNER/NAME[@REVISION]. The default is $FIB_DATASET_PATH,
     or else `bundled`.
@@ -51,6 +51,23 @@ def pull(**flags: Any) -> None:
 def list_(**flags: Any) -> None:
     """Show definitions, signatures and sizes, or a definition's workloads."""
     finish(Bench.list_dataset, **flags)
+
+
+@dataset.command()
+@click.argument("folder")
+@click.option("--name", metavar="NAME", help="The definition's. Default: that of the reference's file.")
+@options.reference
+@options.inputs
+@options.axes
+@options.devices
+@options.timeout
+@options.as_json
+def add(**flags: Any) -> None:
+    """Keep any operator in FOLDER as official files.
+
+    The reference is run once at each size, to learn the shapes and types of its outputs.
+    """
+    finish(Bench.add_to_dataset, **flags)
 
 
 @dataset.command()

@@ -15,11 +15,15 @@ from harness.cli.output import finish, open_bench, show
 @options.dataset
 @options.definitions
 @options.workloads
+@options.reference
+@options.inputs
+@options.axes
 @options.devices
 @options.repeatable(
     "--baseline",
     "SOLUTION",
-    "Report speedups and the score over this solution; `contest` is the dataset's own.",
+    "Report speedups and the score over this solution, or over `reference`, `torch.compile` or "
+    "`contest` (the dataset's own).",
 )
 @click.option(
     "--judge",
@@ -57,7 +61,7 @@ def evaluate(solutions: tuple[str, ...], watch: bool, **flags: Any) -> None:
     """Judge and time solutions on a dataset's workloads.
 
     SOLUTION is a folder with a config.toml (default: this one), a .toml, a solution JSON, name:NAME for
-    one in the dataset, `bundled` for our own entries, or a bare .py file with --definition.
+    one in the dataset, `bundled` for our own entries, or a bare .py file with --definition or --reference.
     """
     if watch:
         if "form" in flags:

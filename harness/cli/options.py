@@ -51,6 +51,18 @@ devices = repeatable(
     "DEVICE",
     "cpu, cuda[:N] or all; repeat it for several GPUs. Default: the first GPU, else the CPU.",
 )
+reference = click.option(
+    "--reference", metavar="FILE.py", help="Any operator: a file whose `run` gives the right outputs."
+)
+inputs = repeatable(
+    "--input",
+    "INPUT",
+    "An argument of that `run`: 'x:bf16[M,4096]', eps=1e-6, 'ids:i32[M]=randint(0,N)' or "
+    "w=FILE.safetensors:KEY.",
+)
+axes = click.option(
+    "--axis", "axes", metavar="NAME=N1,N2", multiple=True, help="An axis's sizes. Every combination runs."
+)
 seed = click.option("--seed", type=int, metavar="N", help="Seeds the random inputs. Default: 0.")
 timeout = click.option(
     "--timeout",

@@ -93,6 +93,9 @@ def _solution_and_trace_faults(dataset: Dataset) -> Iterator[Problem]:
 
 
 def _definition_faults(definition: Definition) -> Iterator[Problem]:
+    if extension := definition.beyond_official:
+        message = f"flashinfer-bench cannot load it, since its format has no {extension}"
+        yield Problem("not-official", message, "Only this harness can run it as it is.")
     if mismatch := _argument_mismatch(definition):
         remedy = (
             'The reference is called by position: make `run` and "inputs" list the same names in one order.'

@@ -11,6 +11,7 @@ from harness.contest.summary import Score, by_solution, exit_status, score_of
 from harness.dataset.load import Dataset, Pairs, has_prefix
 from harness.dataset.sizes import span_sizes
 from harness.evaluation import loop
+from harness.evaluation.any_operator import dataset_of
 from harness.evaluation.engine import Engine
 from harness.evaluation.flags import Evaluate, checked
 from harness.evaluation.plan import edge_pairs, plan
@@ -59,7 +60,7 @@ def evaluate(
     resume, targets = flags.get("resume", False), _targets(flags.get("compile_for", ()))
     if resume and engine.ray:
         raise InputError("--resume matches results by this machine's GPU", remedy="Leave it out with --ray.")
-    dataset = engine.dataset(flags)
+    dataset = dataset_of(engine, flags)
     candidates = resolve_entries(list(map(str, arguments)), dataset, flags["definitions"])
     names = list(dict.fromkeys(entry.solution.definition for entry in candidates))
     baselines = resolve_baselines(flags["baselines"], dataset, names)

@@ -14,7 +14,7 @@ from harness.formats.files import AnyPath, invalid
 Amount = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(ge=1)]
 
-_REPEATABLE = ("definitions", "workloads", "baselines", "solutions")
+_REPEATABLE = ("definitions", "workloads", "baselines", "solutions", "inputs", "axes")
 _FILES = ("out", "repo", "plot", "html", "markdown", "junit")
 
 
@@ -46,7 +46,20 @@ class Running(Definitions, total=False):
     timeout: Annotated[float, Field(gt=0)]
 
 
-class Evaluate(Selection, Baselines, Running, total=False):
+class Operator(TypedDict, total=False):
+    reference: AnyPath
+    input: str
+    inputs: Sequence[str]
+    axis: str
+    axes: Sequence[str] | Mapping[str, int | Sequence[int]]
+
+
+class Add(Operator, total=False):
+    name: str
+    timeout: Annotated[float, Field(gt=0)]
+
+
+class Evaluate(Selection, Baselines, Running, Operator, total=False):
     judge: Literal["strict", "official"]
     normalize_keys: bool
     atol: Amount
@@ -147,8 +160,12 @@ def checked(kind: type, flags: Mapping[str, Any], **defaults: Any) -> dict[str, 
         values = _adapter(kind).validate_python(given)
     except ValidationError as error:
         raise invalid(error) from None
+    if isinstance(axes := values.get("axes"), Mapping):
+        sizes = {name: [size] if isinstance(size, int) else size for name, size in axes.items()}
+        values["axes"] = [f"{name}={','.join(map(str, listed))}" for name, listed in sizes.items()]
     for name in filter(known.__contains__, _REPEATABLE):
-        one = [values.pop(name[:-1])] if name[:-1] in values else []
+        singular = "axis" if name == "axes" else name[:-1]
+        one = [values.pop(singular)] if singular in values else []
         values[name] = list(map(str, [*one, *values.get(name, ())]))
     return values | {name: Path(values[name]) for name in _FILES if name in values}
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import watchfiles
 
+from harness.evaluation.any_operator import dataset_of
 from harness.evaluation.engine import Engine
 from harness.evaluation.flags import Evaluate, checked
 from harness.formats.errors import InputError, as_input_errors
@@ -23,7 +24,7 @@ def on_every_save(
     engine: Engine, arguments: Sequence[AnyPath], given: Mapping[str, Any], run: Callable[[], T]
 ) -> Iterator[T]:
     flags = checked(Evaluate, given)
-    dataset = engine.dataset(flags)
+    dataset = dataset_of(engine, flags)
 
     def resolve() -> list[Entry]:
         return resolve_entries(list(map(str, arguments)), dataset, flags["definitions"])

@@ -12,6 +12,7 @@ from harness.formats.errors import InputError, suggest
 from harness.formats.fields import Model, Name, Size
 
 DTYPE_BYTES = {
+    "float64": 8,
     "float32": 4,
     "float16": 2,
     "bfloat16": 2,
@@ -106,6 +107,12 @@ class Definition(Model):
     @property
     def var_axes(self) -> list[str]:
         return [name for name, axis in self.axes.items() if axis.type == "var"]
+
+    @property
+    def beyond_official(self) -> str | None:
+        """What it uses that flashinfer-bench's format lacks."""
+        specs = [*self.inputs.values(), *self.outputs.values()]
+        return "float64" if any(spec.dtype == "float64" for spec in specs) else None
 
     def bind(self, axes: Mapping[str, int]) -> dict[str, int]:
         """The const axes, and the var axes that `axes` sets. A workload cannot override a const axis."""

@@ -23,7 +23,7 @@ class Job(Record):
     workload_digest: str = ""
     fault: str | None = None  # why the workload's tensors cannot be read; it is reported, not run
     edge_case: str | None = None  # the family makes the inputs; the workload only gives the axes
-    task: Literal["judge", "describe"] = "judge"  # to describe is to give statistics and time nothing
+    task: Literal["judge", "describe", "probe"] = "judge"  # each is a module of `referee.tasks`
     per_head: bool = False  # describe each head of each token
     launch_prefix: list[str] = []  # a command, such as a profiler's, that starts each candidate's process
     fresh_process: bool = False

@@ -118,6 +118,13 @@ class TokenStatistics(Record):
     sketch: list[float] = []  # seeded random projections of the whole output: they move when any value does
 
 
+class Returned(Record):
+    """One value that the reference returned."""
+
+    dtype: str  # or what it is, if it is no tensor or number
+    shape: list[int] | None  # None for a plain number
+
+
 class ReferenceReport(Record):
     """The reference on one workload. `invalid` blames the workload, `error` the environment."""
 
@@ -128,6 +135,7 @@ class ReferenceReport(Record):
     random: bool = False  # its outputs are samples, so two runs differ
     statistics: list[TokenStatistics] = []  # one per output, when the job asks
     boundaries: list[int] = []  # tokens at which a new sequence starts
+    returned: list[Returned] = []  # when the job is a probe
 
 
 class Outcome(Record):

@@ -72,6 +72,14 @@ class Reference:
             random=self._family.random,
         )
 
+    def returned(self, inputs: Inputs) -> object:
+        """Whatever it returns, unchecked."""
+        with self._running(inputs):
+            returned = self._function()(*inputs.values())
+            if self._device != "cpu":
+                torch.cuda.synchronize()
+        return returned
+
     def latency_ms(self, inputs: Inputs) -> float | None:
         """A few calls only: a reference can take seconds."""
         arguments = list(copied(inputs).values())

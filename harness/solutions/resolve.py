@@ -11,6 +11,7 @@ from harness.formats.errors import InputError, suggest
 from harness.formats.files import missing_path, read_solution
 from harness.formats.solution import Solution
 from harness.model.problem import Problem
+from harness.solutions import of_reference
 from harness.solutions.entry import Entry
 from harness.solutions.pack import CONFIG, PACKED, find_configs, pack_config, pack_script
 
@@ -100,6 +101,10 @@ def stale_packed_file(path: Path, entries: Sequence[Entry]) -> Problem | None:
 def _resolve(argument: str, dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:
     if argument == "bundled" or argument.startswith("bundled:"):
         return _bundled(argument.partition(":")[2], dataset)
+    if argument in of_reference.WRAPPERS and not _is_entry(Path(argument)):
+        return [
+            of_reference.entry_of(argument, dataset.definition(n)) for n in definitions or dataset.definitions
+        ]
     if argument.startswith("name:"):
         name = argument.removeprefix("name:")
         if name not in dataset.solutions:
@@ -127,6 +132,10 @@ def _resolve(argument: str, dataset: Dataset, definitions: Sequence[str]) -> lis
         if name not in dataset.definitions:
             raise unknown_definition(name, dataset)
     return [pack_script(path, dataset.definitions[name]) for name in definitions]
+
+
+def _is_entry(folder: Path) -> bool:
+    return folder.is_dir() and bool(find_configs(folder) or (folder / PACKED).is_file())
 
 
 def _folder(folder: Path) -> list[Entry]:

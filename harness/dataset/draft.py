@@ -1,0 +1,264 @@
+"""From a reference's file, `--input` and `--axis` to a definition and its workloads."""
+
+import ast
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from harness.dataset.fit import fit
+from harness.dataset.notation import Argument, combinations
+from harness.dataset.tensor_files import StoredTensor, tensor_digest
+from harness.dataset.writing import blob_place, put_blob, uuid_of
+from harness.formats import arithmetic, python_source
+from harness.formats.definition import DTYPE_BYTES, Axis, Definition, TensorSpec
+from harness.formats.errors import InputError, suggest
+from harness.formats.files import read_text
+from harness.formats.text import axes_text
+from harness.formats.workload import Input, RandomInput, SafetensorsInput, ScalarInput, Workload
+from harness.model.result import Returned
+
+OP_TYPE = "custom"
+
+_MOST_DRAWN_BYTES = 2**30  # of one `randint` input, which is drawn here and kept in a file
+
+Sizes = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """An operator whose outputs are not known yet."""
+
+    path: Path
+    definition: Definition  # with no outputs
+    arguments: list[Argument]  # in the reference's order
+    sizes: list[Sizes]  # of the axes that the user named, for each workload
+    derived: dict[str, str]  # the other var axes, and their arithmetic
+
+    @property
+    def digest(self) -> str:
+        parts = [self.definition.model_dump(), self.sizes, [self._identity(a) for a in self.arguments]]
+        return hashlib.sha256(
+            json.dumps([parts, [str(a.stored) for a in self.arguments]]).encode()
+        ).hexdigest()
+
+    def neighbours(self) -> list[Sizes]:
+        """More sizes at which to run the reference: one size cannot tell an axis from a constant."""
+        stored = {axis for argument in self.arguments if argument.stored for axis in argument.axes}
+        first = min(self.sizes, key=lambda sizes: sum(sizes.values()))
+        single = [axis for axis in first if len({sizes[axis] for sizes in self.sizes}) == 1]
+        return [first | {axis: 2 * first[axis] or 1} for axis in single if axis not in stored]
+
+    def workload(self, sizes: Sizes, root: Path) -> Workload:
+        """Integers in a range are drawn now and put under `root`: the official format has no such input."""
+        try:
+            axes = sizes | {name: _size(expression, sizes) for name, expression in self.derived.items()}
+            uuid = uuid_of(
+                self.definition.name, sorted(sizes.items()), [*map(self._identity, self.arguments)]
+            )
+            inputs = {argument.name: _source(argument) for argument in self.arguments}
+            workload = Workload(uuid=uuid, axes=axes, inputs=inputs)
+            for problem in fit(self.definition, workload, Path).problems:
+                raise InputError(f"at {axes_text(sizes) or 'these sizes'}, {problem.message}", remedy=_CHECK)
+            for argument in self.arguments:
+                if argument.bounds:
+                    content = _integers(argument, argument.bounds, sizes)
+                    workload.inputs[argument.name] = place = blob_place(
+                        self.definition, argument.name, content
+                    )
+                    put_blob(root, place, content)
+        except ValueError as error:
+            raise InputError(str(error), remedy=_CHECK) from None
+        return workload
+
+    def completed(self, seen: Sequence[tuple[Workload, list[Returned]]]) -> Definition:
+        """With outputs. A size that follows no axis becomes one, which is added to the workloads."""
+        forms = {
+            tuple((x.dtype, None if x.shape is None else len(x.shape)) for x in returned)
+            for _, returned in seen
+        }
+        if len(forms) > 1:
+            cause = "the number, types or ranks of its outputs change with the axes"
+            raise InputError(cause, path=self.path, remedy="Return the same kinds of tensors at every size.")
+        axes, outputs = dict(self.definition.axes), {}
+        for index, name in enumerate(self._output_names(len(seen[0][1]))):
+            first = seen[0][1][index]
+            if first.dtype not in DTYPE_BYTES:
+                remedy = f"Return tensors of {', '.join(DTYPE_BYTES)}, or numbers."
+                raise InputError(f"`run` returned {first.dtype}", path=self.path, remedy=remedy)
+            shape = []
+            for place in range(len(first.shape or ())):
+                series = [(workload, (returned[index].shape or [])[place]) for workload, returned in seen]
+                shape.append(_axis_of(series, axes, f"{name}_dim{place}"))
+            outputs[name] = TensorSpec(shape=None if first.shape is None else shape, dtype=first.dtype)
+        return Definition.model_validate(dict(self.definition) | {"axes": axes, "outputs": outputs})
+
+    def _output_names(self, count: int) -> list[str]:
+        """Those of the variables that `run` returns, where it names them all."""
+        last = _run_of(self.definition.reference, self.path).body[-1]
+        value = last.value if isinstance(last, ast.Return) else None
+        names = [
+            x.id for x in (value.elts if isinstance(value, ast.Tuple) else [value]) if isinstance(x, ast.Name)
+        ]
+        taken = {*self.definition.inputs, *self.definition.axes}
+        if len(set(names) - taken) == len(names) == count:
+            return names
+        return [_free(f"output_{i}" if count > 1 else "output", taken) for i in range(count)]
+
+    @staticmethod
+    def _identity(argument: Argument) -> object:
+        return argument.value, argument.bounds, argument.stored and tensor_digest(argument.stored)
+
+
+_CHECK = "Check --input and --axis."
+
+
+def draft(path: Path, name: str, arguments: Sequence[Argument], given: Mapping[str, list[int]]) -> Draft:
+    source = read_text(path)
+    ordered = _in_order(arguments, _run_of(source, path), path)
+    values = _axis_values(ordered, given)
+    axes = {axis: Axis(type="var") for axis in values}
+    derived: dict[str, str] = {}
+    inputs = {}
+    for argument in ordered:
+        shape = []
+        for place, size in enumerate(argument.shape or ()):
+            if not arithmetic.names_in(size):
+                size = _const_axis(arithmetic.whole_number(size, {}), axes)
+            elif size not in values:
+                known = next((axis for axis, expression in derived.items() if expression == size), None)
+                axis = known or _free(f"{argument.name}_dim{place}", axes)
+                derived[axis], axes[axis], size = size, Axis(type="var"), axis
+            shape.append(size)
+        inputs[argument.name] = TensorSpec(
+            shape=None if argument.shape is None else shape, dtype=argument.dtype
+        )
+    constraints = [f"{axis} == {expression}" for axis, expression in derived.items()]
+    definition = Definition(
+        name=name,
+        op_type=OP_TYPE,
+        axes=axes,
+        inputs=inputs,
+        outputs={},
+        reference=source,
+        constraints=constraints,
+    )
+    return Draft(path, definition, ordered, combinations(values), derived)
+
+
+def alone(tensor: StoredTensor, key: str) -> bytes:
+    """A safetensors file of this tensor only. The library cannot make one of bfloat16 without torch."""
+    with tensor.file.open("rb") as stream:
+        entry = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))[key]
+        header = json.dumps({key: entry | {"data_offsets": [0, tensor.size]}}).encode()
+        header += b" " * (-len(header) % 8)
+        stream.seek(tensor.offset)
+        return len(header).to_bytes(8, "little") + header + stream.read(tensor.size)
+
+
+def _run_of(source: str, path: Path) -> ast.FunctionDef:
+    try:
+        run = python_source.top_level_function(source, "run")
+    except ValueError as error:
+        raise InputError(str(error), path=path, remedy="Correct it and try again.") from None
+    if run is None:
+        raise InputError("no top-level `def run`", path=path, remedy="Name the reference's function `run`.")
+    return run
+
+
+def _in_order(arguments: Sequence[Argument], run: ast.FunctionDef, path: Path) -> list[Argument]:
+    """As `run` takes them, since every call is by position."""
+
+    def fault(cause: str, remedy: str) -> InputError:
+        return InputError(cause, path=path, line=run.lineno, remedy=remedy)
+
+    parameters = [parameter.arg for parameter in (*run.args.posonlyargs, *run.args.args)]
+    names = [argument.name for argument in arguments]
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f'--input "{name}" is given twice', remedy="Keep one of them.")
+        if name not in parameters and not run.args.vararg:
+            remedy = suggest(name, set(parameters) - set(names), f"It takes ({', '.join(parameters)}).")
+            raise fault(f'`run` has no positional argument "{name}"', remedy)
+    places = {name: parameters.index(name) if name in parameters else len(parameters) for name in names}
+    for name in parameters[: max([len(parameters) - len(run.args.defaults), *places.values()])]:
+        if name not in names:
+            remedy = f"Add --input '{name}:bf16[M,4096]' for a tensor, or --input {name}=1.0 for a number."
+            raise fault(f'no --input gives the argument "{name}" of `run`', remedy)
+    return sorted(arguments, key=lambda argument: places[argument.name])
+
+
+def _axis_values(arguments: Sequence[Argument], given: Mapping[str, list[int]]) -> dict[str, list[int]]:
+    """In the order of their first use. A stored tensor gives the sizes of its own axes."""
+    used = list(dict.fromkeys(axis for argument in arguments for axis in argument.axes))
+    values = dict(given)
+    for argument in arguments:
+        for axis, size in zip(
+            argument.shape or (), argument.stored.shape if argument.stored else (), strict=False
+        ):
+            if axis in used:
+                values.setdefault(axis, [size])
+    for axis in given:
+        if axis not in used:
+            remedy = suggest(axis, set(used) - set(given), f"Use it in a shape, as in 'x:bf16[{axis},4096]'.")
+            raise InputError(f'no --input has the axis "{axis}"', remedy=remedy)
+    for axis in used:
+        if any(axis == argument.name for argument in arguments):
+            raise InputError(f'"{axis}" is both an input and an axis', remedy="Give the axis another name.")
+        if axis not in values:
+            raise InputError(f'the axis "{axis}" has no values', remedy=f"Add --axis {axis}=1,128,4096.")
+    return {axis: values[axis] for axis in used}
+
+
+def _size(expression: str, sizes: Sizes) -> int:
+    if (size := arithmetic.whole_number(expression, sizes)) < 0:
+        raise ValueError(f'the size "{expression}" is {size} at {axes_text(sizes)}')
+    return size
+
+
+def _source(argument: Argument) -> Input:
+    if argument.stored:
+        return SafetensorsInput(path=str(argument.stored.file), tensor_key=argument.key)
+    return RandomInput() if argument.value is None else ScalarInput(value=argument.value)
+
+
+def _integers(argument: Argument, bounds: tuple[str, str], sizes: Sizes) -> bytes:
+    low, high = (arithmetic.whole_number(bound, sizes) for bound in bounds)
+    shape, limits = [_size(size, sizes) for size in argument.shape or ()], np.iinfo(argument.dtype)
+    if not limits.min <= low < high <= limits.max + 1:
+        raise ValueError(
+            f'randint({low},{high}) of "{argument.name}" is empty, or too wide for {argument.dtype}'
+        )
+    if np.prod(shape, dtype=float) * DTYPE_BYTES[argument.dtype] > _MOST_DRAWN_BYTES:
+        raise ValueError(f'"{argument.name}" is over the limit of {_MOST_DRAWN_BYTES >> 30} GiB for randint')
+    generator = np.random.default_rng([*argument.name.encode(), *shape])
+    drawn = generator.integers(low, high, shape, dtype=np.dtype(argument.dtype))  # type: ignore[call-overload]
+    return safetensors.numpy.save({argument.name: np.asarray(drawn)})
+
+
+def _axis_of(series: Sequence[tuple[Workload, int]], axes: dict[str, Axis], fallback: str) -> str:
+    """The axis that has these sizes in these workloads; it is added to `axes` if there is none."""
+    for name, axis in axes.items():
+        if axis.type == "var" and all(workload.axes[name] == size for workload, size in series):
+            return name
+    if len({size for _, size in series}) == 1:
+        return _const_axis(series[0][1], axes)
+    name = _free(fallback, axes)
+    axes[name] = Axis(type="var")
+    for workload, size in series:
+        workload.axes[name] = size
+    return name
+
+
+def _const_axis(size: int, axes: dict[str, Axis]) -> str:
+    name = next((name for name, axis in axes.items() if axis.value == size), _free(f"dim_{size}", axes))
+    axes[name] = Axis(type="const", value=size)
+    return name
+
+
+def _free(name: str, taken: Mapping[str, object] | set[str]) -> str:
+    return _free(f"{name}_", taken) if name in taken else name
