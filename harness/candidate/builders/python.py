@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from harness.candidate.builders import cache
+from harness.candidate.builders import cache, extensions
 from harness.candidate.builders.errors import BuildError, MissingTool
 from harness.candidate.interpreter import limitation
 from harness.formats.errors import suggest
@@ -35,6 +35,7 @@ def load_entry(solution: Solution, device: str) -> Callable[..., object]:
             'Change the entry point, or set language = "cuda" or "cpp".'
         )
     folder = cache.package_folder(solution)
+    extensions.build_in(folder.parent / "torch-extensions")
     sys.path.insert(0, str(folder.parent))
     importlib.invalidate_caches()
     try:
@@ -55,7 +56,9 @@ def load_entry(solution: Solution, device: str) -> Callable[..., object]:
 
 
 def missing_package(error: BaseException, solution: Solution) -> str | None:
-    """What to install, if `error` is an import that failed through no fault of the solution."""
+    """What to install, if `error` is an import or a build that failed through no fault of the solution."""
+    if tool := extensions.missing_tool(error):
+        return tool
     while not isinstance(error, ImportError) and error.__cause__ is not None:
         error = error.__cause__
     if not isinstance(error, ImportError) or _sibling(error, solution):

@@ -27,10 +27,14 @@ _MACHINE_FAULTS = {
 }
 
 
+def reach_own_tools() -> None:
+    """An environment that is not activated, as under pipx, still holds its own ninja."""
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+
+
 def cxx() -> str:
     """The C++ compiler, having checked for it and for ninja."""
-    # An environment that is not activated, as under pipx, still holds its own ninja.
-    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+    reach_own_tools()
     name = os.environ.get("CXX") or "c++"
     if not shutil.which(name.split()[0]):
         raise MissingTool(f"The C++ compiler `{name}` was not found. Install g++, or set CXX.")
