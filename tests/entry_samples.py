@@ -2,6 +2,9 @@
 
 import json
 import subprocess
+import tomllib
+
+import pytest
 
 from dataset_samples import harness
 from harness.dataset.load import open_dataset
@@ -26,6 +29,20 @@ def git(folder, *arguments):
         *arguments,
     ]
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def commit(repo):
+    git(repo, "add", "--all")
+    git(repo, "commit", "-m", "work")
+    return repo
+
+
+def state(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def tagged(repo, tag="v1"):
+    return git(repo, "ls-tree", "-r", "--name-only", tag).split("\n")
 
 
 def write(root, files):
@@ -80,6 +97,17 @@ def make_entry(root, sources=None, **settings):
     folder = f"solution/{settings.get('source_dir') or settings.get('language', 'python')}"
     files = {f"{folder}/{name}": text for name, text in (sources or {"kernel.py": KERNEL}).items()}
     return write(root, {"config.toml": config(**settings), **files})
+
+
+def pack_officially(folder):
+    """Reads the config as the starter kit does, and packs with flashinfer-bench."""
+    official = pytest.importorskip("flashinfer_bench.data")
+    packer = pytest.importorskip("flashinfer_bench.agents")
+    tables = tomllib.loads((folder / "config.toml").read_bytes().decode())
+    about = {key: tables["solution"][key] for key in ("name", "definition", "author")}
+    build = {"target_hardware": ["cuda"]} | tables["build"]
+    sources = folder / "solution" / build.pop("source_dir", build["language"])
+    return packer.pack_solution_from_files(str(sources), official.BuildSpec(**build), **about)
 
 
 def make_solution(name, definition="double", author="team", source=None):

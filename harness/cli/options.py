@@ -45,7 +45,7 @@ dataset = click.option(
     help="A folder, `bundled` or hf:OWNER/NAME[@REVISION]. Default: $FIB_DATASET_PATH, else bundled.",
 )
 definitions = repeatable("--definition", "NAME", "Only this definition.")
-workloads = repeatable("--workload", "UUID_PREFIX", "Only workloads whose uuid starts so.")
+workloads = repeatable("--workload", "UUID_PREFIX", "Only this workload, or those whose uuid starts so.")
 devices = repeatable(
     "--device",
     "DEVICE",

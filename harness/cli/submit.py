@@ -53,6 +53,10 @@ def pack(**flags: Any) -> None:
 @options.dataset
 @options.definitions
 @options.devices
+@flag("--quick", "Evaluate only a few workloads, spanning the sizes.")
+@flag("--rules-only", "Check the rules and tag, with no evaluation.")
+@options.repeatable("--override", "RULE", "Go on though this rule is broken. The tag's message says so.")
+@options.timeout
 @options.fresh_process
 @flag("--packed", "Also commit packed_solution.json, which the contest reads as it is.")
 @flag("--allow-unjudged", "Go on when workloads cannot be judged here. A failure still stops it.")

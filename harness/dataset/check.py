@@ -33,7 +33,7 @@ class Checked:
 
     def runnable(self, pairs: Pairs) -> Pairs:
         """Those with no error of their own or of their definition, which a run would only repeat."""
-        faulty = {(fault.definition, fault.workload) for fault in self.faults if fault.severity == "error"}
+        faulty = {(f.definition, f.workload) for f in self.faults if f.fatal and f.code != "record"}
         return [(d, w) for d, w in pairs if not faulty & {(d.name, None), (d.name, w.uuid)}]
 
     def add_reference(

@@ -8,13 +8,14 @@ import os
 import re
 import subprocess
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness import home
 from harness.dataset.fit import Fit, fit
-from harness.dataset.records import Place, read_records, read_traces
+from harness.dataset.records import SUFFIXES, Place, read_records, read_traces
 from harness.dataset.tensor_files import lfs_pointer_digest, tensor_digest
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
@@ -64,15 +65,26 @@ class Dataset:
                 )
         return None
 
+    def unreadable_definition(self, name: str) -> InputError | None:
+        """Why the definition of this name was skipped, if it was."""
+        for problem in self.problems:
+            path = Path(problem.path or "").absolute()
+            if path.is_relative_to(self.root / "definitions") and name in (problem.definition, path.stem):
+                cause = f'the definition "{name}" cannot be read: {problem.message}'
+                return replace(problem, message=cause).as_error()
+        return None
+
     def definition(self, name: str) -> Definition:
         if name not in self.definitions:
+            if error := self.unreadable_definition(name):
+                raise error
             within = [known for known in self.definitions if name in known]
             remedy = f"Did you mean {' or '.join(within[:4])}?" if within else suggest(name, self.definitions)
-            raise self._miss(f'no definition "{name}"', remedy)
+            raise self._miss(f'no definition "{name}"', remedy, self.problems)
         return self.definitions[name]
 
     def select(self, definitions: Iterable[str] = (), prefixes: Iterable[str] = ()) -> Pairs:
-        """These definitions' workloads whose uuids start with one of the prefixes. Empty means all."""
+        """These definitions' workloads whose uuids match one of the prefixes. Empty means all."""
         names = {self.definition(name).name for name in definitions}
         pairs = [
             (definition, workload)
@@ -80,11 +92,39 @@ class Dataset:
             if not names or definition.name in names
             for workload in self.workloads[definition.name]
         ]
-        prefixes = list(prefixes)
+        uuids = [workload.uuid for _, workload in pairs]
+        chosen: set[str] = set()
         for prefix in prefixes:
-            if not any(has_prefix(workload.uuid, prefix) for _, workload in pairs):
-                raise self._no_such_workload(prefix, [workload.uuid for _, workload in pairs])
-        return [pair for pair in pairs if not prefixes or any(has_prefix(pair[1].uuid, p) for p in prefixes)]
+            if not (matches := matching(uuids, prefix)):
+                raise self._no_such_workload(prefix, uuids)
+            chosen.update(matches)
+        return [pair for pair in pairs if not chosen or pair[1].uuid in chosen]
+
+    def skipped(
+        self, definitions: Sequence[str], prefixes: Sequence[str] = (), *, solutions: bool = False
+    ) -> list[Problem]:
+        """The problems that may have cost this selection a record; of `solutions` too, if it takes any."""
+        uuids = [workload.uuid for name in definitions for workload in self.workloads.get(name, ())]
+
+        def selects(prefix: str, lost: str | None) -> bool:
+            return lost in matching([*uuids, lost], prefix) if lost else prefix not in uuids
+
+        def bears(problem: Problem) -> bool:
+            path = Path(problem.path or "").absolute()
+            kind = next((kind for kind in SUFFIXES if path.is_relative_to(self.root / kind)), None)
+            if kind == "traces" or (kind == "solutions" and not solutions):
+                return False
+            # One that does not say whose it is goes by its file's name, or else may be anyone's.
+            by_file = path.stem if kind == "definitions" or path.stem in self.definitions else None
+            if (problem.definition or by_file) not in (None, *definitions):
+                return False
+            return kind != "workloads" or not prefixes or any(selects(p, problem.workload) for p in prefixes)
+
+        return list(filter(bears, self.problems))
+
+    def without_workloads(self, definitions: Sequence[str], cause: str) -> InputError:
+        remedy = "`harness dataset list` shows what there is, and --dataset names another."
+        return self._miss(cause, remedy, self.skipped(definitions))
 
     def fetch(self, workloads: Iterable[Workload]) -> None:
         """Download these workloads' tensor files, if the dataset is on the hub."""
@@ -178,12 +218,12 @@ class Dataset:
             cause = f'workload "{prefix}" belongs to {owners[0]}, which is not selected'
             return InputError(cause, path=self.label, remedy="Select that definition, or another workload.")
         remedy = suggest(prefix, {uuid[: max(len(prefix), 4)] for uuid in uuids})
-        return self._miss(f'no workload\'s uuid starts with "{prefix}"', remedy)
+        return self._miss(f'no workload\'s uuid starts with "{prefix}"', remedy, self.problems)
 
-    def _miss(self, cause: str, remedy: str) -> InputError:
+    def _miss(self, cause: str, remedy: str, problems: Sequence[Problem]) -> InputError:
         remedy = remedy or "`harness dataset list` shows what there is."
-        if self.problems:
-            remedy += f"\n  It may be in a record that could not be read, such as {self.problems[0]}"
+        if problems:
+            remedy += f"\n  It may be in a record that could not be read, such as {problems[0]}"
         return InputError(cause, path=self.label, remedy=remedy)
 
 
@@ -191,6 +231,14 @@ def has_prefix(uuid: str, prefix: str) -> bool:
     """Blind to case and dashes, since real uuids come with and without them."""
     bare = prefix.replace("-", "").lower()
     return uuid.replace("-", "").lower().startswith(bare) if bare else False
+
+
+def matching(uuids: Sequence[str], prefix: str) -> list[str]:
+    """A whole uuid names itself alone, even if others start with it."""
+    starting = [uuid for uuid in uuids if has_prefix(uuid, prefix)]
+    return (
+        [prefix] if prefix in uuids else [uuid for uuid in starting if has_prefix(prefix, uuid)] or starting
+    )
 
 
 def open_dataset(spec: str | None = None) -> Dataset:

@@ -1,6 +1,7 @@
 """Read a dataset folder's records. A bad file or line is noted and skipped, and the rest still loads."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
-from harness.formats.files import jsonl_lines, parse_model, read_model
+from harness.formats.files import jsonl_lines, parse_model, read_text
 from harness.formats.solution import Solution
 from harness.formats.trace import Trace
 from harness.formats.workload import Workload
@@ -62,8 +63,17 @@ def read_trace_file(path: Path, problems: list[Problem]) -> Iterator[tuple[Place
     """The good lines of a file of workloads or results."""
     with noting(problems):
         for number, text in jsonl_lines(path):
-            with noting(problems):
+            try:
                 yield Place(path, number), parse_model(text, Trace, path, number)
+            except InputError as error:
+                about = {"definition": _stated(text, "definition"), "workload": _stated(text, "uuid")}
+                problems.append(Problem.of("record", error).at(path, error.line, **about))
+
+
+def _stated(text: str, key: str) -> str | None:
+    """What a record that cannot be read gives for this key, so that it counts only where it is missed."""
+    found = re.search(rf'"{key}"\s*:\s*"([\w .:+-]+)"\s*[,}}]', text)
+    return found[1] if found else None
 
 
 def files_under(folder: Path, problems: list[Problem]) -> list[Path]:
@@ -103,12 +113,16 @@ def _read_named(
     found: dict[str, Named] = {}
     places: dict[str, Place] = {}
     for path in _record_files(root, kind, problems):
-        with noting(problems):
-            record = read_model(path, model)
+        text = ""
+        try:
+            record = parse_model(text := read_text(path), model, path)
             if record.name in found:
                 cause = f'the name "{record.name}" is already taken by {places[record.name]}'
                 raise InputError(cause, path=path, remedy="Rename or remove one of them.")
             found[record.name], places[record.name] = record, Place(path)
+        except InputError as error:
+            owner = _stated(text, "name" if model is Definition else "definition")
+            problems.append(Problem.of("record", error).at(path, error.line, definition=owner))
     return found, places
 
 
@@ -118,24 +132,24 @@ def _read_lines(root: Path, kind: str, problems: list[Problem]) -> Iterator[tupl
 
 
 def _read_workloads(root: Path, records: Records) -> None:
-    def skip(place: Place, cause: str, remedy: str) -> None:
-        records.problems.append(Problem("record", cause, remedy).at(*place))
+    def skip(place: Place, cause: str, remedy: str, definition: str, uuid: str | None = None) -> None:
+        records.problems.append(Problem("record", cause, remedy, definition, uuid).at(*place))
 
     orphans: dict[tuple[Path, str], list[Place]] = defaultdict(list)
     for place, trace in _read_lines(root, "workloads", records.problems):
         key = (trace.definition, trace.workload.uuid)
         if not trace.is_bare_workload:
             remedy = 'Move it to traces/, or set its "solution" and "evaluation" to null.'
-            skip(place, "a line under workloads/ holds a result", remedy)
+            skip(place, "a line under workloads/ holds a result", remedy, *key)
         elif trace.definition not in records.definitions:
             orphans[place.path, trace.definition].append(place)
         elif key in records.workload_places:
             cause = f'the uuid "{trace.workload.uuid}" is already taken by {records.workload_places[key]}'
-            skip(place, cause, "Give it a new uuid, or remove the line.")
+            skip(place, cause, "Give it a new uuid, or remove the line.", *key)
         else:
             records.workloads[trace.definition].append(trace.workload)
             records.workload_places[key] = place
     for (_, name), places in orphans.items():
         others = f" (and {len(places) - 1} more in this file)" if len(places) > 1 else ""
         remedy = suggest(name, records.definitions, "Add it under definitions/, or mend its file.")
-        skip(places[0], f'no definition "{name}" for this workload{others}', remedy)
+        skip(places[0], f'no definition "{name}" for this workload{others}', remedy, name)

@@ -13,6 +13,7 @@ from harness.evaluation.flags import Stats, checked
 from harness.evaluation.plan import plan
 from harness.formats.errors import InputError, suggest
 from harness.formats.files import AnyPath
+from harness.model.problem import Problem
 from harness.model.result import Finding
 from harness.solutions.resolve import resolve_entries
 
@@ -21,7 +22,7 @@ log = logging.getLogger("harness")
 
 @dataclass(frozen=True)
 class Description:
-    dataset: Dataset
+    skipped: list[Problem]
     title: str
     heads: int | None  # rows per token, if there is a row for each head
     columns: dict[str, list[float]]  # empty if the reference gave no output
@@ -61,7 +62,7 @@ def describe(engine: Engine, argument: AnyPath | None, given: Mapping[str, Any])
         }
     failed = any(result.verdict == "fail" for result in outcome.results)
     return Description(
-        dataset,
+        dataset.skipped([definition.name], [workload.uuid]),
         f"{output} of {definition.name}, workload {workload.uuid[:8]}",
         ours.heads if ours and flags.get("per_head") else None,
         columns,
@@ -73,7 +74,6 @@ def describe(engine: Engine, argument: AnyPath | None, given: Mapping[str, Any])
 
 def _one_workload(dataset: Dataset, definitions: list[str], prefix: str) -> Pair:
     pairs = dataset.select(definitions, [prefix])
-    pairs = [pair for pair in pairs if pair[1].uuid == prefix] or pairs
     if len(pairs) > 1:
         examples = ", ".join(f"{workload.uuid} ({definition.name})" for definition, workload in pairs[:3])
         remedy = f"Give more of the uuid, or --definition. They include {examples}."

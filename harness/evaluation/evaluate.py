@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from harness.contest.summary import Score, by_solution, exit_status, score_of
-from harness.dataset.load import Dataset, Pairs, has_prefix
+from harness.dataset.load import Dataset, Pairs, has_prefix, matching
 from harness.dataset.sizes import span_sizes
 from harness.evaluation import loop
 from harness.evaluation.any_operator import dataset_of
@@ -17,6 +17,7 @@ from harness.evaluation.flags import Evaluate, checked
 from harness.evaluation.plan import edge_pairs, plan
 from harness.formats.errors import InputError
 from harness.formats.files import AnyPath
+from harness.model.problem import Problem
 from harness.model.result import Result
 from harness.solutions.entry import Entry
 from harness.solutions.resolve import resolve_baselines, resolve_entries
@@ -31,10 +32,11 @@ class Evaluation:
     entries: Sequence[Entry] = ()
     not_run: int = 0
     elapsed_s: float = 0.0
+    skipped: Sequence[Problem] = ()  # unreadable records that the selection may have needed
 
     @property
     def exit_status(self) -> int:
-        return exit_status(self.results, skipped=bool(self.dataset.problems))
+        return exit_status(self.results, skipped=bool(self.skipped))
 
     def in_role(self, role: str) -> list[Result]:
         return [result for result in self.results if result.role == role]
@@ -82,7 +84,9 @@ def evaluate(
         engine, jobs, dataset, entries, fail_fast=fail_fast, resume=resume, on_result=on_result
     )
     results = loop.results_of(finished)
-    return Evaluation(dataset, results, candidates, len(jobs) - len(finished), monotonic() - start)
+    named = "contest" in flags["baselines"] or any(entry.argument.startswith("name:") for entry in entries)
+    skipped = dataset.skipped(names, flags["workloads"], solutions=named)
+    return Evaluation(dataset, results, candidates, len(jobs) - len(finished), monotonic() - start, skipped)
 
 
 def warn_about(entries: Sequence[Entry]) -> None:
@@ -108,10 +112,10 @@ def _select(dataset: Dataset, names: list[str], flags: Mapping[str, Any]) -> Pai
     ordinary = [prefix for prefix in prefixes if prefix not in special]
     pairs = dataset.select(names, ordinary) if ordinary or not prefixes else []
     pairs = span_sizes(pairs) if flags.get("quick") else pairs
-    pairs += [pair for pair in edges if not prefixes or any(has_prefix(pair[1].uuid, p) for p in special)]
+    chosen = {uuid for prefix in special for uuid in matching([w.uuid for _, w in edges], prefix)}
+    pairs += [pair for pair in edges if not prefixes or pair[1].uuid in chosen]
     if not pairs:
-        cause = f"no workloads for {', '.join(names)}"
-        raise InputError(cause, path=dataset.label, remedy="`harness dataset list` shows what there is.")
+        raise dataset.without_workloads(names, f"no workloads for {', '.join(names)}")
     for name in names:
         if not dataset.workloads[name]:
             log.warning(f"{dataset.label} has no workloads for {name}")

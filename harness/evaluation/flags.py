@@ -14,7 +14,7 @@ from harness.formats.files import AnyPath, invalid
 Amount = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(ge=1)]
 
-_REPEATABLE = ("definitions", "workloads", "baselines", "solutions", "inputs", "axes")
+_REPEATABLE = ("definitions", "workloads", "baselines", "solutions", "inputs", "axes", "overrides")
 _FILES = ("out", "repo", "plot", "html", "markdown", "junit")
 
 
@@ -112,6 +112,11 @@ class Submit(Scope, total=False):
     fresh_process: bool
     packed: bool
     allow_unjudged: bool
+    quick: bool
+    timeout: Annotated[float, Field(gt=0)]
+    rules_only: bool
+    override: str
+    overrides: Sequence[str]
 
 
 class Leaderboard(Baselines, total=False):

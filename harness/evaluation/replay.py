@@ -1,9 +1,7 @@
 """The command that repeats one evaluation."""
 
-import shlex
-
 from harness.families import settings_for
-from harness.formats.text import encodable
+from harness.formats.text import shell_command
 from harness.model.job import Job
 
 _FLAGS = {"timeout_s": "--timeout"}  # the other settings' flags are their names
@@ -25,4 +23,4 @@ def replay_command(job: Job, solution_argument: str, dataset: str, device: str) 
         if value != getattr(defaults, name):
             flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
             words += [flag] if value is True else [flag, str(value)]
-    return encodable(shlex.join([*words, "--edge-cases"] if job.edge_case else words))
+    return shell_command([*words, "--edge-cases"] if job.edge_case else words)

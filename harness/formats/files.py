@@ -1,11 +1,15 @@
 """Read text and JSON as people save them. Every failure is an InputError that names its place."""
 
+import codecs
+import io
 import json
 import os
 import re
 import stat
+import tokenize
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,6 +28,7 @@ M = TypeVar("M", bound=BaseModel)
 AnyPath = str | os.PathLike[str]
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_CODING = re.compile(r"^([ \t\f]*#.*?coding[:=][ \t]*)[-\w.]+", re.MULTILINE)
 _PROBLEMS_SHOWN = 5
 
 
@@ -32,6 +37,24 @@ def read_text(path: AnyPath, limit: int = MAX_FILE_BYTES) -> str:
     text = _read_leniently(path, limit)
     _require_decoded(text, path, 1)
     return text
+
+
+def read_source(path: AnyPath, limit: int) -> str:
+    """As `read_text`, and Python by its coding line, which then names UTF-8: that is how sources travel."""
+    try:
+        declared, _ = tokenize.detect_encoding(io.BytesIO(raw := _read_bytes(path, limit)).readline)
+    except SyntaxError:  # UTF-16, or a fault that reading or parsing will place
+        return read_text(path, limit)
+    if not os.fspath(path).lower().endswith(".py") or codecs.lookup(declared).name.startswith("utf-8"):
+        return read_text(path, limit)
+    try:
+        text = decode_source(raw)
+    except (UnicodeError, LookupError) as error:
+        line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        remedy = "Save the file as UTF-8, and remove its coding line."
+        cause = f"not {declared} text, though its coding line says so"
+        raise InputError(cause, path=path, line=line, remedy=remedy) from None
+    return text if text.isascii() else _CODING.sub(r"\1utf-8", text, count=1)
 
 
 def read_model(path: AnyPath, model: type[M]) -> M:

@@ -1,8 +1,10 @@
 """Users' text, made safe for a terminal or for Markdown, and numbers made short."""
 
 import html
+import os
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterable, Mapping
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKUP = re.compile(
@@ -36,6 +38,16 @@ def markdown_text(text: str) -> str:
 def encodable(text: str) -> str:
     """A file's name or a terminal can hold bytes that are not UTF-8, and no record can. They become "?"."""
     return text.encode(errors="replace").decode()
+
+
+def shell_command(words: Iterable[str]) -> str:
+    """One line to paste. A word that a terminal cannot show as it is gets its bytes spelt out, as $'...'."""
+    return " ".join(shlex.quote(word) if one_line(word) == word else _spelt(word) for word in words)
+
+
+def _spelt(word: str) -> str:
+    spelt = re.sub(rb"[^\w./-]", lambda byte: b"\\%03o" % ord(byte[0]), os.fsencode(word))
+    return f"$'{spelt.decode()}'"
 
 
 def axes_text(axes: Mapping[str, object]) -> str:

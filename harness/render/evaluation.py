@@ -34,7 +34,7 @@ class EvaluationReport(Report):
             lambda: evaluation_blocks(run, verbose, breakdown),
             lambda: _document(run),
             run.exit_status,
-            run.dataset.problems,
+            run.skipped,
         )
         self.results, self.baselines = run.in_role("candidate"), run.in_role("baseline")
 
@@ -85,7 +85,7 @@ def _document(run: Evaluation) -> dict[str, Any]:
         "summary": {
             "dataset": run.dataset.label,
             "revision": run.dataset.revision,
-            "skipped": [str(problem) for problem in run.dataset.problems],
+            "skipped": [str(problem) for problem in run.skipped],
             "not_run": run.not_run,
             "elapsed_s": round(run.elapsed_s, 3),
             "total": len(candidates),

@@ -17,9 +17,7 @@ def report(found: Description, plot: AnyPath | None) -> Report:
     if plot and found.columns:
         _plot(found, plot)
     remarks = [f"warning: {finding_text(finding)}" for finding in errors_in(found.findings)]
-    return Report(
-        lambda: _csv(found), lambda: found.columns, found.exit_status, found.dataset.problems, remarks
-    )
+    return Report(lambda: _csv(found), lambda: found.columns, found.exit_status, found.skipped, remarks)
 
 
 def check_plot(file: AnyPath) -> None:

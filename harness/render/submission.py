@@ -1,22 +1,22 @@
 """What `init`, `pack` and `submit` did."""
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from harness.evaluation.evaluate import Evaluation
-from harness.formats.text import counted, size
+from harness.formats.text import counted, shell_command, size
 from harness.render.evaluation import evaluation_blocks
 from harness.render.report import Block, Report
-from harness.solutions.entry import Entry
+from harness.solutions.entry import Entry, as_argument
 from harness.solutions.pack import IN_SUBFOLDER, PACKED
+from harness.submission.rules import OVERRIDABLE
 from harness.submission.submit import Submission
 
 
 def starter_report(folder: Path, files: list[str], dataset: str | None) -> Report:
-    command = ["harness", "evaluate", str(folder), *(["--dataset", dataset] if dataset else [])]
+    command = ["harness", "evaluate", as_argument(folder), *(["--dataset", dataset] if dataset else [])]
     return Report(
-        lambda: [*(f"wrote {folder / file}" for file in files), f"Next: {shlex.join(command)}"], dict
+        lambda: [*(f"wrote {folder / file}" for file in files), f"Next: {shell_command(command)}"], dict
     )
 
 
@@ -37,19 +37,23 @@ def pack_report(entry: Entry, out: Path) -> Report:
 
 def submission_report(submission: Submission) -> Report:
     reason, status = submission.stopped or ("", 0)
-    problems = submission.evaluation.dataset.problems if submission.evaluation else []
-    remarks = [f"skipped: {problem}" for problem in problems]  # with --allow-unjudged they leave the status 0
-    remarks += [f"error: {problem}" for problem in submission.review.problems if problem.fatal]
+    skipped = submission.evaluation.skipped if submission.evaluation else []
+    remarks = [f"skipped: {problem}" for problem in skipped]  # with --allow-unjudged they leave the status 0
+    remarks += [f"overridden: {problem}" for problem in submission.overridden]
+    remarks += [f"error: {problem}" for problem in submission.faults]
     remarks += [f"Stopped: {reason}. Nothing was committed or tagged."] if status else []
+    if rules := [rule for rule in OVERRIDABLE if any(fault.code == rule for fault in submission.faults)]:
+        remarks.append(f"If a rule is mistaken here, add {' '.join(f'--override {rule}' for rule in rules)}.")
     return Report(lambda: _blocks(submission), dict, status, remarks=remarks)
 
 
 def _blocks(submission: Submission) -> Iterator[Block]:
-    yield from evaluation_blocks(submission.evaluation) if submission.evaluation else ()
-    if submission.stopped or not submission.evaluation:
+    if submission.evaluation:
+        yield from evaluation_blocks(submission.evaluation)
+    if submission.stopped:
         return
-    yield from ("", "Entries in the tag:", *_contents(submission))
-    yield from ("Not verified:", *(f"  - {line}" for line in _unverified(submission, submission.evaluation)))
+    yield from (*[""] * bool(submission.evaluation), "Entries in the tag:", *_contents(submission))
+    yield from ("Not verified:", *(f"  - {line}" for line in _unverified(submission)))
     flags, repository = submission.flags, submission.repository
     tag, remote, git = flags["tag"], flags["remote"], ["git", "-C", str(flags["repo"])]
     push = flags.get("push", False)
@@ -62,8 +66,8 @@ def _blocks(submission: Submission) -> Iterator[Block]:
         return
     yield "To send it to the contest:"
     if remote not in repository.remotes():
-        yield f"  {shlex.join([*git, 'remote', 'add', remote, 'URL'])}"
-    yield f"  {shlex.join([*git, 'push', remote, tag])}"
+        yield f"  {shell_command([*git, 'remote', 'add', remote, 'URL'])}"
+    yield f"  {shell_command([*git, 'push', remote, tag])}"
 
 
 def _contents(submission: Submission) -> Iterator[str]:
@@ -77,7 +81,19 @@ def _contents(submission: Submission) -> Iterator[str]:
         yield f"  {entry.solution.name}, for {entry.solution.definition}, as it was committed before"
 
 
-def _unverified(submission: Submission, evaluation: Evaluation) -> Iterator[str]:
+def _unverified(submission: Submission) -> Iterator[str]:
+    if submission.evaluation:
+        yield from _beyond_the_evaluation(submission, submission.evaluation)
+    else:
+        yield "that it builds, runs and is right: nothing was evaluated (--rules-only)"
+    for rule in dict.fromkeys(problem.code for problem in submission.overridden):
+        yield f"that the contest allows what breaks the rule {rule}, which was overridden"
+    for entry in submission.review.others:
+        yield f"{entry.solution.name}, which was checked against the rules but not evaluated"
+    yield "that no real work is done on the CPU, and that the judge has every package that is imported"
+
+
+def _beyond_the_evaluation(submission: Submission, evaluation: Evaluation) -> Iterator[str]:
     results, dataset = evaluation.results, evaluation.dataset
     environments = [result.environment for result in results]
     if all(environment.device == "cpu" for environment in environments):
@@ -86,12 +102,12 @@ def _unverified(submission: Submission, evaluation: Evaluation) -> Iterator[str]
         yield f"speed and behaviour on the contest's B200: this ran on {', '.join(sorted(other))}"
     if unjudged := sum(result.verdict != "pass" for result in results):
         yield f"{unjudged} of {counted(len(results), 'workload')}, which could not be judged"
-    if dataset.problems:
-        yield f"{counted(len(dataset.problems), 'record')} of the dataset, which could not be read"
+    total = sum(len(dataset.workloads[name]) for name in {result.definition for result in results})
+    if total > len(results):
+        yield f"{total - len(results)} of {counted(total, 'workload')}, which --quick left out"
+    if evaluation.skipped:
+        yield f"{counted(len(evaluation.skipped), 'record')} of the dataset, which could not be read"
     if dataset.spec == "bundled":
         yield "the contest's own workloads: this ran the bundled samples (see --dataset)"
     if not submission.flags.get("fresh_process"):
         yield "a fresh process for each workload (see --fresh-process)"
-    for entry in submission.review.others:
-        yield f"{entry.solution.name}, which was checked against the rules but not evaluated"
-    yield "that no real work is done on the CPU, and that the judge has every package that is imported"

@@ -47,6 +47,12 @@ class Entry:
         return InputError(cause, path=self.argument, remedy=remedy)
 
 
+def as_argument(path: Path) -> str:
+    """The path as a SOLUTION. It keeps a "./" where it would be read as an option, a keyword or the home."""
+    text = str(path)
+    return f"./{text}" if re.match(r"-|~/|name:|bundled(:|$)", text) else text
+
+
 def declared_licence(solution: Solution) -> str | None:
     """The SPDX line at the top of the entry file."""
     found = _SPDX.search(solution.contents[solution.entry_file], 0, 2000)

@@ -3,7 +3,9 @@
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 from harness.formats.errors import InputError
@@ -21,13 +23,30 @@ def git(folder: Path, *arguments: str, stdin: bytes = b"", env: Mapping[str, str
     environment |= {"GIT_OPTIONAL_LOCKS": "0", **(env or {})}
     command = ["git", "--literal-pathspecs", "-C", str(folder), *arguments]
     try:
-        done = subprocess.run(command, input=stdin, capture_output=True, env=environment)
+        process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment)
     except FileNotFoundError:
         raise GitError("git is not installed", remedy="Install it, then try again.") from None
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().replace("\n", "\n  ")
+    with process:
+        try:
+            output, errors = process.communicate(stdin)
+        except BaseException:
+            _stop(process.pid)
+            process.wait()
+            raise
+    if process.returncode:
+        said = errors.decode(errors="replace").strip().replace("\n", "\n  ")
         raise GitError(f"git {arguments[0]} failed", path=folder, remedy=said)
-    return done.stdout
+    return output
+
+
+def _stop(pid: int) -> None:
+    """With its signer or its ssh. `subprocess.run` would use SIGKILL, after which git's lock files stay."""
+    import psutil
+
+    with suppress(psutil.Error):
+        for process in [parent := psutil.Process(pid), *parent.children(recursive=True)]:
+            with suppress(psutil.Error):
+                process.terminate()
 
 
 def answer(folder: Path, *arguments: str, **options: Any) -> str:

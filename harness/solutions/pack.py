@@ -11,11 +11,11 @@ from pydantic import ValidationError
 from harness.formats.config import ConfigFile
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
-from harness.formats.files import invalid, read_text
+from harness.formats.files import invalid, read_source
 from harness.formats.solution import Solution
 from harness.model.problem import Problem
 from harness.solutions import syntax
-from harness.solutions.entry import Entry, login_name
+from harness.solutions.entry import Entry, as_argument, login_name
 from harness.solutions.reach import MAX_SOURCE_BYTES, flatten, reach
 
 CONFIG = "config.toml"
@@ -44,7 +44,7 @@ def pack_config(path: Path, *, subfolders: bool = True) -> Entry:
         name = source.relative_to(folder).as_posix()
         if not reason and "/" in name and not subfolders:
             reason = IN_SUBFOLDER
-        if not reason and (content := read_text(source, MAX_SOURCE_BYTES)):
+        if not reason and (content := read_source(source, MAX_SOURCE_BYTES)):
             sources[name] = content
         elif source != path:
             left_out.append((name, reason or "empty, which the format forbids"))
@@ -61,7 +61,7 @@ def pack_config(path: Path, *, subfolders: bool = True) -> Entry:
     spec = build.model_dump(exclude={"source_dir", "flatten"}) | {"entry_point": entry_point}
     solution = _solution(path, sources, spec=spec, **about.model_dump(exclude={"license"}))
     files = (path, *(folder / name for name in origins))
-    return Entry(solution, str(path), files, file, folder, tuple(left_out), tuple(warnings))
+    return Entry(solution, as_argument(path), files, file, folder, tuple(left_out), tuple(warnings))
 
 
 def pack_script(path: Path, definition: Definition) -> Entry:
@@ -81,7 +81,9 @@ def pack_script(path: Path, definition: Definition) -> Entry:
     solution = _solution(
         path, sources, spec=spec, name=path.stem, definition=definition.name, author=login_name()
     )
-    return Entry(solution, str(path), tuple(path.parent / name for name in sources), None, path.parent)
+    return Entry(
+        solution, as_argument(path), tuple(path.parent / name for name in sources), None, path.parent
+    )
 
 
 def solution_json(solution: Solution) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from harness.formats.errors import InputError
-from harness.formats.files import read_text
+from harness.formats.files import read_source
 from harness.solutions import syntax
 
 MAX_SOURCE_BYTES = 16 * 2**20
@@ -29,7 +29,7 @@ def reach(folder: Path, start: str, wanted: Callable[[str, str], Iterable[str]] 
     pending = [start]
     while pending:
         name = pending.pop()
-        if name not in sources and (content := read_text(folder / name, MAX_SOURCE_BYTES)):
+        if name not in sources and (content := read_source(folder / name, MAX_SOURCE_BYTES)):
             sources[name] = content
             pending += [file for file in wanted(name, content) if os.path.isfile(folder / file)]
     return sources

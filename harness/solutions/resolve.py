@@ -12,7 +12,7 @@ from harness.formats.files import missing_path, read_solution
 from harness.formats.solution import Solution
 from harness.model.problem import Problem
 from harness.solutions import of_reference
-from harness.solutions.entry import Entry
+from harness.solutions.entry import Entry, as_argument
 from harness.solutions.pack import CONFIG, PACKED, find_configs, pack_config, pack_script
 
 _FORMS = "Give a folder, a .toml, a solution .json, a .py with --definition, name:NAME or bundled."
@@ -73,6 +73,8 @@ def resolve_baselines(arguments: Sequence[str], dataset: Dataset, definitions: S
 
 
 def unknown_definition(name: str, dataset: Dataset, entry: Entry | None = None) -> InputError:
+    if unreadable := dataset.unreadable_definition(name):
+        return unreadable
     cause = f'the dataset {dataset.label} has no definition "{name}"'
     remedy = "Pass --dataset with one that has it; `harness dataset list` shows what a dataset holds."
     if name in TRACK_NAMES:
@@ -123,7 +125,7 @@ def _resolve(argument: str, dataset: Dataset, definitions: Sequence[str]) -> lis
     if suffix == ".toml":
         return [pack_config(path)]
     if suffix == ".json":
-        return [Entry(read_solution(path), str(path), (path,))]
+        return [Entry(read_solution(path), as_argument(path), (path,))]
     if suffix != ".py":
         raise InputError("not a kind of file that holds a solution", path=path, remedy=_FORMS)
     if not definitions:
@@ -141,7 +143,7 @@ def _is_entry(folder: Path) -> bool:
 def _folder(folder: Path) -> list[Entry]:
     entries, packed = [pack_config(path) for path in find_configs(folder)], folder / PACKED
     if not entries and packed.is_file():
-        return [Entry(read_solution(packed), str(packed), (packed,))]
+        return [Entry(read_solution(packed), as_argument(packed), (packed,))]
     if not entries:
         remedy = f"Start an entry with `harness init DEFINITION`. {_FORMS}"
         raise InputError(f"no {CONFIG} here or in a direct subfolder", path=folder.absolute(), remedy=remedy)

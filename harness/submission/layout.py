@@ -8,8 +8,10 @@ from pathlib import Path, PurePosixPath
 
 from harness.formats.config import About, Build, Config, config_text
 from harness.formats.errors import InputError
+from harness.formats.files import read_source
 from harness.solutions.entry import Entry
 from harness.solutions.pack import CONFIG, PACKED, SOURCE_SUFFIXES, solution_json
+from harness.solutions.reach import MAX_SOURCE_BYTES
 from harness.submission.repository import Repository
 
 
@@ -18,6 +20,7 @@ class Layout:
     configs: dict[str, Entry] = field(default_factory=dict)  # by the config's path in the repository
     changes: dict[str, bytes | None] = field(default_factory=dict)  # to commit; None deletes
     written: dict[str, bytes | None] = field(default_factory=dict)  # those that the working tree lacks
+    converted: list[Path] = field(default_factory=list)  # the user's files that are committed as plain UTF-8
 
     def write(self, path: str, text: str | None) -> None:
         self.changes[path] = self.written[path] = None if text is None else text.encode()
@@ -74,9 +77,15 @@ def _keep(entry: Entry, repository: Repository, layout: Layout) -> None:
         return path.relative_to(repository.root).as_posix()
 
     folder = PurePosixPath(place(entry.source_folder))
-    for path in [*map(place, entry.files), *_committed_sources(repository, folder)]:
+    own = list(map(place, entry.files))
+    for path in dict.fromkeys([*own, *_committed_sources(repository, folder)]):
         file = repository.root / path
-        layout.changes[path] = file.read_bytes() if file.is_file() else None
+        content = layout.changes[path] = file.read_bytes() if file.is_file() else None
+        if content and path in own:
+            text = read_source(file, MAX_SOURCE_BYTES).encode()
+            if content.replace(b"\r\n", b"\n") != text:
+                layout.changes[path] = text
+                layout.converted.append(file)
 
 
 def _copy(entry: Entry, repository: Repository, layout: Layout) -> str:

@@ -38,7 +38,7 @@ def init(
     folder = Path(folder or re.sub(r"[^\w-]|^-", "_", name)[:200])
     files = starter_files(definition, name=title, author=author, language=flags.get("language", "triton"))
     write_new(folder, files)
-    return folder, list(files), dataset.spec if "dataset" in flags else None
+    return folder, sorted(files), dataset.spec if "dataset" in flags else None
 
 
 def pack(engine: Engine, argument: AnyPath, given: Mapping[str, Any]) -> tuple[Entry, Path]:

@@ -5,11 +5,15 @@ is staged or modified can enter it, and no hook can alter it.
 """
 
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from harness.formats.errors import InputError, suggest
+from harness.formats.text import shell_command
+from harness.formats.writing import change_files, make_folder, undone_on_failure
 from harness.solutions.git import GitError, answer, ask, git
 
 _UNFINISHED = {
@@ -22,15 +26,6 @@ _UNFINISHED = {
 _ANYWHERE = Path(os.sep)  # for commands that need no repository
 
 Changes = Mapping[str, bytes | None]  # a path in the repository -> its content, or None to delete it
-
-
-def apply_changes(root: Path, changes: Changes) -> None:
-    for path, content in changes.items():
-        if content is None:
-            (root / path).unlink(missing_ok=True)
-        else:
-            (root / path).parent.mkdir(parents=True, exist_ok=True)
-            (root / path).write_bytes(content)
 
 
 class Repository:
@@ -87,21 +82,26 @@ class Repository:
                 raise self._error(cause, "Commit them or move the file, then submit again.", path)
 
     def commit_and_tag(self, changes: Changes, written: Changes, tag: str, message: str, author: str) -> str:
-        """`written` is the part of `changes` that the working tree lacks. Returns the tagged commit."""
-        if not self.exists:
-            self.root.mkdir(parents=True, exist_ok=True)
-            git(self.root, "init", "--quiet", "--initial-branch=main")
-            self.exists = True
-        if self._head() != self.head:
-            raise self._error("HEAD moved during the evaluation", "Submit again.")
-        self.require_writable(written)
-        identity = self._identity(author)
-        listing = b"".join(self._index_line(path, content) for path, content in changes.items())
-        commit = self._commit(listing, message, identity)
-        git(self.root, "update-index", "-z", "--index-info", stdin=listing)
-        apply_changes(self.root, written)
-        git(self.root, "update-ref", "-m", f"submit {tag}", "HEAD", commit, self.head or "", env=identity)
-        git(self.root, "tag", "--annotate", "--file=-", tag, commit, stdin=message.encode(), env=identity)
+        """All or nothing. `written` is the part of `changes` that the working tree lacks.
+
+        Signing comes first, since it fails most often, and HEAD moves last. Returns the tagged commit.
+        """
+        with undone_on_failure() as undo:
+            if not self.exists:
+                self._create(undo)
+            if self._head() != self.head:
+                raise self._error("HEAD moved during the evaluation", "Submit again.")
+            self.check_tag(tag, None)
+            self.require_writable(written)
+            identity = self._identity(author)
+            listing = b"".join(self._index_line(path, content) for path, content in changes.items())
+            commit = self._commit(listing, message, identity)
+            self._tag(tag, commit, message, identity, undo)
+            change_files({self.root / path: content for path, content in written.items()}, undo)
+            self._stage(listing, changes, commit, undo)
+            back = ["HEAD", self.head, commit] if self.head else ["-d", "HEAD", commit]
+            undo.callback(ask, self.root, "update-ref", *back)  # refused unless HEAD did move
+            git(self.root, "update-ref", "-m", f"submit {tag}", "HEAD", commit, self.head or "", env=identity)
         return commit
 
     def push(self, remote: str, tag: str) -> None:
@@ -111,14 +111,49 @@ class Repository:
         try:
             git(self.root, "push", "--atomic", "--no-follow-tags", "--", remote, *refs)
         except GitError as error:
-            remedy = f"{error.remedy}\n  The tag is made. Once that is mended, run `git push {remote} {tag}`."
+            again = shell_command(["git", "push", remote, tag])
+            remedy = f"{error.remedy}\n  The tag is made. Once that is mended, run `{again}`."
             raise self._error("nothing was pushed", remedy) from None
+
+    def _create(self, undo: ExitStack) -> None:
+        if (self.root / ".git").exists():
+            raise self._error("this became a repository during the evaluation", "Submit again.")
+        make_folder(self.root, undo)
+        undo.callback(shutil.rmtree, self.root / ".git", ignore_errors=True)
+        git(self.root, "init", "--quiet", "--initial-branch=main")
+        self.exists = True
+
+    def _tag(self, tag: str, commit: str, message: str, identity: Mapping[str, str], undo: ExitStack) -> None:
+        def remove() -> None:
+            if ask(self.root, "rev-parse", "--quiet", "--verify", f"refs/tags/{tag}^{{}}") == commit:
+                git(self.root, "update-ref", "-d", f"refs/tags/{tag}")
+
+        undo.callback(remove)
+        # --file makes it annotated. --annotate would too, but it overrules tag.forceSignAnnotated.
+        options = ["--file=-", "--cleanup=whitespace"]
+        git(self.root, "tag", *options, tag, commit, stdin=message.encode(), env=identity)
+
+    def _stage(self, listing: bytes, changes: Changes, commit: str, undo: ExitStack) -> None:
+        def staged() -> bytes:
+            return git(self.root, "ls-files", "--stage", "-z", "--", *changes)
+
+        def restore() -> None:
+            if staged() != before:
+                removals = b"".join(os.fsencode(f"0 {commit}\t{path}\0") for path in changes)
+                git(self.root, "update-index", "-z", "--index-info", stdin=removals + before)
+
+        before = staged()
+        undo.callback(restore)
+        git(self.root, "update-index", "-z", "--index-info", stdin=listing)
 
     def _read(self) -> None:
         git_folder = Path(answer(self.root, "rev-parse", "--absolute-git-dir"))
         for marker, operation in _UNFINISHED.items():
             if (git_folder / marker).exists():
                 raise self._error(f"a {operation} is in progress", "Finish or abort it first.")
+        if (lock := git_folder / "index.lock").exists():
+            remedy = "Wait for it to end. If none is running, remove this file."
+            raise InputError("another git command holds the index", path=lock, remedy=remedy)
         self.head = self._head()
         for line in self._lines("ls-tree", "-r", "-z", self.head) if self.head else ():
             facts, _, path = line.partition("\t")
@@ -174,8 +209,10 @@ class Repository:
             tree = answer(self.root, "write-tree", env=index)
         if self.head and tree == ask(self.root, "rev-parse", f"{self.head}^{{tree}}"):
             return self.head
-        parents = ["-p", self.head] if self.head else []
-        return answer(self.root, "commit-tree", tree, *parents, stdin=message.encode(), env=identity)
+        options = ["-p", self.head] if self.head else []
+        if answer(self.root, "config", "--type=bool", "--default=false", "commit.gpgSign") == "true":
+            options.append("--gpg-sign")  # commit-tree does not read the setting
+        return answer(self.root, "commit-tree", tree, *options, stdin=message.encode(), env=identity)
 
 
 def _text(content: bytes | None) -> bytes | None:

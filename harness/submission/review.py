@@ -1,5 +1,6 @@
 """Read the future tag as the contest will, and find what is wrong with it."""
 
+import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,10 +12,10 @@ from harness.formats.errors import InputError
 from harness.formats.files import read_solution
 from harness.model.problem import Problem
 from harness.solutions.entry import Entry
-from harness.solutions.pack import CONFIG, IN_SUBFOLDER, PACKED, find_configs, pack_config
+from harness.solutions.pack import CONFIG, IN_SUBFOLDER, PACKED, SOURCE_SUFFIXES, find_configs, pack_config
 from harness.solutions.resolve import stale_packed_file
 from harness.submission.layout import Layout, is_config
-from harness.submission.repository import Repository, apply_changes
+from harness.submission.repository import Repository
 from harness.submission.rules import check_entry
 
 _LANGUAGES = ("triton", "cuda", "python")
@@ -48,6 +49,10 @@ def review(layout: Layout, repository: Repository, dataset: Dataset) -> Review:
         for entry in (*found.artefacts, *found.others):
             found.problems += check_entry(entry, dataset.definitions.get(entry.solution.definition))
         found.problems += _check_tracks(found)
+    for file in layout.converted:
+        cause = "the contest reads plain UTF-8, so the tag holds this file converted"
+        remedy = "Your copy is left as it is. Save it as UTF-8 with no byte order mark."
+        found.problems.append(Problem("encoding", cause, remedy, severity="warning").at(file))
 
     def as_the_users(problem: Problem) -> Problem:
         """Name the user's files, not their copies."""
@@ -63,7 +68,10 @@ def _write_tree(layout: Layout, repository: Repository, tag: Path) -> None:
     """Only the files that the contest could read."""
     read = (p for p in repository.tracked if p == PACKED or is_config(p) or "solution" in p.split("/")[:2])
     files = {path: repository.committed(path) for path in read if path not in layout.changes}
-    apply_changes(tag, files | layout.changes)
+    for path, content in (files | layout.changes).items():
+        if content is not None:
+            (tag / path).parent.mkdir(parents=True, exist_ok=True)
+            (tag / path).write_bytes(content)
 
 
 def _read_entries(tag: Path, layout: Layout, found: Review) -> None:
@@ -78,7 +86,7 @@ def _read_entries(tag: Path, layout: Layout, found: Review) -> None:
         except InputError as error:
             found.problems.append(Problem.of("config", error))
             continue
-        found.problems += _check_config(entry, original or entry)
+        found.problems += [*_check_config(entry, original or entry), *_check_files(entry)]
         if original:
             left_out = tuple(sorted(dict((*entry.left_out, *original.left_out)).items()))
             found.artefacts.append(replace(original, solution=entry.solution, left_out=left_out))
@@ -113,8 +121,33 @@ def _check_config(entry: Entry, original: Entry) -> Iterator[Problem]:
         yield fault("subfolder", "source_dir", cause, remedy)
 
 
+def _check_files(entry: Entry) -> Iterator[Problem]:
+    """The contest's packer takes every source at the top of the folder, even those that ours leaves out."""
+    assert entry.config and entry.source_folder
+    yield from _check_encoding(entry.config.path)
+    for file in sorted(entry.source_folder.iterdir()):
+        if file.is_file() and file.suffix.lower() in SOURCE_SUFFIXES:
+            yield from _check_encoding(file)
+            if not file.stat().st_size:
+                remedy = "Write a comment in it, or remove it (`git rm`, then commit)."
+                yield Problem("empty-source", "the contest's packer fails on an empty source", remedy).at(
+                    file
+                )
+
+
+def _check_encoding(file: Path) -> Iterator[Problem]:
+    """Python and the compilers skip a byte order mark; the readers of TOML and JSON do not."""
+    raw = file.read_bytes()
+    allowed = ("utf-8", "utf-8-sig") if file.suffix.lower() in SOURCE_SUFFIXES else ("utf-8",)
+    if json.detect_encoding(raw) not in allowed or raw.decode(errors="replace").encode() != raw:
+        remedy = "Save it as UTF-8 with no byte order mark, or remove it; then commit."
+        yield Problem("encoding", "the contest cannot read this file: it is not plain UTF-8", remedy).at(file)
+
+
 def _check_root(tag: Path, layout: Layout, repository: Repository, found: Review) -> Iterator[Problem]:
     """In the tag, and in the working tree too: the next `git add -A` would bring those files in."""
+    if (tag / PACKED).is_file():
+        yield from _check_encoding(tag / PACKED)
     for root in (tag, repository.root):
         stale = stale_packed_file(root / PACKED, [*found.artefacts, *found.others])
         if stale and PACKED not in layout.changes:

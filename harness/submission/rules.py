@@ -1,17 +1,31 @@
 """The contest's rules for an entry's sources, as far as reading them can tell."""
 
+import ast
 import re
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
-from harness.formats import python_source
 from harness.formats.definition import Definition
+from harness.formats.errors import suggest
 from harness.model.problem import Problem, Severity
 from harness.solutions import syntax
 from harness.solutions.entry import Entry
 from harness.solutions.reach import INCLUDE, beside
 
+CONTEST_PYTHON = (3, 12)
+# What --override takes. Under the other rules, the contest cannot pack what was evaluated.
+OVERRIDABLE = (
+    "forbidden-library",
+    "network",
+    "prebuilt-binary",
+    "broken-import",
+    "syntax",
+    "signature",
+    "root-config",
+    "two-entries",
+)
 # The rules name flashinfer, deep_gemm "or similar": libraries of ready-made kernels.
 KERNEL_LIBRARIES = frozenset(
     """flashinfer flashinfer_cubin flashinfer_jit_cache deep_gemm deepgemm fla flash_attn flash_attn_interface
@@ -47,6 +61,7 @@ def check_entry(entry: Entry, definition: Definition | None) -> Iterator[Problem
     for path, content in entry.solution.contents.items():
         problems = [*_check_text(entry, path, content), *_check_python(entry, path, content)]
         yield from (problem.at(entry.place(path), problem.line) for problem in problems)
+    yield from _check_entry_function(entry)
     if definition:
         yield from _check_signature(entry, definition)
 
@@ -71,10 +86,7 @@ def _check_text(entry: Entry, path: str, content: str) -> Iterator[Problem]:
 def _check_python(entry: Entry, path: str, content: str) -> Iterator[Problem]:
     if not path.lower().endswith(".py") or entry.solution.spec.language in ("cpp", "cuda"):
         return
-    try:
-        python_source.parse(content)
-    except ValueError as error:
-        yield Problem("syntax", str(error), "Mend it, or move it out of the entry.")
+    yield from _check_syntax(content)
     for found in syntax.imports(content):
         dotted = [found.module, *(f"{found.module}.{name}" for name in found.names)]
         if found.level:
@@ -86,6 +98,20 @@ def _check_python(entry: Entry, path: str, content: str) -> Iterator[Problem]:
             yield Problem("network", cause, "Remove the import.", line=found.line)
         elif found.package not in _ALWAYS_INSTALLED:
             yield from _check_absolute_import(entry, found)
+
+
+def _check_syntax(content: str) -> Iterator[Problem]:
+    """By the contest's grammar, and compiled: the parser alone passes a `return` outside a function."""
+    remedy = "Mend it, or move it out of the entry."
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # As bytes, so that a coding line counts as it will on import.
+            tree = ast.parse(content.encode(), feature_version=min(CONTEST_PYTHON, sys.version_info[:2]))
+            compile(tree, "", "exec", dont_inherit=True)
+    except SyntaxError as error:
+        yield Problem("syntax", f"not valid Python: {error.msg}", remedy, line=error.lineno or None)
+    except (ValueError, RecursionError, MemoryError) as error:
+        yield Problem("syntax", f"not valid Python: {str(error) or 'nested too deeply'}", remedy)
 
 
 def _check_absolute_import(entry: Entry, found: syntax.Import) -> Iterator[Problem]:
@@ -137,6 +163,19 @@ def _missing_module(target: PurePosixPath, names: Iterable[str], contents: dict[
     inner = [] if has_every_name else [target / name for name in names if name not in {*defined, "*"}]
     modules = (str(module) for module in (target, *inner) if module.name and f"{module}.py" not in contents)
     return next((m for m in modules if not any(path.startswith(f"{m}/") for path in contents)), None)
+
+
+def _check_entry_function(entry: Entry) -> Iterator[Problem]:
+    """Only where nothing could bind the name unseen. The build tells in every other case."""
+    path, name = entry.solution.entry_file, entry.solution.entry_symbol
+    content = entry.solution.contents[path]
+    names = syntax.defined_names(content) if path.endswith(".py") else set()
+    unseen = names & {"*", "__getattr__"} or re.search(
+        r"\b(globals?|locals|vars|exec|setattr|modules)\b", content
+    )
+    if names and name not in names and not unseen:
+        remedy = suggest(name, names, "Define it, or change the entry point.")
+        yield Problem("signature", f"there is no function `{name}` here", remedy).at(entry.place(path))
 
 
 def _check_signature(entry: Entry, definition: Definition) -> Iterator[Problem]:

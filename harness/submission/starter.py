@@ -12,6 +12,7 @@ from harness.formats.definition import Definition, TensorSpec
 from harness.formats.errors import InputError
 from harness.formats.solution import Language
 from harness.formats.text import one_line
+from harness.formats.writing import change_files, undone_on_failure
 from harness.solutions.pack import CONFIG
 
 _KERNEL = '''\
@@ -41,25 +42,25 @@ def starter_files(definition: Definition, *, name: str, author: str, language: L
         build=Build(language=language, entry_point="kernel.py::run", destination_passing_style=False),
     )
     return {
-        CONFIG: config_text(config),
         f"solution/{language}/kernel.py": _kernel(definition),
         f"solution/{language}/reference.py": definition.reference.rstrip("\n") + "\n",
+        CONFIG: config_text(config),  # last, since it is what makes the folder an entry
     }
 
 
 def write_new(folder: Path, files: dict[str, str]) -> None:
-    """All the files, or none if any is there already."""
-    for name in files:
-        path = folder / name
+    """All the files or none. A source that is there as it would be written is no obstacle."""
+    contents = {folder / name: text.encode() for name, text in files.items()}
+    for path, content in contents.items():
+        if path.name != CONFIG and path.is_file() and not path.is_symlink() and path.read_bytes() == content:
+            continue
         obstacles = [path, *(parent for parent in path.parents if not parent.is_dir())]
         if taken := next(filter(os.path.lexists, obstacles), None):
             raise InputError(
                 "this exists already, so nothing was written", path=taken, remedy="Name another folder."
             )
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with open(folder / name, "x", encoding="utf-8", newline="\n") as file:
-            file.write(text)
+    with undone_on_failure() as undo:
+        change_files(contents, undo)
 
 
 def _kernel(definition: Definition) -> str:

@@ -2,28 +2,31 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from harness.contest.rules import CONTEST_KERNELS
 from harness.contest.scoring import standing
 from harness.dataset.load import Dataset
+from harness.dataset.sizes import span_sizes, tensor_bytes
 from harness.evaluation import loop
 from harness.evaluation.engine import Engine
 from harness.evaluation.evaluate import Evaluation
 from harness.evaluation.flags import Submit, checked
 from harness.evaluation.plan import plan
-from harness.formats.errors import InputError
+from harness.formats.errors import InputError, suggest
 from harness.formats.files import AnyPath
 from harness.formats.text import counted, one_line
+from harness.model.problem import Problem
 from harness.solutions.entry import Entry
 from harness.solutions.pack import PACKED
-from harness.solutions.resolve import resolve_entries
+from harness.solutions.resolve import resolve_entries, unknown_definition
 from harness.submission.layout import Layout, lay_out
 from harness.submission.repository import Repository
 from harness.submission.review import Review, require_one_each, review
+from harness.submission.rules import OVERRIDABLE
 
 log = logging.getLogger("harness")
 
@@ -34,57 +37,98 @@ class Submission:
     repository: Repository
     layout: Layout
     review: Review
+    faults: list[Problem] = field(default_factory=list)  # breaches of the rules that stop it
+    overridden: list[Problem] = field(default_factory=list)  # and those that were let through
     evaluation: Evaluation | None = None
     stopped: tuple[str, int] | None = None  # why, and the exit status
     commit: str | None = None
 
 
 def submit(engine: Engine, arguments: Sequence[AnyPath], given: Mapping[str, Any]) -> Submission:
-    flags = checked(Submit, given, remote="origin")
+    """The cheapest checks come first."""
+    flags = checked(Submit, given, remote="origin", rules_only=False)
+    _require_known_rules(flags["overrides"])
     dataset, tag = engine.dataset(flags), flags["tag"]
-    entries = _entries(list(map(str, arguments)), dataset, flags["definitions"])
+    entries = _entries(list(map(str, arguments)), dataset, flags)
     repository = Repository(flags["repo"])
-    repository.check_tag(tag, flags["remote"] if flags.get("push") else None)
+    repository.check_tag(tag, None)
     layout = lay_out(entries, repository, packed=flags.get("packed", False))
-    found = review(layout, repository, dataset)
-    submission = Submission(flags, repository, layout, found)
-    reviewed = repository.root / PACKED
-    warnings = [w for entry in entries for w in entry.warnings if Path(w.path or "").resolve() != reviewed]
-    for warning in (*warnings, *(problem for problem in found.problems if not problem.fatal)):
-        log.warning(warning)
-    if faults := sum(problem.fatal for problem in found.problems):
-        submission.stopped = f"{counted(faults, 'fault')} against the contest's rules", 1
+    submission = Submission(flags, repository, layout, review(layout, repository, dataset))
+    _weigh_rules(submission, entries)
+    if submission.faults:
+        submission.stopped = f"{counted(len(submission.faults), 'fault')} against the contest's rules", 1
         return submission
     repository.require_writable(layout.written)
+    if flags.get("push"):
+        repository.check_tag(tag, flags["remote"])
 
-    solutions = [entry.solution for entry in found.artefacts]
-    jobs = plan(dataset, dataset.select(s.definition for s in solutions), solutions, flags=flags)
-    submission.evaluation = Evaluation(
-        dataset, loop.results_of(loop.run(engine, jobs, dataset, found.artefacts))
-    )
-    submission.stopped = _obstacle(submission.evaluation, flags.get("allow_unjudged", False))
+    artefacts = submission.review.artefacts
+    if not flags["rules_only"]:
+        submission.evaluation = _evaluate(engine, dataset, artefacts, flags)
+        submission.stopped = _obstacle(submission.evaluation, flags.get("allow_unjudged", False))
     if submission.stopped or flags.get("dry_run"):
         return submission
-    lines = (one_line(f"{s.definition}: {s.name}, source digest {s.digest[:12]}") for s in solutions)
-    message = "\n".join([f"Submit {tag}", "", *lines, ""])
+    message = "".join(f"{one_line(line)}\n" for line in _message(submission))
     submission.commit = repository.commit_and_tag(
-        layout.changes, layout.written, tag, message, solutions[0].author
+        layout.changes, layout.written, tag, message, artefacts[0].solution.author
     )
     if flags.get("push"):
         repository.push(flags["remote"], tag)
     return submission
 
 
-def _entries(arguments: Sequence[str], dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:
-    entries = resolve_entries(arguments, dataset, [dataset.definition(name).name for name in definitions])
+def _require_known_rules(names: Sequence[str]) -> None:
+    for name in names:
+        if name not in OVERRIDABLE:
+            remedy = suggest(name, OVERRIDABLE, f"These can: {', '.join(OVERRIDABLE)}.")
+            raise InputError(f'"{name}" is not a rule that can be overridden', remedy=remedy)
+
+
+def _entries(arguments: Sequence[str], dataset: Dataset, flags: Mapping[str, Any]) -> list[Entry]:
+    """With nothing to evaluate, the dataset need not hold the contest's definitions."""
+    known = {*dataset.definitions, *(CONTEST_KERNELS if flags["rules_only"] else ())}
+    definitions = [name if name in known else dataset.definition(name).name for name in flags["definitions"]]
+    entries = resolve_entries(arguments, dataset, definitions, require_known=False)
     in_contest = [e for e in entries if e.argument != "bundled" or e.solution.definition in CONTEST_KERNELS]
     entries = entries if definitions else in_contest or entries
-    require_one_each(entries)
     for entry in entries:
-        if not dataset.workloads[name := entry.solution.definition]:
-            remedy = "Pass --dataset with one that has some."
-            raise InputError(f"no workloads to evaluate {name} on", path=dataset.label, remedy=remedy)
+        if (name := entry.solution.definition) not in known:
+            raise unknown_definition(name, dataset, entry)
+        if not flags["rules_only"] and not dataset.workloads[name]:
+            raise dataset.without_workloads([name], f"no workloads to evaluate {name} on")
+    require_one_each(entries)
     return entries
+
+
+def _weigh_rules(submission: Submission, entries: Sequence[Entry]) -> None:
+    reviewed = submission.repository.root / PACKED
+    for warning in (warning for entry in entries for warning in entry.warnings):
+        if Path(warning.path or "").resolve() != reviewed:
+            log.warning(warning)
+    for problem in submission.review.problems:
+        if not problem.fatal:
+            log.warning(problem)
+        elif problem.code in submission.flags["overrides"]:
+            submission.overridden.append(problem)
+        else:
+            submission.faults.append(problem)
+
+
+def _evaluate(
+    engine: Engine, dataset: Dataset, entries: Sequence[Entry], flags: Mapping[str, Any]
+) -> Evaluation:
+    """Each entry's smallest workload goes first, so that a broken entry does not wait for a sound one."""
+    solutions = [entry.solution for entry in entries]
+    names = [solution.definition for solution in solutions]
+    pairs = span_sizes(dataset.select(names)) if flags.get("quick") else dataset.select(names)
+    by_size = sorted(pairs, key=lambda pair: tensor_bytes(*pair))
+    smallest = [next(pair for pair in by_size if pair[0].name == name) for name in names]
+    jobs = plan(dataset, pairs, solutions, flags=flags)
+    jobs.sort(key=lambda job: (job.definition, job.workload) not in smallest)
+    results = loop.results_of(loop.run(engine, jobs, dataset, entries, fail_fast=True))
+    order = {(definition.name, workload.uuid): place for place, (definition, workload) in enumerate(pairs)}
+    results.sort(key=lambda result: order[result.definition, result.workload])
+    return Evaluation(dataset, results, not_run=len(pairs) - len(results), skipped=dataset.skipped(names))
 
 
 def _obstacle(evaluation: Evaluation, allow_unjudged: bool) -> tuple[str, int] | None:
@@ -93,6 +137,34 @@ def _obstacle(evaluation: Evaluation, allow_unjudged: bool) -> tuple[str, int] |
         return f"{counted(standings['failed'], 'workload')} failed", 1
     if standings["refused"]:
         return f"the official judge would refuse {counted(standings['refused'], 'workload')}", 1
-    if not allow_unjudged and (standings["unjudged"] or evaluation.dataset.problems):
+    if not allow_unjudged and (standings["unjudged"] or evaluation.skipped):
         return "some workloads could not be read or judged here (--allow-unjudged goes on without them)", 3
     return None
+
+
+def _message(submission: Submission) -> Iterator[str]:
+    """Others will read it, so it names no path outside the repository."""
+    yield from (f"Submit {submission.flags['tag']}", "")
+    for solution in (entry.solution for entry in submission.review.artefacts):
+        yield f"{solution.definition}: {solution.name}, source digest {solution.digest[:12]}"
+        yield f"  {_extent(submission.evaluation, solution.definition)}"
+    for rule, count in Counter(problem.code for problem in submission.overridden).items():
+        yield f"Overridden: {rule}, in {counted(count, 'place')}"
+
+
+def _extent(evaluation: Evaluation | None, definition: str) -> str:
+    if evaluation is None:
+        return "not evaluated (--rules-only)"
+    dataset = evaluation.dataset
+    results = [result for result in evaluation.results if result.definition == definition]
+    passed = sum(result.verdict == "pass" for result in results)
+    total = len(dataset.workloads[definition])
+    source = dataset.label if dataset.is_remote else Path(dataset.spec).name
+    hardware = ", ".join(dict.fromkeys(result.environment.hardware for result in results))
+    rest = {
+        "not judged": len(results) - passed,
+        "not run (--quick)": total - len(results),
+        "more that could not be read": len(dataset.skipped([definition])),
+    }
+    notes = "".join(f"; {count} {what}" for what, count in rest.items() if count)
+    return f"passed {passed} of {counted(total, 'workload')} of {source}, on {hardware}{notes}"

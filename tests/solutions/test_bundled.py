@@ -1,13 +1,12 @@
 import importlib
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 import torch
 
 import gdn_oracle
-from entry_samples import DECODE, PREFILL, config, git, harness, write
+from entry_samples import DECODE, PREFILL, config, git, harness, pack_officially, write
 from harness import home
 from harness.dataset.load import open_dataset
 from harness.solutions.resolve import resolve_entries
@@ -26,15 +25,6 @@ def tag(tmp_path_factory):
     repository.commit_and_tag(layout.changes, layout.written, "v1", "Submit", "team")
     git(root, "clone", "--branch", "v1", "repo", "clone")
     return root / "clone"
-
-
-def pack_officially(folder):
-    official = pytest.importorskip("flashinfer_bench.data")
-    packer = pytest.importorskip("flashinfer_bench.agents")
-    tables = tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))
-    about = {key: tables["solution"][key] for key in ("name", "definition", "author")}
-    sources = folder / "solution" / tables["build"].pop("source_dir")
-    return packer.pack_solution_from_files(str(sources), official.BuildSpec(**tables["build"]), **about)
 
 
 def test_an_entry_holds_only_what_it_reaches(tag):

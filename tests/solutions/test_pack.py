@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from harness.dataset.load import open_dataset
 from harness.formats.config import About, Build, Config, ConfigFile, config_text
 from harness.formats.errors import InputError
 from harness.formats.files import read_solution
+from harness.formats.text import one_line, shell_command
 from harness.solutions.resolve import resolve_entries, resolve_solutions
 
 
@@ -212,3 +214,32 @@ assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert (tmp_path / "solution.json").exists() and (tmp_path / "page.html").exists()
+
+
+@pytest.mark.parametrize(
+    "name", ["-k.py", "name:k.py", "bundled:k.py", "~/k.py", "a\tb'\n.py", "k\udcff/k.py"]
+)
+def test_a_shell_and_the_harness_read_an_entrys_argument_back_as_that_file(data, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(write(tmp_path, {name: KERNEL}))
+    (entry,) = resolve(data, f"./{name}", definitions=["double"])
+    line = shell_command(["printf", "%s", entry.argument])
+    argument = os.fsdecode(subprocess.run(["bash", "-c", line], capture_output=True, check=True).stdout)
+    assert line == one_line(line) and not argument.startswith("-")
+    assert resolve(data, argument, definitions=["double"])[0].files == entry.files
+
+
+@pytest.mark.parametrize(
+    ("coding", "word"), [("latin-1", "é"), ("cp1252", "€"), ("gbk", "核"), ("utf-8", "é")]
+)
+def test_python_is_read_by_its_coding_line_and_means_the_same_as_utf8(data, tmp_path, coding, word):
+    write(tmp_path, {"k.py": f"# vim: set fileencoding={coding} :\r\nWORD = '{word}'\r\n".encode(coding)})
+    (entry,) = resolve(data, tmp_path / "k.py", definitions=["double"])
+    exec(entry.solution.contents["k.py"].encode(), names := {})
+    assert names["WORD"] == word
+
+
+@pytest.mark.parametrize("head", [b"# coding: ascii", b"# no coding line"])
+def test_a_byte_that_python_would_refuse_is_placed(data, tmp_path, head):
+    write(tmp_path, {"k.py": head + b"\n\n# \xe9\n"})
+    with pytest.raises(InputError, match=r"k\.py:3: .*\n.*as UTF-8"):
+        resolve(data, tmp_path / "k.py", definitions=["double"])

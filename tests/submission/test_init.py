@@ -1,5 +1,7 @@
 import ast
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -66,3 +68,24 @@ def test_a_blank_name_or_author_counts_as_not_given(tmp_path):
     harness("init", DECODE, tmp_path / "blank", "--name", " ", "--author", " ")
     harness("init", DECODE, tmp_path / "plain")
     assert (tmp_path / "blank/config.toml").read_text() == (tmp_path / "plain/config.toml").read_text()
+
+
+def test_a_write_that_fails_leaves_nothing_and_the_next_try_works(tmp_path):
+    command = f"ulimit -f 1; {sys.executable} -B -m harness init {DECODE} {tmp_path}/new/entry"
+    done = subprocess.run(["sh", "-c", command], capture_output=True, text=True)
+    assert (done.returncode, "kernel.py: File too large" in done.stderr) == (2, True)
+    assert not (tmp_path / "new").exists()
+    assert harness("init", DECODE, tmp_path / "new/entry").exit_code == 0
+
+
+def test_it_finishes_a_folder_that_a_kill_cut_short(tmp_path):
+    harness("init", DECODE, tmp_path)
+    assert harness("init", DECODE, tmp_path).exit_code == 2
+    (tmp_path / "config.toml").unlink()
+    assert harness("init", DECODE, tmp_path).exit_code == 0
+
+
+@pytest.mark.parametrize("folder", ["./-e", "./bundled", "./name:e"])
+def test_the_next_command_names_the_folder_that_was_written(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    assert harness("init", DECODE, folder).stdout.endswith(f"Next: harness evaluate {folder}\n")

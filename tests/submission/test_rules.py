@@ -34,6 +34,10 @@ def problems(tmp_path, head, others):
         ("import gdn_kernels", {}, "broken-import"),
         ("", {"k.cu": '#include "tile.inl"', "tile.inl": "//"}, "broken-import"),
         ("", {"unused.py": "def ("}, "syntax"),
+        ("return", {}, "syntax"),
+        ("x = 1\nfrom __future__ import annotations", {}, "syntax"),
+        ("# coding: utf-9", {}, "syntax"),
+        ("", {"kernel.py": "def rnu(x): return x"}, "signature"),
     ],
 )
 def test_breaches_are_found(tmp_path, head, others, code):
@@ -48,6 +52,8 @@ def test_breaches_are_found(tmp_path, head, others, code):
             "from . import helper, VERSION\nfrom .helper import x",
             {"helper.py": "x = 1", "__init__.py": "VERSION = 1"},
         ),
+        ("", {"kernel.py": "def make():\n global run\n run = print\nmake()"}),
+        ("", {"kernel.py": "from .k import *", "k.py": KERNEL}),
         ("import math, triton", {"math.py": "x = 1", "triton.py": "x = 1"}),
         ("", {"k.cu": '#include <cutlass/gemm.h>\n#include <cublas_v2.h>\n#include "k.cuh"', "k.cuh": "//"}),
         ("import tempfile; tempfile.mktemp('.cubin')", {"README.md": "import flashinfer"}),
