@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-WITH_TORCH = {"referee", "candidate", "judge", "process", "gpu", "families"}
+WITH_TORCH = {"referee", "candidate", "judge", "process", "gpu", "families", "serving"}
 
 
 def imports(folder):

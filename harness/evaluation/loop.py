@@ -1,6 +1,7 @@
 """The one loop that runs jobs. Every result is stored as it arrives."""
 
 import logging
+import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -77,6 +78,9 @@ def _keeper(dataset: Dataset, entries: Sequence[Entry]) -> Iterator[Callable[[Jo
             if entry := known.get((solution.name, result.digests.solution)):
                 result.replay = replay_command(job, entry.argument, dataset.spec, result.environment.device)
                 provenance = {"commit": entry.commit, "licence": entry.licence}
+                provenance["source"] = (
+                    os.path.abspath(entry.argument) if os.path.exists(entry.argument) else None
+                )
             if broken:
                 continue
             try:

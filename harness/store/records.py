@@ -22,6 +22,7 @@ class Context(Record):
     revision: str | None = None
     commit: str | None = None
     licence: str | None = None
+    source: str | None = None  # the absolute path that named the solution, if one did
 
 
 class Version(NamedTuple):

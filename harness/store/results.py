@@ -50,6 +50,7 @@ class Store:
         revision: str | None,
         commit: str | None = None,
         licence: str | None = None,
+        source: str | None = None,
     ) -> None:
         """On disk when it returns."""
         context = Context(
@@ -64,6 +65,7 @@ class Store:
             revision=revision,
             commit=commit,
             licence=licence,
+            source=source,
         )
         digests = result.digests
         version = Version(

@@ -1,0 +1,64 @@
+"""The decorator, and the blocks that are open. It loads nothing, so a model can keep it on for good."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+DECLINED = object()  # a block's answer to a call that it leaves to the next block, or to the function
+
+
+class Operator(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+
+
+Block = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
+
+# For the whole process, since a server calls its model from other threads than the one that opens a block.
+# The tuple is replaced and never changed, so a call needs no lock to read it.
+_blocks: tuple[Block, ...] = ()
+_opened: list[tuple[bool, Block]] = []
+_changing = threading.Lock()
+
+
+def operator(name: str) -> Callable[[F], F]:
+    """Marks a function that computes the definition `name`. Outside `capture` and `apply`, a plain call."""
+    if not isinstance(name, str):
+        raise TypeError('give the name of a definition, as in @harness.operator("rmsnorm_h576")')
+
+    def mark(function: F) -> F:
+        marked = Operator(name, function)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if _blocks:
+                for block in _blocks:
+                    if (answer := block(marked, args, kwargs)) is not DECLINED:
+                        return answer
+            return function(*args, **kwargs)
+
+        return cast(F, call)
+
+    return mark
+
+
+@contextmanager
+def opened(block: Block, *, answers: bool) -> Iterator[None]:
+    """Blocks that only look come first, so that they see every call; then the newest that answers."""
+    entry = (answers, block)
+    _change(lambda: _opened.insert(0, entry))
+    try:
+        yield
+    finally:
+        _change(lambda: _opened.remove(entry))
+
+
+def _change(step: Callable[[], None]) -> None:
+    global _blocks
+    with _changing:
+        step()
+        _blocks = tuple(block for _, block in sorted(_opened, key=lambda entry: entry[0]))
