@@ -54,11 +54,11 @@ def test_namesakes_are_told_apart(bench, project, tmp_path):
 
 
 def test_the_referee_outlives_a_run_and_a_solutions_process_does_not(bench, project):
-    file = project.file("print(os.getpid(), os.getppid()); return x * 2")
+    file = project.file("print(os.getpid(), os.path.dirname(os.environ['TMPDIR'])); return x * 2")
     first, second = (
         bench.evaluate(file, workloads=["w2"], **project.flags).results[0].log.split()[:2] for _ in range(2)
     )
-    assert first[1] == second[1] and first[0] != second[0]
+    assert first[1] == second[1] and first[0] != second[0]  # that folder is the referee's
     assert not psutil.pid_exists(int(first[0]))
 
 

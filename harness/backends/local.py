@@ -77,7 +77,7 @@ class LocalBackend:
             if left:
                 self.close()
             else:
-                self.start(min(len(entrants), 1))
+                self.start(len(entrants))  # an edit is likely to follow
 
     def close(self) -> None:
         for worker in self._workers:  # the driver takes a while to free a GPU, so all begin at once

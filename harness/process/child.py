@@ -15,10 +15,13 @@ from pathlib import Path
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, TypeVar
 
+from harness.process import scratch
+
 if TYPE_CHECKING:  # processes start before these are loaded
     from pydantic import BaseModel
 
     from harness.process.arena import Arena
+    from harness.process.fork_server import Forked, ForkServer
 
 Message = TypeVar("Message", bound="BaseModel")
 
@@ -65,7 +68,7 @@ class ChildDied(Exception):
 
 
 class Child:
-    """Runs `module.main(socket descriptor, *arguments)`. It and all it starts die with this process."""
+    """Runs `module.main(socket, *descriptors, *arguments)`. It and all it starts die with this process."""
 
     def __init__(
         self,
@@ -75,27 +78,36 @@ class Child:
         environment: Mapping[str, str] | None = None,
         descriptors: Sequence[int] = (),
         prefix: Sequence[str] = (),
+        fork_server: "ForkServer | None" = None,
     ) -> None:
+        self._scratch = scratch.new_name()
+        self._sweeper = scratch.start_sweeper(self._scratch)
+        variables = scratch.create(self._scratch)
         self._socket, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
-        root = str(Path(__file__).resolve().parents[2])
-        python = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _BOOTSTRAP]
+        self._output, output = os.pipe()
+        passed = [theirs.fileno(), *descriptors]
+        self._process: subprocess.Popen[bytes] | Forked
         try:
-            self._process = subprocess.Popen(
-                [*prefix, *python, root, module, str(theirs.fileno()), *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno(), watched, *descriptors],
-                env=environment,
-                start_new_session=True,
-            )
-            _kill_group_on_close(watched, self._process.pid)
+            if fork_server:
+                self._process = fork_server.fork(module, arguments, variables, [output, watched, *passed])
+            else:
+                root = str(Path(__file__).resolve().parents[2])
+                python = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _BOOTSTRAP]
+                self._process = subprocess.Popen(
+                    [*prefix, *python, root, module, *map(str, passed), *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[watched, *passed],
+                    env={**(environment or os.environ), **variables},
+                    start_new_session=True,
+                )
+                kill_group_on_close(watched, self._process.pid)
         finally:
             theirs.close()
             os.close(watched)
-        assert self._process.stdout
-        self._output = self._process.stdout.fileno()
+            os.close(output)
         os.set_blocking(self._output, False)
         self._received = bytearray()
         self._log = bytearray()
@@ -120,7 +132,7 @@ class Child:
                 self.close()
                 raise ChildTimeout
             # Polled as well, since a process that the child started may keep its socket open.
-            ready = select.select(watched, [], [], min(max(deadline - monotonic(), 0), 0.5))[0]
+            ready = readable(watched, min(max(deadline - monotonic(), 0), 0.5))
             if self._output in ready and not self._read_log():
                 watched.remove(self._output)
             if self._socket.fileno() in ready:
@@ -151,7 +163,7 @@ class Child:
         import psutil  # late: three processes in turn import this module before any can load torch
 
         descendants = []  # compilers and grandchildren may have process groups of their own
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, ProcessLookupError):
             descendants = psutil.Process(self._process.pid).children(recursive=True)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
@@ -173,14 +185,17 @@ class Child:
         self._process.wait()
         self._read_log()
         self._socket.close()
-        assert self._process.stdout
-        self._process.stdout.close()
+        os.close(self._output)
+        scratch.sweep(self._scratch)
+        if self._sweeper:
+            self._sweeper.kill()
+            self._sweeper.communicate()
 
     def _death(self) -> ChildDied:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self.close()
-        return ChildDied(self._process.returncode)
+        return ChildDied(self._process.wait())
 
     def _read_socket(self) -> bool:
         try:
@@ -231,7 +246,15 @@ class Parent:
         self._stream.flush()
 
 
-def _kill_group_on_close(descriptor: int, group: int) -> None:
+def readable(descriptors: Sequence[int], timeout_s: float) -> list[int]:
+    """Unlike `select.select`, for descriptors of any number."""
+    watched = select.poll()
+    for descriptor in descriptors:
+        watched.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in watched.poll(timeout_s * 1e3)]
+
+
+def kill_group_on_close(descriptor: int, group: int) -> None:
     """Have Linux kill the group when the pipe's other end closes, even if we are killed outright."""
     if hasattr(fcntl, "F_SETSIG"):
         fcntl.fcntl(descriptor, fcntl.F_SETOWN, -group)

@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.model import MOST_ENTRANTS
 from harness.process.child import Child, ChildDied, ChildTimeout
+from harness.process.fork_server import ForkServer
 
 _START_TIMEOUT_S = 300
 
@@ -15,10 +16,17 @@ _START_TIMEOUT_S = 300
 class Process:
     """One candidate's process and the file that tensors cross in."""
 
-    def __init__(self, device: str, prefix: Sequence[str] = ()) -> None:
+    def __init__(
+        self, device: str, prefix: Sequence[str] = (), fork_server: ForkServer | None = None
+    ) -> None:
         self.descriptor = _anonymous_file()
-        arguments = [str(self.descriptor), device]
-        self.child = Child("harness.candidate.main", arguments, descriptors=[self.descriptor], prefix=prefix)
+        self.child = Child(
+            "harness.candidate.main",
+            [device],
+            descriptors=[self.descriptor],
+            prefix=prefix,
+            fork_server=fork_server,
+        )
         self.arena: Any = None  # mapped on first use
         self.built = False
         self.build_failure: Any = None  # remembered, so that a bad build is not tried on every workload
@@ -46,6 +54,8 @@ class ProcessPool:
         self.device = device
         self._spares: list[Process] = []
         self._assigned: dict[str, Process] = {}  # least recently used first
+        self._used = False
+        self._fork_server: ForkServer | None = None
         self.reset(spares)
 
     def reset(self, spares: int) -> None:
@@ -53,14 +63,15 @@ class ProcessPool:
         for key in list(self._assigned):
             self.retire(key)
         self.fail_afresh: set[str] = set()  # the keys of solutions that have failed in a new process
-        self._spares += [Process(self.device) for _ in range(min(spares, MOST_ENTRANTS) - len(self._spares))]
+        self._spares += [self._new() for _ in range(min(spares, MOST_ENTRANTS) - len(self._spares))]
 
     def process_for(self, key: str, prefix: Sequence[str], *, fresh: bool) -> Process:
         old = self._assigned.get(key)
         if old and ((old.child.closed and not old.build_failure) or (fresh and old.built)):
             self.retire(key)
         process = self._assigned.pop(key, None) or (None if prefix else self._spare())
-        self._assigned[key] = process = process or Process(self.device, prefix)
+        self._assigned[key] = process = process or self._new(prefix)
+        self._used = True
         if len(self._assigned) > MOST_ENTRANTS:
             self.retire(next(iter(self._assigned)))
         return process
@@ -69,6 +80,13 @@ class ProcessPool:
         for spare in self._spares:
             with suppress(ChildDied, ChildTimeout):
                 spare.wait_until_ready()
+
+    def _new(self, prefix: Sequence[str] = ()) -> Process:
+        """A command's first processes are all that it needs. Later ones are worth a fork server."""
+        if prefix or not self._used or (self._fork_server and not self._fork_server.child.alive):
+            return Process(self.device, prefix)
+        self._fork_server = self._fork_server or ForkServer("harness.candidate.preload")
+        return Process(self.device, fork_server=self._fork_server)
 
     def _spare(self) -> Process | None:
         while self._spares and not self._spares[-1].child.alive:  # no solution is to blame for that
