@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from harness.bench import Bench, evaluate
     from harness.formats.errors import InputError
+    from harness.model.source import Source
     from harness.render.report import Report
     from harness.serving.apply import apply
     from harness.serving.capture import capture
     from harness.serving.operator import operator
 
 __version__ = "0.1.0"
-__all__ = ["Bench", "InputError", "Report", "apply", "capture", "evaluate", "operator"]
+__all__ = ["Bench", "InputError", "Report", "Source", "apply", "capture", "evaluate", "operator"]
 
 _HOMES = {"Bench": "bench", "evaluate": "bench", "InputError": "formats.errors", "Report": "render.report"}
-_HOMES |= {name: f"serving.{name}" for name in ("apply", "capture", "operator")}
+_HOMES |= {"Source": "model.source"} | {name: f"serving.{name}" for name in ("apply", "capture", "operator")}
 
 
 def __getattr__(name: str) -> Any:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from harness.evaluation import flags as f
     from harness.formats.files import AnyPath
     from harness.model.result import Result
+    from harness.model.source import Named
     from harness.render.evaluation import EvaluationReport
     from harness.render.report import Report, TableReport
 
@@ -55,7 +56,7 @@ class Bench:
     @as_input_errors()
     def evaluate(
         self,
-        *solutions: AnyPath,
+        *solutions: Named,
         on_result: Callable[[Result], object] | None = None,
         **flags: Unpack[f.Evaluate],
     ) -> EvaluationReport:
@@ -67,7 +68,7 @@ class Bench:
         evaluation = evaluate(self._engine, solutions, flags, on_result)
         return EvaluationReport(evaluation, flags.get("verbose", False), flags.get("breakdown", False))
 
-    def watch(self, *solutions: AnyPath, **flags: Unpack[f.Evaluate]) -> Iterator[EvaluationReport]:
+    def watch(self, *solutions: Named, **flags: Unpack[f.Evaluate]) -> Iterator[EvaluationReport]:
         """Evaluate now, and again whenever a source file is saved, for as long as the caller asks."""
         self._engine.head_start()
         from harness.evaluation.watch import on_every_save
@@ -75,7 +76,7 @@ class Bench:
         return on_every_save(self._engine, solutions, flags, lambda: self.evaluate(*solutions, **flags))
 
     @as_input_errors()
-    def stats(self, solution: AnyPath | None = None, **flags: Unpack[f.Stats]) -> Report:
+    def stats(self, solution: Named | None = None, **flags: Unpack[f.Stats]) -> Report:
         """Per-token statistics of one workload's output: the reference's, and a solution's beside them."""
         from harness.evaluation.describe import describe
         from harness.render import statistics
@@ -93,7 +94,7 @@ class Bench:
         return starter_report(*init(self._engine, definition, folder, flags))
 
     @as_input_errors()
-    def pack(self, solution: AnyPath = ".", **flags: Unpack[f.Pack]) -> Report:
+    def pack(self, solution: Named = ".", **flags: Unpack[f.Pack]) -> Report:
         """Write a solution as the official JSON. Nothing is run."""
         from harness.render.submission import pack_report
         from harness.submission.prepare import pack
@@ -101,7 +102,7 @@ class Bench:
         return pack_report(*pack(self._engine, solution, flags))
 
     @as_input_errors()
-    def submit(self, *solutions: AnyPath, **flags: Unpack[f.Submit]) -> Report:
+    def submit(self, *solutions: Named, **flags: Unpack[f.Submit]) -> Report:
         """Check the contest's rules, evaluate, commit and tag. A failure leaves the repository alone."""
         if not flags.get("rules_only"):
             self._engine.head_start()
@@ -111,7 +112,7 @@ class Bench:
         return submission_report(submit(self._engine, solutions, flags))
 
     @as_input_errors()
-    def leaderboard(self, *solutions: AnyPath, **flags: Unpack[f.Leaderboard]) -> TableReport:
+    def leaderboard(self, *solutions: Named, **flags: Unpack[f.Leaderboard]) -> TableReport:
         """Rank the stored results, and the dataset's own traces, by the contest's formula."""
         from harness.leaderboard.use import ranked
         from harness.render.leaderboard import report
@@ -128,7 +129,7 @@ class Bench:
         return report(*compared(self._engine, a, b, flags))
 
     @as_input_errors()
-    def regress(self, old: AnyPath, new: AnyPath, *solutions: AnyPath, **flags: Unpack[f.Regress]) -> Report:
+    def regress(self, old: AnyPath, new: AnyPath, *solutions: Named, **flags: Unpack[f.Regress]) -> Report:
         """Run what changed between two revisions of a dataset, and say what moved."""
         from harness.regression.use import regress
         from harness.render.regress import report, report_files
@@ -162,6 +163,16 @@ class Bench:
         return report(add(self._engine, folder, flags))
 
     @as_input_errors()
+    def describe_definition(self, definition: str | None = None, *, dataset: AnyPath | None = None) -> Report:
+        """All that is needed to write an entry: signature, sizes, tolerances, rules and the reference."""
+        from harness.evaluation import flags as f
+        from harness.render.definition import report
+
+        flags = f.checked(f.Describe, {"definition": definition, "dataset": dataset})
+        opened = self._engine.dataset(flags)
+        return report(opened, opened.definition(flags["definition"]))
+
+    @as_input_errors()
     def check_dataset(self, **flags: Unpack[f.Check]) -> Report:
         """Every fault in one pass. Without `run`, none of the dataset's code is executed."""
         from harness.evaluation.survey import check
@@ -179,7 +190,7 @@ class Bench:
         return report(found, flags.get("exit_code", False), flags.get("verbose", False))
 
     @as_input_errors()
-    def lock_dataset(self, *solutions: AnyPath, **flags: Unpack[f.Lock]) -> Report:
+    def lock_dataset(self, *solutions: Named, **flags: Unpack[f.Lock]) -> Report:
         """Record a revision in a small file that `regress` takes as `old`."""
         from harness.regression.use import lock
         from harness.render.regress import lock_report
@@ -219,7 +230,7 @@ class Bench:
         return cleared_report(caches.clear(parts))
 
 
-def evaluate(*solutions: AnyPath, **flags: Any) -> EvaluationReport:
+def evaluate(*solutions: Named, **flags: Any) -> EvaluationReport:
     """`Bench.evaluate` on a Bench of its own. It takes the keywords of both."""
     own = {name: flags.pop(name) for name in ("device", "devices", "ray", "on_progress") if name in flags}
     with Bench(**own) as bench:

@@ -29,6 +29,7 @@ COMMANDS = {
     "traces": ("storage", "Import and export official trace files."),
     "dataset": ("dataset", "Pull, list, check and compare datasets."),
     "regress": ("dataset", "Say what a dataset update broke."),
+    "mcp": ("mcp", "Serve a coding agent by the Model Context Protocol."),
     "cache": ("storage", "Show or clear the caches."),
 }
 
@@ -74,10 +75,9 @@ def _told(context: click.Context) -> Iterator[None]:
 
     def as_json(error: InputError) -> None:
         if context.meta["json"]:
-            from harness.render.report import strict_json
+            from harness.render.report import error_document, strict_json
 
-            about = {"message": error.cause, "path": error.path, "line": error.line, "remedy": error.remedy}
-            click.echo(strict_json({"error": about}))
+            click.echo(strict_json(error_document(error)))
 
     try:
         with as_input_errors():

@@ -13,6 +13,13 @@ TRACKS: dict[str, tuple[str, ...]] = {
     ),
     "gdn": ("gdn_decode_qk4_v8_d128_k_last", "gdn_prefill_qk4_v8_d128_k_last"),
 }
+RULES = (
+    "No calls into FlashInfer, DeepGEMM or other kernel libraries; no prebuilt binaries, network, "
+    "real work on the CPU or cached results.",
+    "Workspaces may be reused; cuBLAS, CUTLASS headers and compiling CUDA from Python are allowed.",
+    "It is judged on a B200 with Triton 3.6, in a new process for each workload.",
+    "The score is the mean speedup over the baseline, or 0 if any workload fails.",
+)
 CONTEST_KERNELS = tuple(name for names in TRACKS.values() for name in names)
 # Entries often give a track where a definition belongs, as the starter kit's template does.
 TRACK_NAMES = TRACKS | {

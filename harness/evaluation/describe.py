@@ -12,9 +12,9 @@ from harness.evaluation.engine import Engine
 from harness.evaluation.flags import Stats, checked
 from harness.evaluation.plan import plan
 from harness.formats.errors import InputError, suggest
-from harness.formats.files import AnyPath
 from harness.model.problem import Problem
 from harness.model.result import Finding
+from harness.model.source import Named
 from harness.solutions.resolve import resolve_entries
 
 log = logging.getLogger("harness")
@@ -31,7 +31,7 @@ class Description:
     exit_status: int
 
 
-def describe(engine: Engine, argument: AnyPath | None, given: Mapping[str, Any]) -> Description:
+def describe(engine: Engine, argument: Named | None, given: Mapping[str, Any]) -> Description:
     flags = checked(Stats, given)
     dataset = engine.dataset(flags)
     definition, workload = pair = _one_workload(dataset, flags["definitions"], flags["workload"])
@@ -40,11 +40,11 @@ def describe(engine: Engine, argument: AnyPath | None, given: Mapping[str, Any])
         remedy = suggest(output, names, f"It has {', '.join(names)}.")
         raise InputError(f"{definition.name} has no output {output!r}", remedy=remedy)
     solutions = (
-        [e.solution for e in resolve_entries([str(argument)], dataset, [definition.name])] if argument else []
+        [e.solution for e in resolve_entries([argument], dataset, [definition.name])] if argument else []
     )
     if len(solutions) > 1:
         cause = f"holds {len(solutions)} solutions for {definition.name}"
-        raise InputError(cause, path=argument, remedy="Name one.")
+        raise InputError(cause, path=str(argument), remedy="Name one.")
     jobs = plan(dataset, [pair], solutions, (), flags, task="describe")
     if jobs[0].fault:
         raise InputError(jobs[0].fault)

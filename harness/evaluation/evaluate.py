@@ -16,9 +16,9 @@ from harness.evaluation.engine import Engine
 from harness.evaluation.flags import Evaluate, checked
 from harness.evaluation.plan import edge_pairs, plan
 from harness.formats.errors import InputError
-from harness.formats.files import AnyPath
 from harness.model.problem import Problem
 from harness.model.result import Result
+from harness.model.source import Named
 from harness.solutions.entry import Entry
 from harness.solutions.resolve import resolve_baselines, resolve_entries
 
@@ -54,7 +54,7 @@ class Evaluation:
 
 def evaluate(
     engine: Engine,
-    arguments: Sequence[AnyPath],
+    arguments: Sequence[Named],
     given: Mapping[str, Any],
     on_result: Callable[[Result], object] | None = None,
 ) -> Evaluation:
@@ -63,7 +63,7 @@ def evaluate(
     if resume and engine.ray:
         raise InputError("--resume matches results by this machine's GPU", remedy="Leave it out with --ray.")
     dataset = dataset_of(engine, flags)
-    candidates = resolve_entries(list(map(str, arguments)), dataset, flags["definitions"])
+    candidates = resolve_entries(arguments, dataset, flags["definitions"])
     names = list(dict.fromkeys(entry.solution.definition for entry in candidates))
     baselines = resolve_baselines(flags["baselines"], dataset, names)
     warn_about([*candidates, *baselines])

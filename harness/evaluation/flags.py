@@ -5,13 +5,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Required
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic import (
+    ConfigDict,
+    Field,
+    SkipValidation,
+    TypeAdapter,
+    ValidationError,
+    WithJsonSchema,
+    with_config,
+)
 from typing_extensions import TypedDict
 
 from harness.formats.errors import InputError, suggest
 from harness.formats.files import AnyPath, invalid
+from harness.model.source import Named
 
 Amount = Annotated[float, Field(ge=0)]
+Solution = Annotated[Named, SkipValidation, WithJsonSchema({"type": "string"})]
 Count = Annotated[int, Field(ge=1)]
 
 _REPEATABLE = ("definitions", "workloads", "baselines", "solutions", "inputs", "axes", "overrides")
@@ -37,8 +47,8 @@ class Selection(Scope, Workloads, total=False): ...
 
 
 class Baselines(Scope, total=False):
-    baseline: AnyPath
-    baselines: Sequence[AnyPath]
+    baseline: Solution
+    baselines: Sequence[Solution]
 
 
 class Running(Definitions, total=False):
@@ -90,6 +100,11 @@ class Stats(Scope, Running, total=False):
     nonfinite: bool
     per_head: bool
     plot: AnyPath
+
+
+class Describe(TypedDict, total=False):
+    definition: Required[str]
+    dataset: AnyPath
 
 
 class Init(TypedDict, total=False):
@@ -154,7 +169,7 @@ class Export(Definitions, total=False):
 
 
 def checked(kind: type, flags: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
-    """A repeatable flag becomes a list of strings under its plural, and a file a Path. None is unset."""
+    """A repeatable flag becomes a list under its plural, and a file a Path. None is unset."""
     known = kind.__annotations__
     if unknown := next((name for name in flags if name not in known), None):
         remedy = suggest(unknown, known, f"The keywords are {', '.join(known)}.")
@@ -171,8 +186,12 @@ def checked(kind: type, flags: Mapping[str, Any], **defaults: Any) -> dict[str, 
     for name in filter(known.__contains__, _REPEATABLE):
         singular = "axis" if name == "axes" else name[:-1]
         one = [values.pop(singular)] if singular in values else []
-        values[name] = list(map(str, [*one, *values.get(name, ())]))
+        values[name] = [*one, *values.get(name, ())]
     return values | {name: Path(values[name]) for name in _FILES if name in values}
+
+
+def schema(kind: type) -> dict[str, Any]:
+    return _adapter(kind).json_schema()
 
 
 _adapter = functools.cache(TypeAdapter)

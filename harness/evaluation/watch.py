@@ -11,7 +11,7 @@ from harness.evaluation.any_operator import dataset_of
 from harness.evaluation.engine import Engine
 from harness.evaluation.flags import Evaluate, checked
 from harness.formats.errors import InputError, as_input_errors
-from harness.formats.files import AnyPath
+from harness.model.source import Named
 from harness.solutions.entry import Entry
 from harness.solutions.resolve import resolve_entries
 
@@ -21,13 +21,13 @@ log = logging.getLogger("harness")
 
 
 def on_every_save(
-    engine: Engine, arguments: Sequence[AnyPath], given: Mapping[str, Any], run: Callable[[], T]
+    engine: Engine, arguments: Sequence[Named], given: Mapping[str, Any], run: Callable[[], T]
 ) -> Iterator[T]:
     flags = checked(Evaluate, given)
     dataset = dataset_of(engine, flags)
 
     def resolve() -> list[Entry]:
-        return resolve_entries(list(map(str, arguments)), dataset, flags["definitions"])
+        return resolve_entries(arguments, dataset, flags["definitions"])
 
     with as_input_errors():
         folders = {file.parent for entry in resolve() for file in entry.files} or {dataset.root}

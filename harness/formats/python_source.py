@@ -11,7 +11,7 @@ from collections.abc import Iterator
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment", "type_ignores"}
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=64)  # trees are large, and an open Bench sees one for every edit
 def parse(source: str, mode: str = "exec") -> ast.AST:
     """The syntax tree, shared between callers. Raises ValueError with the cause."""
     try:

@@ -21,6 +21,7 @@ from harness.leaderboard.gaps import missing_jobs
 from harness.leaderboard.history import History, open_history
 from harness.leaderboard.ranking import rank
 from harness.leaderboard.standings import Leaderboard
+from harness.model.source import Named
 from harness.solutions.entry import Entry
 from harness.solutions.resolve import resolve_baselines, resolve_entries
 
@@ -36,14 +37,14 @@ class Ranking:
 
 
 @contextmanager
-def ranked(engine: Engine, arguments: Sequence[AnyPath], given: Mapping[str, Any]) -> Iterator[Ranking]:
+def ranked(engine: Engine, arguments: Sequence[Named], given: Mapping[str, Any]) -> Iterator[Ranking]:
     """Inside the block, the history can still be asked for details."""
     flags = f.checked(f.Leaderboard, given)
     if "html" in flags:
         require_report_target(flags["html"])
     dataset = engine.dataset(flags)
     names = [dataset.definition(name).name for name in flags["definitions"]]
-    entries = resolve_entries(list(map(str, arguments)), dataset, names) if arguments else []
+    entries = resolve_entries(arguments, dataset, names) if arguments else []
     baselines = resolve_baselines(flags["baselines"], dataset, names)
     warn_about([*entries, *baselines])
     status = _fill_gaps(engine, dataset, names, entries, baselines) if flags.get("evaluate") else 0

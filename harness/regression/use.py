@@ -16,6 +16,7 @@ from harness.evaluation.survey import selection
 from harness.formats.errors import InputError, suggest
 from harness.formats.files import AnyPath
 from harness.formats.writing import replacing
+from harness.model.source import Named
 from harness.regression.diff import Diff, diff
 from harness.regression.events import TOLERANCE, Regression, compare
 from harness.regression.lock import lock_text, open_revisions, require_lock_target, whole_snapshot
@@ -32,7 +33,7 @@ def compare_revisions(old: AnyPath, new: AnyPath, given: Mapping[str, Any]) -> D
 
 
 def regress(
-    engine: Engine, old: AnyPath, new: AnyPath, arguments: Sequence[AnyPath], given: Mapping[str, Any]
+    engine: Engine, old: AnyPath, new: AnyPath, arguments: Sequence[Named], given: Mapping[str, Any]
 ) -> Regression:
     flags = f.checked(f.Regress, given)
     before, after, locked_seed = open_revisions(str(old), str(new), flags["definitions"])
@@ -55,7 +56,7 @@ def regress(
 
 
 def lock(
-    engine: Engine, arguments: Sequence[AnyPath], given: Mapping[str, Any]
+    engine: Engine, arguments: Sequence[Named], given: Mapping[str, Any]
 ) -> tuple[DatasetSnapshot, Path]:
     flags = f.checked(f.Lock, given, seed=0, out="dataset.lock")
     if flags.get("no_run") and arguments:
@@ -115,9 +116,9 @@ class _Observer:
         return f"seed {self.flags['seed']}, torch {release}, {device}"
 
 
-def _entrants(arguments: Sequence[AnyPath], dataset: Dataset) -> list[Entry]:
+def _entrants(arguments: Sequence[Named], dataset: Dataset) -> list[Entry]:
     """Unlike `evaluate`, no argument means no solution."""
-    entrants = resolve_entries(list(map(str, arguments)), dataset) if arguments else []
+    entrants = resolve_entries(arguments, dataset) if arguments else []
     warn_about(entrants)
     keys = [(entrant.solution.definition, entrant.solution.name) for entrant in entrants]
     if twice := next((key[1] for key in keys if keys.count(key) > 1), None):

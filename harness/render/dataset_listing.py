@@ -39,7 +39,7 @@ def listing_report(dataset: Dataset, definitions: list[Definition], pairs: Pairs
 
 def _document(dataset: Dataset, definitions: list[Definition], pairs: Pairs | None) -> dict[str, Any]:
     document = identity(dataset) | {
-        "definitions": [_definition_json(dataset, definition) for definition in definitions],
+        "definitions": [definition_json(dataset, definition) for definition in definitions],
         "problems": problems_json(dataset.problems),
     }
     if pairs is not None:
@@ -57,7 +57,7 @@ def _blocks(dataset: Dataset, definitions: list[Definition], pairs: Pairs | None
         workloads = dataset.workloads[definition.name]
         yield ""
         yield f"{definition.name}  ({definition.op_type}, {counted(len(workloads), 'workload')})"
-        if ranges := _ranges(definition, workloads):
+        if ranges := ranges_of(definition, workloads):
             yield from wrapped("  sizes     ", [f"{axis} {span(bounds)}" for axis, bounds in ranges.items()])
         for label, specs in (("  inputs    ", definition.inputs), ("  outputs   ", definition.outputs)):
             yield from wrapped(label, [f"{name}: {_sized(definition, spec)}" for name, spec in specs.items()])
@@ -68,7 +68,7 @@ def _blocks(dataset: Dataset, definitions: list[Definition], pairs: Pairs | None
             yield _workload_table(definition, chosen)
 
 
-def _ranges(definition: Definition, workloads: list[Workload]) -> dict[str, tuple[int, int]]:
+def ranges_of(definition: Definition, workloads: list[Workload]) -> dict[str, tuple[int, int]]:
     ranges = size_ranges(workload.axes for workload in workloads)
     return {axis: ranges[axis] for axis in definition.var_axes if axis in ranges}
 
@@ -89,7 +89,7 @@ def _workload_table(definition: Definition, workloads: list[Workload]) -> Table:
     return table
 
 
-def _definition_json(dataset: Dataset, definition: Definition) -> dict[str, Any]:
+def definition_json(dataset: Dataset, definition: Definition) -> dict[str, Any]:
     workloads = dataset.workloads[definition.name]
     baseline = dataset.baseline(definition.name)
     return {
@@ -99,7 +99,7 @@ def _definition_json(dataset: Dataset, definition: Definition) -> dict[str, Any]
         "inputs": _specs_json(definition.inputs),
         "outputs": _specs_json(definition.outputs),
         "workloads": len(workloads),
-        "sizes": _ranges(definition, workloads),
+        "sizes": ranges_of(definition, workloads),
         "baseline": baseline and baseline.name,
     }
 

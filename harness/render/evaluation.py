@@ -13,6 +13,7 @@ from harness.evaluation.evaluate import Evaluation
 from harness.formats.text import counted, duration, one_line, printable
 from harness.model.result import Finding, Result, Verdict, errors_in
 from harness.model.settings import Settings
+from harness.render.advice import advice
 from harness.render.report import Block, Report, Styled
 from harness.render.table import Table
 
@@ -37,6 +38,7 @@ class EvaluationReport(Report):
             run.skipped,
         )
         self.results, self.baselines = run.in_role("candidate"), run.in_role("baseline")
+        self._gist = lambda: map(Styled, advice(run))
 
 
 def evaluation_blocks(run: Evaluation, verbose: bool = False, breakdown: bool = False) -> Iterator[Block]:

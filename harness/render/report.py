@@ -9,11 +9,13 @@ from typing import Any
 
 import click
 
+from harness.formats.errors import InputError
 from harness.formats.text import one_line, printable
 from harness.model.problem import Problem
 from harness.render.table import Table
 
 _SKIPPED_SHOWN = 10
+BRIEF_CHARACTERS = 4000
 
 
 class Styled(str):
@@ -36,6 +38,7 @@ class Report:
     ) -> None:
         """Forms are made when asked for. A run that skipped something never has the status 0."""
         self._blocks, self._document = blocks, document
+        self._gist = blocks  # the same in fewer words, where there is such a form
         self.exit_status = status or (3 if skipped else 0)
         lines = [f"skipped: {problem}" for problem in skipped[:_SKIPPED_SHOWN]]
         if rest := skipped[_SKIPPED_SHOWN:]:
@@ -71,8 +74,7 @@ class Report:
 
     def _text(self, width: int = sys.maxsize) -> str:
         """With colour codes."""
-        parts = ("\n".join(b.lines(width)) if isinstance(b, Table) else _line(b) for b in self._blocks())
-        return "\n".join(parts)
+        return _joined(self._blocks(), width)
 
 
 class TableReport(Report):
@@ -84,6 +86,19 @@ class TableReport(Report):
 
     def to_markdown(self) -> str:
         return "\n\n".join(table.markdown() for table in self._tables()) + "\n"
+
+
+def brief(report: Report | str, notices: Sequence[str] = ()) -> str:
+    """For a reader that pays by the word. What matters most comes first, so the end is what is cut."""
+    parts = (
+        [report] if isinstance(report, str) else [click.unstyle(_joined(report._gist())), *report._remarks]
+    )
+    text, mark = "\n".join([*parts, *notices]), "\n[cut; the structured content has everything]"
+    return text if len(text) <= BRIEF_CHARACTERS else text[: BRIEF_CHARACTERS - len(mark)] + mark
+
+
+def error_document(error: InputError) -> dict[str, Any]:
+    return {"error": {"message": error.cause, "path": error.path, "line": error.line, "remedy": error.remedy}}
 
 
 def strict_json(document: dict[str, Any]) -> str:
@@ -98,6 +113,10 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _joined(blocks: Iterable[Block], width: int = sys.maxsize) -> str:
+    return "\n".join("\n".join(b.lines(width)) if isinstance(b, Table) else _line(b) for b in blocks)
 
 
 def _line(text: str) -> str:

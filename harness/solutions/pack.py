@@ -1,19 +1,24 @@
 """From a config and its source folder, or from one Python file, to a Solution."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from harness import home
 from harness.formats.config import ConfigFile
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
 from harness.formats.files import invalid, read_source
 from harness.formats.solution import Solution
+from harness.formats.writing import replacing
 from harness.model.problem import Problem
+from harness.model.source import Source
 from harness.solutions import syntax
 from harness.solutions.entry import Entry, as_argument, login_name
 from harness.solutions.reach import MAX_SOURCE_BYTES, flatten, reach
@@ -69,21 +74,39 @@ def pack_script(path: Path, definition: Definition) -> Entry:
     sources = reach(path.parent, path.name)
     if not sources:
         raise InputError("the file is empty", path=path, remedy="Define `run` in it.")
-    uses_triton = any(
-        found.package == "triton" for text in sources.values() for found in syntax.imports(text)
-    )
-    spec = {
-        "language": "triton" if uses_triton else "python",
-        "target_hardware": ["cuda"],
-        "entry_point": f"{path.name}::run",
-        "destination_passing_style": syntax.takes_destinations(sources[path.name], "run", definition),
-    }
-    solution = _solution(
-        path, sources, spec=spec, name=path.stem, definition=definition.name, author=login_name()
-    )
+    solution = _script(path, sources, "run", definition)
     return Entry(
         solution, as_argument(path), tuple(path.parent / name for name in sources), None, path.parent
     )
+
+
+def pack_source(source: Source, definition: Definition) -> Entry:
+    """A copy goes among the builds, so that the replay command has a file to name."""
+    if not isinstance(source.text, str) or not source.text.strip():
+        raise InputError("the source is empty, or is not text", remedy=f"Define `{source.function}` in it.")
+    path = Path("kernel.py")
+    solution = _script(path, {path.name: source.text}, source.function, definition, source.name)
+    text = solution_json(solution)
+    copy = (
+        home.cache_folder() / "builds" / "sources" / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.json"
+    )
+    with suppress(OSError, InputError), replacing(copy) as stream:
+        stream.write(text)
+    return Entry(solution, str(copy))
+
+
+def _script(
+    path: Path, sources: dict[str, str], function: str, definition: Definition, name: str | None = None
+) -> Solution:
+    packages = {found.package for text in sources.values() for found in syntax.imports(text)}
+    spec = {
+        "language": "triton" if "triton" in packages else "python",
+        "target_hardware": ["cuda"],
+        "entry_point": f"{path.name}::{function}",
+        "destination_passing_style": syntax.takes_destinations(sources[path.name], function, definition),
+    }
+    about = {"name": name or path.stem, "definition": definition.name, "author": login_name()}
+    return _solution(path, sources, spec=spec, **about)
 
 
 def solution_json(solution: Solution) -> str:

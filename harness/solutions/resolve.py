@@ -1,5 +1,6 @@
 """From SOLUTION arguments to solutions."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,21 +12,26 @@ from harness.formats.errors import InputError, suggest
 from harness.formats.files import missing_path, read_solution
 from harness.formats.solution import Solution
 from harness.model.problem import Problem
+from harness.model.source import Named, Source
 from harness.solutions import of_reference
 from harness.solutions.entry import Entry, as_argument
-from harness.solutions.pack import CONFIG, PACKED, find_configs, pack_config, pack_script
+from harness.solutions.pack import CONFIG, PACKED, find_configs, pack_config, pack_script, pack_source
 
 _FORMS = "Give a folder, a .toml, a solution .json, a .py with --definition, name:NAME or bundled."
 
 
 def resolve_solutions(
-    arguments: Sequence[str], dataset: Dataset, definitions: Sequence[str] = ()
+    arguments: Sequence[Named], dataset: Dataset, definitions: Sequence[str] = ()
 ) -> list[Solution]:
     return [entry.solution for entry in resolve_entries(arguments, dataset, definitions)]
 
 
 def resolve_entries(
-    arguments: Sequence[str], dataset: Dataset, definitions: Sequence[str] = (), *, require_known: bool = True
+    arguments: Sequence[Named],
+    dataset: Dataset,
+    definitions: Sequence[str] = (),
+    *,
+    require_known: bool = True,
 ) -> list[Entry]:
     """The solutions that the arguments name, each once; with `definitions`, only those for one of them.
 
@@ -48,15 +54,18 @@ def resolve_entries(
     return list(entries.values())
 
 
-def resolve_baselines(arguments: Sequence[str], dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:
+def resolve_baselines(
+    arguments: Sequence[Named], dataset: Dataset, definitions: Sequence[str]
+) -> list[Entry]:
     """At most one for each of the definitions, or of all if none is given. `contest` is the dataset's own."""
     names = definitions or list(dataset.definitions)
     baselines: list[Entry] = []
     for argument in arguments:
-        if argument == "contest" and not Path(argument).exists():
+        if argument == "contest" and not os.path.exists("contest"):
             baselines += [Entry(s, f"name:{s.name}") for name in names if (s := dataset.baseline(name))]
-        else:  # a bare .py file has no definition of its own
-            baselines += resolve_entries([argument], dataset, definitions if argument.endswith(".py") else ())
+        else:  # bare code has no definition of its own
+            is_bare = not isinstance(argument, str | os.PathLike) or os.fspath(argument).endswith(".py")
+            baselines += resolve_entries([argument], dataset, definitions if is_bare else ())
     baselines = [entry for entry in baselines if entry.solution.definition in names]
     covered = [entry.solution.definition for entry in baselines]
     if arguments and not covered:
@@ -100,7 +109,10 @@ def stale_packed_file(path: Path, entries: Sequence[Entry]) -> Problem | None:
     return Problem("stale-packed-file", cause, remedy).at(path)
 
 
-def _resolve(argument: str, dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:
+def _resolve(given: Named, dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:
+    if not isinstance(given, str | os.PathLike):
+        return _code(given, dataset, definitions)
+    argument = os.fspath(given)
     if argument == "bundled" or argument.startswith("bundled:"):
         return _bundled(argument.partition(":")[2], dataset)
     if argument in of_reference.WRAPPERS and not _is_entry(Path(argument)):
@@ -138,6 +150,18 @@ def _resolve(argument: str, dataset: Dataset, definitions: Sequence[str]) -> lis
 
 def _is_entry(folder: Path) -> bool:
     return folder.is_dir() and bool(find_configs(folder) or (folder / PACKED).is_file())
+
+
+def _code(given: object, dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:
+    if not (isinstance(given, Source) or callable(given)):
+        remedy = "Give a path, a harness.Source or a function; several go as separate arguments."
+        raise InputError(f"a {type(given).__name__} is not a solution", remedy=remedy)
+    from harness.solutions.functions import source_of  # commands never need it
+
+    source = given if isinstance(given, Source) else source_of(given)
+    if not (names := [source.definition] if source.definition else definitions):
+        raise InputError(f"{source.name} names no definition", remedy="Add definition=NAME.")
+    return [pack_source(source, dataset.definition(name)) for name in names]
 
 
 def _folder(folder: Path) -> list[Entry]:

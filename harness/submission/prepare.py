@@ -14,6 +14,7 @@ from harness.formats.files import AnyPath
 from harness.formats.text import encodable
 from harness.formats.writing import replacing
 from harness.model.problem import Problem
+from harness.model.source import Named
 from harness.solutions.entry import Entry, login_name
 from harness.solutions.git import ask
 from harness.solutions.pack import solution_json
@@ -41,17 +42,15 @@ def init(
     return folder, sorted(files), dataset.spec if "dataset" in flags else None
 
 
-def pack(engine: Engine, argument: AnyPath, given: Mapping[str, Any]) -> tuple[Entry, Path]:
+def pack(engine: Engine, argument: Named, given: Mapping[str, Any]) -> tuple[Entry, Path]:
     """Whatever would stop a submission is a warning."""
     flags = checked(Pack, given)
     dataset, out = engine.dataset(flags), flags.get("out", Path("solution.json"))
-    entry, *others = entries = resolve_entries(
-        [str(argument)], dataset, flags["definitions"], require_known=False
-    )
+    entry, *others = entries = resolve_entries([argument], dataset, flags["definitions"], require_known=False)
     if others:
         choices = ", ".join(f"{entry.argument} ({entry.solution.definition})" for entry in entries)
         cause = f"{len(entries)} entries, and a solution file holds one"
-        raise InputError(cause, path=argument, remedy=f"Name one, or add --definition: {choices}.")
+        raise InputError(cause, path=str(argument), remedy=f"Name one, or add --definition: {choices}.")
     if out.resolve() in (file.resolve() for file in entry.files):
         raise InputError("--out is one of the entry's own files", path=out, remedy="Name another file.")
     name = entry.solution.definition

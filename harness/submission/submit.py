@@ -17,9 +17,9 @@ from harness.evaluation.evaluate import Evaluation
 from harness.evaluation.flags import Submit, checked
 from harness.evaluation.plan import plan
 from harness.formats.errors import InputError, suggest
-from harness.formats.files import AnyPath
 from harness.formats.text import counted, one_line
 from harness.model.problem import Problem
+from harness.model.source import Named
 from harness.solutions.entry import Entry
 from harness.solutions.pack import PACKED
 from harness.solutions.resolve import resolve_entries, unknown_definition
@@ -44,12 +44,12 @@ class Submission:
     commit: str | None = None
 
 
-def submit(engine: Engine, arguments: Sequence[AnyPath], given: Mapping[str, Any]) -> Submission:
+def submit(engine: Engine, arguments: Sequence[Named], given: Mapping[str, Any]) -> Submission:
     """The cheapest checks come first."""
     flags = checked(Submit, given, remote="origin", rules_only=False)
     _require_known_rules(flags["overrides"])
     dataset, tag = engine.dataset(flags), flags["tag"]
-    entries = _entries(list(map(str, arguments)), dataset, flags)
+    entries = _entries(arguments, dataset, flags)
     repository = Repository(flags["repo"])
     repository.check_tag(tag, None)
     layout = lay_out(entries, repository, packed=flags.get("packed", False))
@@ -84,7 +84,7 @@ def _require_known_rules(names: Sequence[str]) -> None:
             raise InputError(f'"{name}" is not a rule that can be overridden', remedy=remedy)
 
 
-def _entries(arguments: Sequence[str], dataset: Dataset, flags: Mapping[str, Any]) -> list[Entry]:
+def _entries(arguments: Sequence[Named], dataset: Dataset, flags: Mapping[str, Any]) -> list[Entry]:
     """With nothing to evaluate, the dataset need not hold the contest's definitions."""
     known = {*dataset.definitions, *(CONTEST_KERNELS if flags["rules_only"] else ())}
     definitions = [name if name in known else dataset.definition(name).name for name in flags["definitions"]]

@@ -43,19 +43,19 @@ def test_a_narrow_miss_on_unseen_values_is_a_warning_and_no_cached_answer(worker
 
 def test_a_reset_forgets_the_solutions_and_keeps_the_referee(worker, tmp_path):
     needed = tmp_path / "needed"
-    reads = job(f"open({str(needed)!r}).close()\ndef run(x):\n    return x * 2\n")
+    reads = job(
+        f"open({str(needed)!r}).close()\nimport os; print(os.getpid())\ndef run(x):\n    return x * 2\n"
+    )
     referee = psutil.Process(worker._referee._process.pid)
     assert codes(worker.run(reads).results[0]) == ["build-error"]
     needed.touch()
     assert codes(worker.run(reads).results[0]) == ["build-error"]
-    before = set(referee.children())
     worker.reset(1)
-    assert worker.run(reads).results[0].verdict == "pass"
-    used = set(referee.children())
+    (result,) = worker.run(reads).results
+    assert result.verdict == "pass"
     worker.reset(1)
     worker.run(job())  # answered once the reset is done
-    (spare,) = referee.children()
-    assert referee.is_running() and spare not in before | used
+    assert referee.is_running() and not psutil.pid_exists(int(result.log.split()[0]))
 
 
 def test_a_prefix_that_is_not_installed_is_the_machines_fault(worker):

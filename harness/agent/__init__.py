@@ -1,0 +1,1 @@
+"""The front end for coding agents: a Model Context Protocol server."""

@@ -1,0 +1,330 @@
+"""A live function as source text, for a process that has none of this one's objects.
+
+From the file or notebook cell that defines it come the statements that it reaches. A name that they do not
+set is rebuilt from its value: a module, a function, or a constant. Nothing is pickled.
+"""
+
+import ast
+import functools
+import inspect
+import json
+import linecache
+import math
+import os
+import subprocess
+import symtable
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any
+
+from harness.formats.errors import InputError
+from harness.model.source import Source
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_REMEDY = (
+    "Make it in the file or cell that defines the function, or give the code as a file or harness.Source."
+)
+
+
+def source_of(given: Callable[..., object]) -> Source:
+    function = _python_function(given)
+    if function is None:
+        raise _unsendable(given, "it is no Python function", "Write a `def` that calls it.")
+    names = sorted((n for n, v in function.__globals__.items() if v is given), key=function.__name__.__ne__)
+    name = names[0] if names else function.__name__
+    gathered = _Gathered(name)
+    if names:
+        gathered.need(name, function.__globals__, _Unit.of(function))
+    else:
+        gathered.nested(function, given)
+    return Source(gathered.text(), name=name, function=name)
+
+
+@dataclass(frozen=True)
+class _Statement:
+    text: str
+    node: ast.stmt
+    binds: frozenset[str]
+    reads: frozenset[str]
+    changes: frozenset[str]  # as `CONFIGS.append(...)` and `triton.set_allocator(...)` do
+
+
+@dataclass(eq=False)
+class _Unit:
+    """A file or a cell."""
+
+    lines: list[str]
+    tree: ast.Module
+    statements: list[_Statement]
+
+    @staticmethod
+    def of(function: FunctionType) -> "_Unit":
+        file = function.__code__.co_filename
+        linecache.checkcache(file)
+        if lines := linecache.getlines(file, function.__globals__):
+            return _parsed("".join(lines))
+        remedy = "Define it in a file or a notebook, or give the code as harness.Source."
+        raise _unsendable(function, f"Python keeps no source for {file}", remedy)
+
+
+@dataclass
+class _Gathered:
+    entry: str
+    values: dict[str, object] = field(default_factory=dict)
+    parts: dict[_Statement, _Unit | None] = field(default_factory=dict)
+
+    def text(self) -> str:
+        """A unit's statements keep their order, and each follows what it needs from elsewhere."""
+        begun: set[_Statement] = set()
+        texts: list[str] = []
+
+        def write(statement: _Statement) -> None:
+            if statement not in begun:
+                begun.add(statement)
+                unit = self.parts[statement]
+                for other, place in sorted(self.parts.items(), key=lambda part: part[0].node.lineno):
+                    if unit and place is unit:
+                        comes_first = other.node.lineno < statement.node.lineno
+                    else:
+                        comes_first = bool(statement.reads & (other.binds | other.changes))
+                    if comes_first:
+                        write(other)
+                texts.append(statement.text)
+
+        for statement in self.parts:
+            write(statement)
+        return "\n".join(sorted(texts, key=lambda text: not text.startswith("from __future__"))) + "\n"
+
+    def _add(self, text: str, unit: _Unit | None = None) -> None:
+        """Made-up statements, after any of `unit`."""
+        for node in ast.increment_lineno(ast.parse(text), len(unit.lines) if unit else 0).body:
+            self.parts[_statement(ast.unparse(node), node)] = unit
+
+    def need(self, name: str, namespace: Mapping[str, Any], unit: _Unit | None) -> None:
+        """Make `name` mean what it does in `namespace`, by the statements of `unit` where it has them."""
+        if name not in namespace or name.startswith("__"):  # a builtin, or a slip that a run will report
+            return
+        value = namespace[name]
+        if name in self.values:
+            known = self.values[name]
+            if known is not value and (_constant(value) is None or _constant(value) != _constant(known)):
+                raise _unsendable(self.entry, f"`{name}` means two things in what it uses", "Rename one.")
+            return
+        self.values[name] = value
+        if (
+            _home(value).partition(".")[0] == "harness"
+            and name != self.entry
+            and not isinstance(value, ModuleType)
+        ):
+            raise _unsendable(self.entry, f"it uses `{name}`, a part of the harness", "Keep that out of it.")
+        function = _python_function(value)
+        own = function and function.__globals__ is namespace and function.__qualname__ == function.__name__
+        if function and own:
+            unit = _Unit.of(function)  # it may have been defined again in a later cell
+        statements = [s for s in unit.statements if self._belongs(s, name, namespace)] if unit else []
+        if not any(name in statement.binds for statement in statements):
+            self._rebuild(name, value, function)
+        for statement in statements:
+            self._take(statement, namespace, unit)
+        if unit and _is_overridden(name, value, unit, statements):
+            self._add(f"{name} = {_constant(value)}", unit)
+
+    def nested(self, function: FunctionType, value: object) -> None:
+        """One defined inside another function: its own lines, and what it takes from around them."""
+        unit, first = _Unit.of(function), function.__code__.co_firstlineno
+        found = (n for n in ast.walk(unit.tree) if isinstance(n, ast.FunctionDef) and _first_line(n) == first)
+        node = next(found, None)
+        if (
+            node is None
+            or node.name != function.__name__
+            or (value is not function and not node.decorator_list)
+        ):
+            raise _unsendable(function, "no `def` in its file makes it", "Write one, and pass that function.")
+        text = textwrap.dedent("".join(unit.lines[first - 1 : node.end_lineno]))
+        enclosed = inspect.getclosurevars(function).nonlocals
+        self.values[node.name] = value
+        for name in sorted(_statement(text, node).reads - {node.name}):
+            self.need(name, *((enclosed, None) if name in enclosed else (function.__globals__, unit)))
+        self.parts[_statement(text, node)] = None
+
+    def _belongs(self, statement: _Statement, name: str, namespace: Mapping[str, Any]) -> bool:
+        """Not what tries the function out, nor an import that only this process can do."""
+        node = statement.node
+        if name not in statement.binds | statement.changes:
+            return False
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = (
+                [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
+            )
+            return not getattr(node, "level", 0) and not any(map(_is_local, modules))
+        if isinstance(node, _DEFINITIONS) or self.entry in statement.binds:
+            return True
+        uses_harness = any(
+            _home(namespace.get(read)).partition(".")[0] == "harness" for read in statement.reads
+        )
+        return self.entry not in statement.reads and not uses_harness
+
+    def _take(self, statement: _Statement, namespace: Mapping[str, Any], unit: _Unit | None) -> None:
+        if statement in self.parts:
+            return
+        self.parts[statement] = unit
+        if any(isinstance(node, ast.ImportFrom) and node.level for node in ast.walk(statement.node)):
+            raise _unsendable(self.entry, "it has a relative import in a block", "Move that to the top.")
+        for name in sorted(statement.reads):
+            self.need(name, namespace, unit)
+        for future in (s for s in unit.statements if s.text.startswith("from __future__")) if unit else ():
+            self._take(future, namespace, unit)
+
+    def _rebuild(self, name: str, value: object, function: FunctionType | None) -> None:
+        home, known_as = _home(value), getattr(function or value, "__name__", "")
+        if (constant := _constant(value)) is not None:
+            imports = {"torch": "import torch\n", "triton": "import triton.language\n"}
+            line = f"{imports.get(home.partition('.')[0], '')}{name} = {constant}"
+        elif isinstance(value, ModuleType) and not _is_local(home):
+            line = f"import {home} as {name}"
+        elif home and not _is_local(home) and getattr(sys.modules.get(home), known_as, None) is value:
+            line = f"from {home} import {known_as} as {name}"
+        elif function and name == known_as and function.__qualname__ != name:
+            return self.nested(function, value)
+        elif (
+            function and function.__globals__.get(known_as) is value and self._can_define(known_as, function)
+        ):
+            del self.values[name]
+            self.need(known_as, function.__globals__, None)
+            self.values[name], line = value, f"{name} = {known_as}"
+        else:
+            kind = "a module of yours" if isinstance(value, ModuleType) else f"a {type(value).__name__}"
+            remedy = (
+                "Import the functions and constants that it needs by name." if "yours" in kind else _REMEDY
+            )
+            raise _unsendable(self.entry, f"it uses `{name}`, {kind} that cannot be made again", remedy)
+        if line != f"{name} = {name}":
+            self._add(line)
+
+    def _can_define(self, name: str, function: FunctionType) -> bool:
+        return any(
+            self._belongs(s, name, function.__globals__) and name in s.binds
+            for s in _Unit.of(function).statements
+        )
+
+
+def _is_overridden(name: str, value: object, unit: _Unit, statements: list[_Statement]) -> bool:
+    """Whether a constant was set again from outside, as a loop over block sizes does."""
+    last = next((s.node for s in reversed(statements) if name in s.binds), None)
+    if not isinstance(last, ast.Assign | ast.AnnAssign) or not isinstance(
+        last.value, ast.Constant | ast.Tuple
+    ):
+        return False
+    is_state = any(isinstance(node, ast.Global) and name in node.names for node in ast.walk(unit.tree))
+    return not is_state and _constant(value) not in (None, ast.unparse(last.value))
+
+
+@functools.lru_cache(16)
+def _parsed(text: str) -> _Unit:
+    try:
+        tree, lines = ast.parse(text), text.splitlines(keepends=True)
+        return _Unit(lines, tree, [_statement(_text_of(node, text, lines), node) for node in tree.body])
+    except SyntaxError as error:
+        raise _unsendable(
+            "the function", f"its file has changed, and is not valid Python: {error}", "Mend it."
+        ) from None
+
+
+def _text_of(node: ast.stmt, text: str, lines: list[str]) -> str:
+    decorators = "".join(lines[_first_line(node) - 1 : node.lineno - 1])
+    return decorators + (ast.get_source_segment(text, node) or "")
+
+
+def _first_line(node: ast.stmt) -> int:
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+
+
+def _statement(text: str, node: ast.stmt) -> _Statement:
+    table = symtable.symtable(text, "<statement>", "exec")
+    binds = {
+        symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()
+    }
+    changed = () if isinstance(node, _DEFINITIONS) else map(_changed, ast.walk(node))
+    return _Statement(
+        text, node, frozenset(binds), frozenset(_globals_read(table)), frozenset(filter(None, changed))
+    )
+
+
+def _globals_read(table: symtable.SymbolTable) -> Iterator[str]:
+    yield from (
+        s.get_name()
+        for s in table.get_symbols()
+        if s.is_global() and (s.is_referenced() or s.is_declared_global())
+    )
+    for child in table.get_children():
+        yield from _globals_read(child)
+
+
+def _changed(node: Any) -> str | None:
+    """The name whose method a statement calls, or whose attribute or item it sets."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        node = node.value.func if isinstance(node.value.func, ast.Attribute) else None
+    elif not (isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)):
+        return None
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _constant(value: Any) -> str | None:
+    """An expression for a value that holds no state of its own."""
+    kind, home = type(value), type(value).__module__.partition(".")[0]
+    if kind is float:
+        return repr(value) if math.isfinite(value) else f"float('{value}')"
+    if kind in (bool, int, str, bytes, type(None)) or (home, kind.__name__) == ("torch", "dtype"):
+        return repr(value)
+    if kind in (tuple, list, dict):
+        parts = [*value, *value.values()] if kind is dict else value
+        return repr(value) if all(_home(p) == "builtins" and _constant(p) == repr(p) for p in parts) else None
+    if (home, kind.__name__) == ("triton", "constexpr") and _home(value.value) == "builtins":
+        return (inner := _constant(value.value)) and f"triton.language.constexpr({inner})"
+    return None
+
+
+def _python_function(value: Any) -> FunctionType | None:
+    """Through decorators: Triton's keep it as `fn`, and most others as `__wrapped__`."""
+    for _ in range(16):
+        attributes = getattr(value, "__dict__", {}) if not isinstance(value, ModuleType | type) else {}
+        if (inner := attributes.get("__wrapped__", attributes.get("fn"))) is None:
+            break
+        value = inner
+    return value if isinstance(value, FunctionType) else None
+
+
+def _home(value: object) -> str:
+    """The name of the module that it is or comes from."""
+    if isinstance(value, ModuleType):
+        return value.__name__
+    named = _python_function(value) or (
+        value if inspect.isroutine(value) or isinstance(value, type) else type(value)
+    )
+    return getattr(named, "__module__", None) or ""
+
+
+def _is_local(module: str) -> bool:
+    """Whether only this process can import it, from the script's folder or one that it put on the path."""
+    top = sys.modules.get(module.partition(".")[0])
+    if top is None or top.__name__ == "__main__":
+        return module in sys.modules
+    places = getattr(top, "__path__", None) or [getattr(top, "__file__", None) or ""]
+    folders = {os.path.dirname(os.path.abspath(place)) for place in places if place}
+    return bool(folders & (set(map(os.path.abspath, sys.path)) - _fresh_path()))
+
+
+@functools.cache
+def _fresh_path() -> set[str]:
+    program = [sys.executable, "-P", "-c", "import json, sys; print(json.dumps(sys.path))"]
+    return set(json.loads(subprocess.check_output(program).splitlines()[-1]))
+
+
+def _unsendable(what: object, why: str, remedy: str) -> InputError:
+    name = what if isinstance(what, str) else getattr(what, "__name__", repr(what)[:80])
+    return InputError(f"the source of {name} cannot be sent to its process: {why}", remedy=remedy)
