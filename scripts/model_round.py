@@ -94,8 +94,8 @@ def whole_round(bench: harness.Bench, model: Any, prompt: torch.Tensor, tokens: 
     name = f"rmsnorm_h{width}"
     for file, source in {"ref.py": REFERENCE, "right.py": RIGHT, "wrong.py": WRONG}.items():
         (folder / file).write_text(source)
-    inputs = [f"hidden_states:f32[batch,tokens,{width}]", f"weight:f32[{width}]", f"eps={eps}"]
-    axes = {"batch": 2, "tokens": 3}
+    inputs = [f"hidden_states:f32[batch,seq_len,{width}]", f"weight:f32[{width}]", f"eps={eps}"]
+    axes = {"batch": 2, "seq_len": 3}
     bench.add_to_dataset(dataset, name=name, reference=folder / "ref.py", inputs=inputs, axes=axes)
 
     mark_norms(model, name)

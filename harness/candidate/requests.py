@@ -66,7 +66,8 @@ class Build(Request[Done]):
         session.solution = self.solution
         function = builders.build(self.solution, self.definition, session.device)
         passing = self.solution.spec.destination_passing_style
-        session.program = Program(function, passing, session.device, None if passing else self.fewest_outputs)
+        fewest = None if passing else self.fewest_outputs
+        session.program = Program(function, passing, session.device, fewest, self.definition.sol_execbench)
         return Done()
 
 

@@ -13,7 +13,16 @@ from harness.candidate import guards
 from harness.formats.trace import Status
 from harness.gpu import timing
 from harness.gpu.measurement import Measurement
-from harness.judge.tensors import Inputs, copied, dtype_name, is_host_value, poison, same_bits, torch_dtype
+from harness.judge.tensors import (
+    Inputs,
+    as_bits,
+    copied,
+    dtype_name,
+    is_host_value,
+    poison,
+    same_bits,
+    torch_dtype,
+)
 from harness.model.result import Finding
 from harness.process.messages import Failure
 
@@ -32,6 +41,7 @@ class Program:
     destination_passing: bool
     device: str
     fewest_outputs: int | None = None  # set where a wrong count is officially a wrong shape
+    zeroed: bool = False  # destinations start as zeros, which SOL-ExecBench's kernels may add to
 
     def synchronize(self) -> None:
         if self.device != "cpu":
@@ -58,7 +68,10 @@ class Trial:
             self.tensor(name).copy_(_tensor(self.pristine[name]))
         self._returned = None
         for buffer in self._buffers:
-            poison(buffer.tensor)
+            if self.program.zeroed:
+                as_bits(buffer.tensor).zero_()
+            else:
+                poison(buffer.tensor)
         if not self._buffers:
             # The allocator hands freed blocks out again, and they may hold the last call's answer.
             blocks = [

@@ -93,7 +93,7 @@ def _solution_and_trace_faults(dataset: Dataset) -> Iterator[Problem]:
 
 
 def _definition_faults(definition: Definition) -> Iterator[Problem]:
-    if extension := definition.beyond_official:
+    if not definition.sol_execbench and (extension := definition.beyond_official):
         message = f"flashinfer-bench cannot load it, since its format has no {extension}"
         yield Problem("not-official", message, "Only this harness can run it as it is.")
     if mismatch := _argument_mismatch(definition):

@@ -17,7 +17,7 @@ from harness.dataset.writing import blob_place, put_blob, uuid_of
 from harness.formats import arithmetic, python_source
 from harness.formats.definition import DTYPE_BYTES, Axis, Definition, TensorSpec
 from harness.formats.errors import InputError, suggest
-from harness.formats.files import read_text
+from harness.formats.files import MAX_FILE_BYTES, read_source
 from harness.formats.text import axes_text
 from harness.formats.workload import Input, RandomInput, SafetensorsInput, ScalarInput, Workload
 from harness.model.result import Returned
@@ -118,7 +118,7 @@ _CHECK = "Check --input and --axis."
 
 
 def draft(path: Path, name: str, arguments: Sequence[Argument], given: Mapping[str, list[int]]) -> Draft:
-    source = read_text(path)
+    source = read_source(path, MAX_FILE_BYTES)
     ordered = _in_order(arguments, _run_of(source, path), path)
     values = _axis_values(ordered, given)
     axes = {axis: Axis(type="var") for axis in values}

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.dataset.tensor_files import StoredTensor, read_header
+from harness.formats import arithmetic
 from harness.formats.definition import DTYPE_BYTES, Definition
 from harness.formats.errors import InputError, suggest
-from harness.formats.workload import SafetensorsInput, ScalarInput, Workload
+from harness.formats.workload import CustomInput, SafetensorsInput, ScalarInput, Workload
 from harness.model.problem import Problem
 
 # The largest public workloads, of mixture-of-experts layers, take 64 GB in all.
@@ -24,7 +25,7 @@ class Fit:
 
 def fit(definition: Definition, workload: Workload, locate: Callable[[str], Path]) -> Fit:
     """`locate` turns a path as the workload writes it into a file."""
-    checks = (_axis_problems, _input_problems, _size_problems)
+    checks = (_axis_problems, _expression_problems, _input_problems, _size_problems)
     found = Fit([problem for check in checks for problem in check(definition, workload)])
     for path in workload.blob_paths:
         inputs = {
@@ -70,6 +71,18 @@ def _axis_problems(definition: Definition, workload: Workload) -> Iterator[Probl
         )
 
 
+def _expression_problems(definition: Definition, workload: Workload) -> Iterator[Problem]:
+    sizes = definition.bind(workload.axes)
+    for name, axis in definition.axes.items():
+        if axis.expression:
+            try:
+                if (size := arithmetic.whole_number(axis.expression, sizes)) < 0:
+                    raise ValueError(f'"{axis.expression}" is {size}')
+            except ValueError as error:
+                yield Problem("shape", f'axis "{name}" has no size: {error}', "Check the workload's axes.")
+                return
+
+
 def _input_problems(definition: Definition, workload: Workload) -> Iterator[Problem]:
     unlisted = [name for name in definition.inputs if name not in workload.inputs]
     for name, source in workload.inputs.items():
@@ -78,6 +91,15 @@ def _input_problems(definition: Definition, workload: Workload) -> Iterator[Prob
             remedy = suggest(name, unlisted, f"Its inputs are {', '.join(definition.inputs)}.")
             cause = f'the definition has no input "{name}"'
             yield Problem("unknown-input", cause, remedy, severity="error" if unlisted else "warning")
+        elif isinstance(source, CustomInput) and not (
+            definition.sol_execbench and definition.custom_inputs_entrypoint
+        ):
+            cause = f'input "{name}" is custom, but nothing makes it'
+            yield Problem(
+                "unknown-input",
+                cause,
+                'That takes a SOL-ExecBench problem with a "custom_inputs_entrypoint".',
+            )
         elif isinstance(source, ScalarInput) and (shape := definition.inputs[name].shape):
             cause = f'input "{name}" is a scalar, but the definition wants a tensor [{", ".join(shape)}]'
             yield Problem("shape", cause, "Make it random, or read it from a safetensors file.")

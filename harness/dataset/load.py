@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING
 from harness import home
 from harness.dataset.fit import Fit, fit
 from harness.dataset.records import SUFFIXES, Place, read_records, read_traces
+from harness.dataset.sol_execbench import problem_folders, read_problems
 from harness.dataset.tensor_files import lfs_pointer_digest, tensor_digest
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
 from harness.formats.files import missing_path
 from harness.formats.solution import Solution
 from harness.formats.trace import Trace
-from harness.formats.workload import SafetensorsInput, ScalarInput, Workload
+from harness.formats.workload import CustomInput, SafetensorsInput, ScalarInput, Workload
 from harness.model.problem import Problem
 
 if TYPE_CHECKING:
@@ -30,7 +31,10 @@ if TYPE_CHECKING:
 
 Pairs = list[tuple[Definition, Workload]]
 
-_KINDS = "A dataset is a folder with definitions/ and workloads/, `bundled`, or hf:OWNER/NAME[@REVISION]."
+_KINDS = (
+    "A dataset is a folder with definitions/ and workloads/, a folder of SOL-ExecBench problems, `bundled`, "
+    "or hf:OWNER/NAME[@REVISION]."
+)
 
 
 class Dataset:
@@ -40,7 +44,7 @@ class Dataset:
         self.root = root.absolute()
         self.label = label  # for people
         self.spec = spec  # opens exactly this dataset again, from any folder
-        self.records = read_records(root)
+        self.records = read_records(root) if _is_official(root) else read_problems(root)
         self.definitions = self.records.definitions
         self.workloads = self.records.workloads  # by definition
         self.solutions = self.records.solutions
@@ -180,6 +184,10 @@ class Dataset:
                 inputs[name] = tensor_digest(tensors[name])
             elif isinstance(source := workload.input(name), ScalarInput):
                 inputs[name] = repr(source.value)
+            elif isinstance(source, CustomInput):
+                inputs[name] = source.type
+        if workload.sol_tolerance:
+            inputs[""] = workload.sol_tolerance.model_dump_json()  # under a name that no input can have
         axes = {name: workload.axes[name] for name in definition.var_axes if name in workload.axes}
         return hashlib.sha256(json.dumps([axes, inputs], sort_keys=True).encode()).hexdigest()
 
@@ -255,7 +263,7 @@ def open_dataset(spec: str | None = None) -> Dataset:
         from harness.dataset.hub import Hub  # the client is slow to import
 
         hub = Hub(spec)
-        if not _holds_dataset(hub.root):
+        if not _is_official(hub.root):
             raise InputError("this repository has no definitions/ or workloads/", path=spec, remedy=_KINDS)
         return Dataset(hub.root, f"hf:{hub.repo}@{hub.commit[:12]}", f"hf:{hub.repo}@{hub.commit}", hub)
     root = _folder(spec)
@@ -273,12 +281,14 @@ def _folder(spec: str) -> Path:
         if on_hub and not os.path.isdir(root.parent):
             raise missing_path(spec, "folder", f"For a dataset on the hub, write hf:{on_hub[1]}.")
         raise missing_path(root, "folder", suggest(spec, ["bundled"], _KINDS))
-    if not _holds_dataset(root):
+    if not _is_official(root) and not any(problem_folders(root)):
         nearby = [*root.parents[:3], *(sorted(root.iterdir()) if root.is_dir() else [])]
-        nearest = next((folder for folder in nearby if _holds_dataset(folder)), None)
+        nearest = next(
+            (folder for folder in nearby if _is_official(folder) or any(problem_folders(folder, 0))), None
+        )
         raise InputError("not a dataset", path=spec, remedy=f"Did you mean {nearest}?" if nearest else _KINDS)
     return root
 
 
-def _holds_dataset(folder: Path) -> bool:
+def _is_official(folder: Path) -> bool:
     return os.path.isdir(folder / "definitions") or os.path.isdir(folder / "workloads")

@@ -14,7 +14,7 @@ from harness.formats.errors import InputError
 from harness.formats.files import MAX_JSONL_BYTES, read_text
 from harness.formats.trace import Trace
 from harness.formats.workload import SafetensorsInput, Workload
-from harness.formats.writing import replacing
+from harness.formats.writing import replacing, write_file
 
 
 def uuid_of(*parts: object) -> str:
@@ -44,15 +44,8 @@ def blob_place(definition: Definition, key: str, content: bytes) -> SafetensorsI
 
 def put_blob(root: Path, place: SafetensorsInput, content: bytes) -> None:
     path = root / place.path
-    if path.is_file() and path.stat().st_size == len(content):
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{os.urandom(8).hex()}")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    if not path.is_file() or path.stat().st_size != len(content):
+        write_file(path, content)
 
 
 def put_workloads(root: Path, definition: Definition, workloads: Sequence[Workload]) -> int:

@@ -67,7 +67,12 @@ def _job(
     flags: dict[str, Any],
     fields: dict[str, Any],
 ) -> Job:
-    job = Job(definition=definition, workload=workload, settings=settings_for(definition, **flags), **fields)
+    job = Job(
+        definition=definition,
+        workload=workload,
+        settings=settings_for(definition, workload, **flags),
+        **fields,
+    )
     if workload.uuid.startswith("edge-"):
         job.edge_case = next((name for name, w in edge_workloads(definition).items() if w == workload), None)
     try:

@@ -18,7 +18,7 @@ def replay_command(job: Job, solution_argument: str, dataset: str, device: str) 
         job.definition.name,
     ]
     words += ["--workload", job.workload.uuid, "--device", device, "--seed", str(job.settings.seed)]
-    defaults = settings_for(job.definition, seed=job.settings.seed)
+    defaults = settings_for(job.definition, job.workload, seed=job.settings.seed)
     for name, value in job.settings:
         if value != getattr(defaults, name):
             flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")

@@ -11,6 +11,7 @@ from harness.model.settings import Settings
 
 # The first that matches a definition judges it.
 FAMILIES = (
+    "sol_execbench",
     "sampling",
     "moe",
     "sparse_attention",
@@ -28,10 +29,14 @@ def find(definition: Definition) -> tuple[str, Spec]:
     return __name__, Spec(dense=definition.op_type in ("gemm", "rmsnorm"))
 
 
-def settings_for(definition: Definition, **flags: Any) -> Settings:
-    """Flags beat the contest's settings, which beat the family's limits. A flag that is None is not set."""
+def settings_for(definition: Definition, workload: Workload | None = None, **flags: Any) -> Settings:
+    """Flags beat a workload's or the contest's settings, which beat the family's. None is not set."""
     given = {name: value for name, value in flags.items() if value is not None}
-    return Settings(**{**find(definition)[1].limits, **SETTINGS.get(definition.name, {}), **given})
+    contest = {} if definition.sol_execbench else SETTINGS.get(definition.name, {})
+    standing = Settings(**{**find(definition)[1].limits, **contest}).under(
+        workload and workload.sol_tolerance
+    )
+    return Settings(**dict(standing) | given)
 
 
 def edge_workloads(definition: Definition) -> dict[str, Workload]:

@@ -3,13 +3,14 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from harness.formats import python_source
+from harness.formats import arithmetic, python_source
 from harness.formats.errors import InputError, suggest
-from harness.formats.fields import Model, Name, Size
+from harness.formats.fields import Model, Name, Size, extension
 
 DTYPE_BYTES = {
     "float64": 8,
@@ -28,10 +29,11 @@ DTYPE_BYTES = {
 
 
 class Axis(Model):
-    """A size that the definition fixes (`const`) or that each workload sets (`var`)."""
+    """A size that the definition fixes (`const`), each workload sets (`var`) or others give (`expr`)."""
 
-    type: Literal["const", "var"]
+    type: Literal["const", "var", "expr"]
     value: Size | None = None
+    expression: str | None = extension()
     description: str | None = None
 
     @model_validator(mode="before")
@@ -39,14 +41,20 @@ class Axis(Model):
     def _infer_type(cls, data: Any) -> Any:
         if isinstance(data, dict):
             data = {"type": "var" if data.get("value") is None else "const", **data}
-            if data["type"] == "var":
+            if data["type"] != "const":
                 data["value"] = None
+            if data["type"] != "expr":
+                data["expression"] = None
         return data
 
     @model_validator(mode="after")
     def _const_has_value(self) -> Self:
         if self.type == "const" and self.value is None:
             raise ValueError('a const axis needs a "value"')
+        if self.type == "expr":
+            if not self.expression:
+                raise ValueError('an expr axis needs an "expression"')
+            arithmetic.names_in(self.expression)
         return self
 
 
@@ -75,6 +83,10 @@ class Definition(Model):
     tags: list[Name] = Field(default_factory=list)
     constraints: list[Name] = Field(default_factory=list)
     description: str | None = None
+    sol_execbench: bool = extension(False)  # a problem of that benchmark, whose inputs and rule then hold
+    custom_inputs_entrypoint: str | None = (
+        extension()
+    )  # only then: the reference's function that makes inputs
 
     @field_validator("reference")
     @classmethod
@@ -104,6 +116,24 @@ class Definition(Model):
                     raise ValueError(f'the shape of "{name}" uses the undeclared axis "{axis}"\n{remedy}')
         return self
 
+    @model_validator(mode="after")
+    def _extensions_are_consistent(self) -> Self:
+        known = [name for name, axis in self.axes.items() if axis.type != "expr"]
+        for name, axis in self.axes.items():
+            for used in arithmetic.names_in(axis.expression) if axis.expression else ():
+                if used not in known:
+                    remedy = suggest(used, set(known) - {name}, 'Declare it earlier under "axes".')
+                    raise ValueError(
+                        f'the expression of "{name}" uses the undeclared axis "{used}"\n{remedy}'
+                    )
+            known.append(name)
+        maker = self.sol_execbench and self.custom_inputs_entrypoint
+        if maker and python_source.top_level_function(self.reference, maker) is None:
+            raise ValueError(
+                f"the reference has no top-level `def {maker}`\nCorrect custom_inputs_entrypoint."
+            )
+        return self
+
     @property
     def var_axes(self) -> list[str]:
         return [name for name, axis in self.axes.items() if axis.type == "var"]
@@ -112,15 +142,25 @@ class Definition(Model):
     def beyond_official(self) -> str | None:
         """What it uses that flashinfer-bench's format lacks."""
         specs = [*self.inputs.values(), *self.outputs.values()]
+        if any(axis.expression for axis in self.axes.values()):
+            return "expr axes"
         return "float64" if any(spec.dtype == "float64" for spec in specs) else None
 
     def bind(self, axes: Mapping[str, int]) -> dict[str, int]:
-        """The const axes, and the var axes that `axes` sets. A workload cannot override a const axis."""
-        return {
+        """The const axes, the var axes that `axes` sets, and the expr axes that follow as whole numbers.
+
+        A workload cannot override any but a var axis.
+        """
+        sizes = {
             name: axes[name] if axis.value is None else axis.value
             for name, axis in self.axes.items()
-            if axis.value is not None or name in axes
+            if axis.value is not None or (name in axes and axis.type == "var")
         }
+        for name, axis in self.axes.items():
+            if axis.expression:
+                with suppress(ValueError):  # `dataset.fit` reports it
+                    sizes[name] = arithmetic.whole_number(axis.expression, sizes)
+        return sizes
 
     def shape_of(self, spec: TensorSpec, axes: Mapping[str, int]) -> tuple[int, ...] | None:
         """None for a plain number. `axes` need only hold the var axes."""
@@ -135,12 +175,16 @@ class Definition(Model):
     @property
     def digest(self) -> str:
         """Covers what can alter a verdict: not descriptions, tags, constraints, comments or layout."""
-        parts = [
+        parts: list[object] = [
             self.name,
             self.op_type,
-            sorted((name, axis.value) for name, axis in self.axes.items()),
+            sorted((name, axis.expression or axis.value) for name, axis in self.axes.items()),
             [(name, spec.shape, spec.dtype) for name, spec in self.inputs.items()],
             [(name, spec.shape, spec.dtype) for name, spec in self.outputs.items()],
             python_source.code_digest(self.reference),
         ]
+        if self.sol_execbench:  # where descriptions shape the random inputs
+            parts.append(
+                [self.custom_inputs_entrypoint, *(spec.description for spec in self.inputs.values())]
+            )
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -1,6 +1,6 @@
 """Field types that the official formats share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -9,6 +9,11 @@ class Model(BaseModel):
     """Base of the official records. As in the official tool, unknown keys are dropped."""
 
     model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
+
+
+def extension(default: Any = None) -> Any:
+    """A field beyond the official format. At its default it is left out, so official records stay so."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 def _forward_slashes(path: str) -> str:

@@ -62,7 +62,18 @@ def read_model(path: AnyPath, model: type[M]) -> M:
 
 
 def read_solution(path: AnyPath) -> Solution:
-    return read_model(path, Solution)
+    """A source that SOL-ExecBench's file lists without its content is read from beside that file."""
+    match parse_json(text := read_text(path), path):
+        case {"spec": {"languages": _}, "sources": [*sources]} as record:
+            bare = [source for source in sources if isinstance(source, dict) and not source.get("content")]
+            for source in bare:
+                source["content"] = "?"
+            text = json.dumps(record) if bare else text
+            parse_model(text, Solution, path)  # so that no path outside the folder is opened
+            for source in bare:
+                source["content"] = read_source(Path(path).parent / source["path"], MAX_FILE_BYTES)
+            text = json.dumps(record) if bare else text
+    return parse_model(text, Solution, path)
 
 
 def jsonl_lines(path: AnyPath) -> Iterator[tuple[int, str]]:

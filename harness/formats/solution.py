@@ -4,15 +4,17 @@ import functools
 import hashlib
 import json
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import Literal, Self
+from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
 
 from harness.formats.errors import suggest
-from harness.formats.fields import FilePath, Model, Name
+from harness.formats.fields import FilePath, Model, Name, extension
 
 Language = Literal["python", "triton", "tilelang", "cpp", "cuda"]
 Binding = Literal["tvm-ffi", "torch"]
+SolPython = Literal["pytorch", "triton", "cute_dsl", "cutile", "cudnn_frontend"]
+SolNative = Literal["cuda_cpp", "cutlass", "cudnn", "cublas"]
 
 
 class Source(Model):
@@ -32,13 +34,42 @@ class Source(Model):
         return path
 
 
+class CompileOptions(Model):
+    cflags: list[str] = []
+    cuda_cflags: list[str] = ["-O3", "--use_fast_math"]
+    ld_flags: list[str] = ["-lcuda"]
+
+
 class BuildSpec(Model):
+    """SOL-ExecBench's has `languages` in place of `language`, and is written back so."""
+
     language: Language
     target_hardware: list[str] = Field(min_length=1)
     entry_point: FilePath  # "file::symbol"
     dependencies: list[Name] = Field(default_factory=list)
     destination_passing_style: bool = True
     binding: Binding | None = None  # C++ and CUDA only; None means tvm-ffi
+    languages: list[Literal[SolPython, SolNative]] | None = extension()
+    compile_options: CompileOptions | None = extension()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_dialect(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if "language" in data or not data.get("languages"):
+            return data | {"languages": None, "compile_options": None}
+        listed = data["languages"] if isinstance(data["languages"], list) else []
+        native = [language for language in listed if language in get_args(SolNative)]
+        if native and any(language in get_args(SolPython) for language in listed):
+            raise ValueError("C++ and Python languages cannot be mixed\nKeep those of the entry file.")
+        if native:
+            return data | {"language": "cuda", "binding": "torch"}
+        return data | {"language": "triton" if "triton" in listed else "python", "compile_options": None}
+
+    @model_serializer(mode="wrap")
+    def _as_it_was_read(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        return {key: x for key, x in serialize(self).items() if key != "language" or not self.languages}
 
     @field_validator("entry_point")
     @classmethod
@@ -88,7 +119,7 @@ class Solution(Model):
     def digest(self) -> str:
         """Covers what affects behaviour, the calling style included; not the name, author or description."""
         spec = self.spec
-        parts = (
+        parts: tuple[object, ...] = (
             self.definition,
             spec.language,
             spec.entry_point,
@@ -97,6 +128,11 @@ class Solution(Model):
             tuple(sorted(spec.dependencies)),
             tuple(sorted((source.path, source.content) for source in self.sources)),
         )
+        if spec.languages:
+            parts += (
+                *sorted(spec.languages),
+                spec.compile_options and spec.compile_options.model_dump_json(),
+            )
         return _digest_of(parts)
 
 

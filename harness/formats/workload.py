@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
-from harness.formats.fields import FilePath, Model, Name, Size
+from harness.formats.fields import FilePath, Model, Name, Size, extension
 
 
 class RandomInput(Model):
@@ -31,6 +31,25 @@ class SafetensorsInput(Model):
     tensor_key: Name
 
 
+class CustomInput(Model):
+    """SOL-ExecBench's: the definition's `custom_inputs_entrypoint` makes it."""
+
+    type: Literal["custom"] = "custom"
+
+
+Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Tolerance(Model):
+    """SOL-ExecBench's, for one workload. An element may be off by max_atol + max_rtol * |expected|."""
+
+    max_atol: Bound = 0.01
+    max_rtol: Bound = 0.01
+    required_matched_ratio: Annotated[float, Field(ge=0, le=1)] = 0.99
+    max_error_cap: Bound | None = None
+    allow_negative_inf: bool = False
+
+
 def _infer_type(data: Any) -> Any:
     # Half a safetensors input is an error here. The official tool would draw it at random.
     if not isinstance(data, dict) or "type" in data:
@@ -41,7 +60,9 @@ def _infer_type(data: Any) -> Any:
 
 
 Input = Annotated[
-    RandomInput | ScalarInput | SafetensorsInput, Field(discriminator="type"), BeforeValidator(_infer_type)
+    RandomInput | ScalarInput | SafetensorsInput | CustomInput,
+    Field(discriminator="type"),
+    BeforeValidator(_infer_type),
 ]
 
 
@@ -49,8 +70,9 @@ class Workload(Model):
     uuid: Name
     axes: dict[str, Size]
     inputs: dict[str, Input]  # one that is not listed is random
+    sol_tolerance: Tolerance | None = extension()
 
-    def input(self, name: str) -> RandomInput | ScalarInput | SafetensorsInput:
+    def input(self, name: str) -> RandomInput | ScalarInput | SafetensorsInput | CustomInput:
         return self.inputs.get(name) or RandomInput()
 
     @property

@@ -49,9 +49,14 @@ def rejected(status: Status | None, error: float | None = None) -> Official:
 
 
 def outside_tolerance(actual: Tensor, expected: Tensor, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
-    """(bad, absolute error, relative error) of float32 tensors. Bad takes both errors above their limits."""
+    """(bad, absolute error, relative error) of float32 tensors. Bad takes both errors above their limits.
+
+    For SOL-ExecBench, it takes an absolute error above the two limits' sum.
+    """
     absolute = (actual - expected).abs()
     relative = absolute / (expected.abs() + 1e-8)
+    if settings.sol_tolerance:
+        return absolute > settings.atol + settings.rtol * expected.abs(), absolute, relative
     return (absolute > settings.atol) & (relative > settings.rtol), absolute, relative
 
 

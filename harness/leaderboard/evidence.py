@@ -24,6 +24,7 @@ def custom_settings(settings: Settings | None, contest: Settings) -> str:
     """Empty where the contest's own were in force, or (in a trace) may be assumed."""
     if settings is None:
         return ""
+    contest = contest.under(settings.sol_tolerance)
     changed = (name for name in _DECISIVE if getattr(settings, name) != getattr(contest, name))
     return ", ".join(f"{name}={getattr(settings, name)}" for name in changed)
 

@@ -1,9 +1,12 @@
 """The settings in force for one workload."""
 
 import hashlib
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
+
+from harness.formats.fields import extension
+from harness.formats.workload import Tolerance
 
 # Stored digests cover these at any value. Never add to them: every stored result would be orphaned.
 _ALWAYS_IN_DIGEST = frozenset(
@@ -42,6 +45,19 @@ class Settings(Record):
     seed: int = 0
     judge: Literal["strict", "official"] = "strict"
     normalize_keys: bool = False
+    sol_tolerance: Tolerance | None = extension()  # the workload's own; SOL-ExecBench's rule then holds
+
+    def under(self, tolerance: Tolerance | None) -> Self:
+        """With a workload's own tolerance. No token is held to less than twice what its elements are."""
+        if tolerance is None:
+            return self
+        limits = {
+            "atol": tolerance.max_atol,
+            "rtol": tolerance.max_rtol,
+            "matched_ratio": tolerance.required_matched_ratio,
+            "error_limit": max(self.error_limit, 2 * tolerance.max_rtol),
+        }
+        return self.model_copy(update=limits | {"sol_tolerance": tolerance})
 
     @property
     def digest(self) -> str:

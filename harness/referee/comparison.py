@@ -180,7 +180,7 @@ class Comparison:
 
     def _check_destinations(self) -> None:
         """The contest sizes destinations from the inputs' shapes alone, and raises if it cannot."""
-        if not self.solution.spec.destination_passing_style:
+        if not self.solution.spec.destination_passing_style or self.job.definition.sol_execbench:
             return
         definition, inputs = self.job.definition, self._cases[0].inputs
         shown = {axis for spec in definition.inputs.values() for axis in spec.shape or ()}

@@ -1,21 +1,28 @@
 """A workload's inputs: read from files, or drawn from a seed."""
 
 import hashlib
+from collections.abc import Callable
 
 import torch
 from safetensors import safe_open
 from torch import Generator, Tensor
 
 from harness.families.tensors import Family
-from harness.formats.workload import SafetensorsInput, ScalarInput
+from harness.formats.workload import CustomInput, SafetensorsInput, ScalarInput
 from harness.judge.tensors import Inputs, Value, as_bits, torch_dtype
 from harness.model.job import Job
+
+Custom = Callable[[list[str], Inputs, int], Inputs]  # (names, the workload's numbers, a seed) -> inputs
 
 
 class InputMaker:
     """Inputs that do not change between trials are the same objects in each."""
 
-    def __init__(self, job: Job, family: Family, device: str) -> None:
+    def __init__(self, job: Job, family: Family, device: str, custom: Custom | None = None) -> None:
+        self._custom = custom
+        self._custom_names = [
+            n for n in job.definition.inputs if isinstance(job.workload.input(n), CustomInput)
+        ]
         self._job = job
         self._family = family
         self._device = device
@@ -41,11 +48,14 @@ class InputMaker:
 
     def unseen(self, label: str, first: Inputs) -> Inputs:
         """Values that no trial had: a new draw, and stored floats shuffled. Numbers stay as in `first`."""
-        inputs = self._draw(f"unseen {label}")
+        inputs, kept = self._draw(f"unseen {label}"), list(self._fixed)
+        if any(_form(inputs[name]) != _form(first[name]) for name in self._custom_names):
+            kept += self._custom_names  # they belong together, and new ones would not fit the old addresses
+            inputs |= {name: first[name] for name in self._custom_names}
         for name, value in inputs.items():
             if not isinstance(value, Tensor):
                 inputs[name] = first[name]
-            elif name in self._fixed and value.is_floating_point():
+            elif name in kept and value.is_floating_point():
                 inputs[name] = _shuffled(value, self.generator(f"shuffle {label} {name}"))
         return self._family.adjust(inputs)
 
@@ -54,10 +64,12 @@ class InputMaker:
         return torch.Generator(self._device).manual_seed(int.from_bytes(digest[:7]))
 
     def _draw(self, purpose: str) -> Inputs:
+        made = dict(self._fixed)
+        if self._custom and self._custom_names:
+            numbers: Inputs = {name: x for name, x in made.items() if not isinstance(x, Tensor)}
+            made |= self._custom(self._custom_names, numbers, self.generator(purpose).initial_seed())
         names = self._job.definition.inputs
-        return {
-            name: self._fixed[name] if name in self._fixed else self._random(name, purpose) for name in names
-        }
+        return {name: made[name] if name in made else self._random(name, purpose) for name in names}
 
     def _random(self, name: str, purpose: str) -> Value:
         definition = self._job.definition
@@ -66,6 +78,10 @@ class InputMaker:
         generator = self.generator(f"{purpose} {name} {shape}")
         tensor = self._family.draw(name, shape or (), torch_dtype(spec.dtype), generator)
         return tensor.item() if shape is None else tensor
+
+
+def _form(value: Value) -> object:
+    return (value.shape, value.dtype) if isinstance(value, Tensor) else value
 
 
 def _shuffled(tensor: Tensor, generator: Generator) -> Tensor:

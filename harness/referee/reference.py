@@ -14,6 +14,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from harness.candidate.builders.sol_execbench import by_position
 from harness.dataset.constraints import broken_constraints
 from harness.families.tensors import Case, Family
 from harness.formats.workload import RandomInput
@@ -80,6 +81,23 @@ class Reference:
                 torch.cuda.synchronize()
         return returned
 
+    def custom_inputs(self, names: list[str], numbers: Inputs, seed: int) -> Inputs:
+        """From the definition's own function, which draws from the global generators."""
+        definition = self._job.definition
+        with self._running({}):
+            torch.manual_seed(seed)
+            random.seed(seed)
+            numpy.random.seed(seed % 2**32)
+            function = _compiled(definition.reference)[str(definition.custom_inputs_entrypoint)]
+            made = function(definition.bind(self._job.workload.axes) | numbers, torch.device(self._device))
+            if lacking := [name for name in names if not isinstance(made, dict) or name not in made]:
+                raise TypeError(f"{definition.custom_inputs_entrypoint} returned no {lacking[0]!r}")
+            assert isinstance(made, dict)
+            return {
+                name: x.detach().to(self._device).contiguous() if isinstance(x := made[name], Tensor) else x
+                for name in names
+            }
+
     def latency_ms(self, inputs: Inputs) -> float | None:
         """A few calls only: a reference can take seconds."""
         arguments = list(copied(inputs).values())
@@ -116,7 +134,7 @@ class Reference:
         return Case(inputs, expected, written)
 
     def _function(self) -> Callable[..., object]:
-        return _compiled(self._job.definition.reference)
+        return by_position(_compiled(self._job.definition.reference)["run"], self._job.definition)
 
     @contextmanager
     def _running(self, inputs: Inputs) -> Iterator[None]:
@@ -197,13 +215,13 @@ class Reference:
 
 
 @functools.cache
-def _compiled(source: str) -> Callable[..., object]:
+def _compiled(source: str) -> dict[str, Callable[..., object]]:
     module = ModuleType(f"reference_{len(sys.modules)}")
     sys.modules[module.__name__] = module
     file = f"<{module.__name__}>/reference"  # so that tracebacks can quote it
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     exec(compile(source, file, "exec"), vars(module))
-    return vars(module)["run"]
+    return vars(module)
 
 
 def _random_state(device: str) -> tuple[object, ...]:

@@ -31,7 +31,7 @@ class Run:
         self._proxies = [self._proxy(key) for key in self._keys]  # they start while the reference runs
         self.family = family_of(job.definition, job.settings)
         self.reference = Reference(job, self.family, environment, announce)
-        self.maker = InputMaker(job, self.family, pool.device)
+        self.maker = InputMaker(job, self.family, pool.device, self.reference.custom_inputs)
         self.comparisons: list[Comparison] = []
 
     def check(self, trials: int) -> None:

@@ -119,7 +119,7 @@ def _definition_changes(old: Definition, new: Definition) -> Iterator[Change]:
 
 
 def _axis(axis: Axis | None) -> str:
-    return "absent" if axis is None else "var" if axis.value is None else str(axis.value)
+    return "absent" if axis is None else axis.expression or ("var" if axis.value is None else str(axis.value))
 
 
 def _signature_changes(role: str, old: dict[str, TensorSpec], new: dict[str, TensorSpec]) -> Iterator[Change]:

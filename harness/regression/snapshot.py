@@ -11,7 +11,7 @@ from harness.dataset.tensor_files import StoredTensor, read_header, tensor_diges
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError
 from harness.formats.fields import Model
-from harness.formats.workload import SafetensorsInput, ScalarInput, Workload
+from harness.formats.workload import CustomInput, SafetensorsInput, ScalarInput, Workload
 from harness.model.problem import Problem
 from harness.regression.observation import Observation
 
@@ -29,6 +29,8 @@ class WorkloadEntry(Model):
     observed: Observation | None = None
 
     def kind(self, name: str) -> str:
+        if self.scalars.get(name) == "custom":
+            return "custom"
         return "scalar" if name in self.scalars else "safetensors" if name in self.tensors else "random"
 
 
@@ -98,12 +100,16 @@ class DatasetSnapshot:
 
 def _entry(definition: Definition, workload: Workload) -> WorkloadEntry:
     sources = {name: workload.input(name) for name in definition.inputs}
+    # SOL-ExecBench's extras count as numbers do: a change in one changes the workload.
+    extras = {name: "custom" for name, source in sources.items() if isinstance(source, CustomInput)}
+    extras |= {f"tolerance.{name}": repr(value) for name, value in workload.sol_tolerance or ()}
     return WorkloadEntry(
         definition=definition.name,
         uuid=workload.uuid,
         axes={name: workload.axes[name] for name in definition.var_axes if name in workload.axes},
         scalars={
             name: repr(source.value) for name, source in sources.items() if isinstance(source, ScalarInput)
-        },
+        }
+        | extras,
         tensors={name: None for name, source in sources.items() if isinstance(source, SafetensorsInput)},
     )

@@ -84,7 +84,7 @@ class _Observer:
         by_key = {(entry.definition, entry.uuid): entry for entry in entries}
         for job, outcome in self._run(snapshot, entries, [], task="describe"):
             entry = by_key[job.definition.name, job.workload.uuid]
-            is_drawn = any(entry.kind(name) == "random" for name in job.definition.inputs)
+            is_drawn = any(entry.kind(name) in ("random", "custom") for name in job.definition.inputs)
             entry.observed = observe_reference(outcome.reference, self._generator() if is_drawn else None)
 
     def solutions(

@@ -103,7 +103,7 @@ def _settings(s: Settings) -> str:
         f"{s.judge} judge, atol {s.atol:g}, rtol {s.rtol:g}, matched ratio {s.matched_ratio:g}, "
         f"error limit {s.error_limit:g}, trials {s.trials}, warm-up {s.warmup}, iterations {s.iterations}, "
         f"seed {s.seed}" + ("; keys normalised" if s.normalize_keys else "")
-    )
+    ) + ("; tolerances and `official` follow SOL-ExecBench's rule" if s.sol_tolerance else "")
 
 
 def _title(score: Score, scores: Sequence[Score]) -> str:

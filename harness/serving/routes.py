@@ -59,6 +59,7 @@ class Route:
             (definition.shape_of(spec, call.axes), torch_dtype(spec.dtype))
             for spec in (definition.outputs.values() if solution.spec.destination_passing_style else ())
         ]
+        self._allocate: Function = torch.zeros if definition.sol_execbench else torch.empty
         self._calls = 0
         self._first: Sequence[Any] = ()
         self._reuses_outputs = False
@@ -92,7 +93,7 @@ class Route:
             args = tuple([values[place] for place in self._places])
         if self._destinations:
             outputs = [
-                torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in self._destinations
+                self._allocate(shape, dtype=dtype, device=self._device) for shape, dtype in self._destinations
             ]
             self._function(*args, *outputs)
             self._calls = 1

@@ -119,6 +119,8 @@ def export_traces(
             yield record
         elif record.edge_case is not None or record.settings.normalize_keys:
             skipped["on inputs other than the workload's"] += 1
+        elif record.settings.sol_tolerance:
+            skipped["by SOL-ExecBench's rule, which is not the contest's"] += 1
         elif trace := trace_of(record, Workload.model_validate_json(snapshot.workloads[m.workload].body)):
             yield trace
         else:

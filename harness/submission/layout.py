@@ -90,6 +90,11 @@ def _keep(entry: Entry, repository: Repository, layout: Layout) -> None:
 
 def _copy(entry: Entry, repository: Repository, layout: Layout) -> str:
     solution, spec = entry.solution, entry.solution.spec
+    if spec.languages:
+        remedy = 'Give its spec one "language" in place of "languages".'
+        raise InputError(
+            "a solution in SOL-ExecBench's format, not the contest's", path=entry.argument, remedy=remedy
+        )
     folder = re.sub(r"[^\w-]", "_", solution.definition, flags=re.ASCII)[:200]
     about = About(license=entry.licence, **solution.model_dump(exclude={"spec", "sources"}))
     config = Config(solution=about, build=Build(source_dir=spec.language, **spec.model_dump()))

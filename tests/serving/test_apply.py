@@ -144,7 +144,7 @@ def test_the_whole_round_on_a_small_model(bench, tmp_path):
     model = transformers.LlamaForCausalLM(config).to(toys.DEVICE)
     done = script["whole_round"](bench, model, torch.tensor([[5, 6, 7, 8]], device=toys.DEVICE), 6, tmp_path)
     assert done.succeeded and done.used.counts == {"right": 5 * 6}
-    wrong = {r.axes["tokens"]: r.verdict for r in done.report.results if r.solution == "wrong"}
+    wrong = {r.axes["seq_len"]: r.verdict for r in done.report.results if r.solution == "wrong"}
     assert wrong == {3: "pass", 4: "fail", 1: "fail"}  # only the captured tensors show the fault
 
 

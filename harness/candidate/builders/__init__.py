@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from harness.candidate.builders import native, python
+from harness.candidate.builders import native, python, sol_execbench
 from harness.candidate.builders.errors import BuildError, MissingTool
 from harness.candidate.builders.python import missing_package
 from harness.candidate.builders.signature import check_signature
@@ -17,7 +17,8 @@ def build(solution: Solution, definition: Definition, device: str) -> Callable[.
 
     Raises BuildError when the solution is at fault, and MissingTool when this machine is.
     """
+    sol_execbench.prepare(solution, device)
     builder = native if solution.spec.language in ("cpp", "cuda") else python
     function = builder.load_entry(solution, device)
     check_signature(function, definition, destination_passing=solution.spec.destination_passing_style)
-    return function
+    return sol_execbench.by_position(function, definition)

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from harness.candidate.builders import cache, toolchain
+from harness.candidate.builders import cache, sol_execbench, toolchain
 from harness.candidate.builders.errors import BuildError, MissingTool
 from harness.formats.solution import Solution
 
@@ -23,7 +23,7 @@ _SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 _CONTEST_ARCHITECTURE = "10.0a"
 _NEEDS_GPU = "Evaluate it on a machine with an NVIDIA GPU, here or through --ray."
 _STEERING_VARIABLES = (
-    *("CC", "CXX", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CUDA_HOME"),
+    *("CC", "CXX", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CUDA_HOME", "CUTLASS_DIR"),
     *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST"),
 )
 _MESSAGE_LINES = 60
@@ -49,7 +49,9 @@ def load_entry(solution: Solution, device: str) -> Callable[..., object]:
     if uses_cuda:
         versions += _prepare_cuda(solution, device)
     binding = (
-        _torch_binding(uses_cuda) if solution.spec.binding == "torch" else _tvm_binding(solution, compiler)
+        _torch_binding(solution, uses_cuda)
+        if solution.spec.binding == "torch"
+        else _tvm_binding(solution, compiler)
     )
     versions += [*binding.versions, *(os.environ.get(name, "") for name in _STEERING_VARIABLES)]
     name = "library_" + hashlib.sha256(json.dumps(versions).encode()).hexdigest()[:20]
@@ -141,7 +143,7 @@ def _explain(message: str) -> str:
     return text
 
 
-def _torch_binding(uses_cuda: bool) -> _Binding:
+def _torch_binding(solution: Solution, uses_cuda: bool) -> _Binding:
     if importlib.util.find_spec("setuptools") is None:
         raise MissingTool(f"The torch binding needs setuptools. {toolchain.INSTALL_EXTRA}")
     imported: dict[
@@ -153,8 +155,10 @@ def _torch_binding(uses_cuda: bool) -> _Binding:
 
         if uses_cuda:
             cpp_extension.CUDA_HOME = os.environ["CUDA_HOME"]  # it looks only once, on import
+        options: dict[str, Any] = sol_execbench.torch_options(solution)
+        options["extra_include_paths"].insert(0, str(root))
         module: Any = cpp_extension.load(
-            name, files, extra_include_paths=[str(root)], build_directory=str(workspace), with_cuda=uses_cuda
+            name, files, build_directory=str(workspace), with_cuda=uses_cuda, **options
         )
         imported[Path(module.__file__)] = module
         return Path(module.__file__)

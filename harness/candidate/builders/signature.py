@@ -28,7 +28,8 @@ def check_signature(
             message += f"\nIf it {style}, set destination_passing_style = {setting}."
         raise BuildError(message)
     annotation = signature.return_annotation
-    if not destination_passing and _annotated_count(annotation) not in (None, len(outputs)):
+    read = not destination_passing and not definition.sol_execbench  # only the contest reads it
+    if read and _annotated_count(annotation) not in (None, len(outputs)):
         raise BuildError(
             f"The contest reads the return annotation {inspect.formatannotation(annotation)} as "
             f"{_annotated_count(annotation)} output(s), but the definition has {len(outputs)}: "
