@@ -212,7 +212,7 @@ class Bench:
         from harness.render.storage import export_report
         from harness.store.traces import export_to
 
-        return export_report(export_to(out, **f.checked(f.Export, flags)))
+        return export_report(*export_to(out, **f.checked(f.Export, flags)))
 
     @as_input_errors()
     def show_cache(self) -> Report:

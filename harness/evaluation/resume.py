@@ -1,5 +1,6 @@
 """Which stored results can stand for a job."""
 
+import logging
 from collections.abc import Iterator, Sequence
 
 from harness.contest.summary import attach_baseline
@@ -26,6 +27,8 @@ def stored_outcomes(jobs: Sequence[Job], hardware: str | None) -> Iterator[tuple
                 valid = all(result.verdict != "invalid" for result in results)
                 reference = ReferenceReport(verdict="pass" if valid else "invalid")
                 yield job, Outcome(reference=reference, results=results)
+        for problem in store.problems:
+            logging.getLogger("harness").warning(f"{problem.path}: {problem.message}; it is run again")
 
 
 def _is_settled(job: Job, result: Result) -> bool:

@@ -20,6 +20,7 @@ class History:
 
     def __init__(self, store: Store, dataset: Dataset) -> None:
         self._store, self._traces = store, _traces_within_reach(dataset)
+        self._dataset = dataset
         self.snapshot = snapshot = store.snapshot()
         solutions: dict[Version, int] = {}
         workloads: dict[Subject, int] = {}
@@ -41,7 +42,12 @@ class History:
         snapshot.solutions.update((number, version) for version, number in solutions.items())
         snapshot.workloads.update((number, subject) for subject, number in workloads.items())
 
-    def result(self, result_id: int) -> Result:
+    @property
+    def problems(self) -> list[Problem]:
+        """What could not be read so far, in the dataset and in the store."""
+        return [*self._dataset.problems, *self._store.problems]
+
+    def result(self, result_id: int) -> Result | None:
         record = self._traces[~result_id] if result_id < 0 else self._store.details(result_id)
         return result_of(record) if isinstance(record, Trace) else record
 

@@ -21,6 +21,7 @@ from harness.leaderboard.gaps import missing_jobs
 from harness.leaderboard.history import History, open_history
 from harness.leaderboard.ranking import rank
 from harness.leaderboard.standings import Leaderboard
+from harness.model.problem import Problem
 from harness.model.source import Named
 from harness.solutions.entry import Entry
 from harness.solutions.resolve import resolve_baselines, resolve_entries
@@ -61,12 +62,12 @@ def ranked(engine: Engine, arguments: Sequence[Named], given: Mapping[str, Any])
 
 def compared(
     engine: Engine, a: AnyPath, b: AnyPath | None, given: Mapping[str, Any]
-) -> tuple[Dataset, list[Comparison]]:
+) -> tuple[list[Problem], list[Comparison]]:
     first, second = (f"{a}~1", str(a)) if b is None else (str(a), str(b))
     flags = f.checked(f.Scope, given)
     with ranked(engine, (), flags) as ranking:
         dataset, boards = ranking.dataset, ranking.leaderboard.boards
-    return dataset, compare(first, second, boards, dataset, flags["definitions"])
+    return ranking.history.problems, compare(first, second, boards, dataset, flags["definitions"])
 
 
 def _fill_gaps(

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from harness.contest.scoring import scores_zero
-from harness.dataset.load import Dataset
 from harness.formats.text import axes_text, counted, duration
 from harness.leaderboard.comparison import Comparison, Pair
+from harness.model.problem import Problem
 from harness.render.leaderboard import bench_text, ratio_text
 from harness.render.report import TableReport
 from harness.render.table import Table, csv_text
@@ -16,10 +16,8 @@ from harness.store.records import Measurement
 _STYLES = {"a": "red", "b": "green", "tie": "", None: "dim"}
 
 
-def report(dataset: Dataset, found: Sequence[Comparison]) -> TableReport:
-    return TableReport(
-        lambda: map(_table, found), lambda: as_csv(found), lambda: as_json(found), 0, dataset.problems
-    )
+def report(problems: Sequence[Problem], found: Sequence[Comparison]) -> TableReport:
+    return TableReport(lambda: map(_table, found), lambda: as_csv(found), lambda: as_json(found), 0, problems)
 
 
 def _table(comparison: Comparison) -> Table:

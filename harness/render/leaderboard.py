@@ -31,7 +31,7 @@ def report(ranking: Ranking, top: int, html: AnyPath | None) -> TableReport:
         lambda: as_csv(leaderboard),
         lambda: as_json(leaderboard),
         ranking.exit_status,
-        ranking.dataset.problems,
+        ranking.history.problems,
         [f"Wrote {html}"] if html else [],
     )
 

@@ -88,7 +88,8 @@ def _failures(board: Board, history: History, top: int) -> list[Failure]:
     failures = []
     for row in board.rows[:top]:
         for position in row.failures[:_FAILURES_SHOWN]:
-            result = history.result(row.cells[position].id)
+            if (result := history.result(row.cells[position].id)) is None:
+                continue
             failures.append(
                 Failure(row, result, charts.error_chart(result.token_errors, result.settings.error_limit))
             )

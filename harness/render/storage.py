@@ -1,10 +1,11 @@
 """The store's traces and the caches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from harness import home
 from harness.formats.text import counted, size
+from harness.model.problem import Problem
 from harness.render.report import Report
 from harness.store import caches
 from harness.store.traces import Imported
@@ -17,8 +18,8 @@ def import_report(imported: Imported) -> Report:
     return Report(lambda: [line], dict, 2 if problems else 0, remarks=[f"error: {p}" for p in problems[:10]])
 
 
-def export_report(count: int) -> Report:
-    return Report(list, dict, remarks=[f"Exported {counted(count, 'result')}."])
+def export_report(count: int, problems: Sequence[Problem]) -> Report:
+    return Report(list, dict, skipped=problems, remarks=[f"Exported {counted(count, 'result')}."])
 
 
 def cache_report() -> Report:

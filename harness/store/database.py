@@ -1,13 +1,19 @@
 """The store's SQLite file: its tables, its migrations and its transactions."""
 
+import logging
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from time import monotonic
+from typing import Any
 
 from harness.formats.errors import InputError
 
 _LOCK_WAIT_S = 120
+_TURN_S = 0.2
+_NOTICE_S = 3
 
 # `results` is narrow, so that ranking reads little; whatever repeats or is long lives beside it.
 # Every `key` is a digest of the rest of its row.
@@ -51,12 +57,32 @@ def _create_tables(connection: sqlite3.Connection) -> None:
 MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_create_tables]
 
 
+class _Patient(sqlite3.Connection):
+    """Waits for a lock in short turns: Ctrl-C is not seen while SQLite itself waits."""
+
+    def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
+        start, told = monotonic(), False
+        while True:
+            try:
+                return super().execute(sql, parameters)
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or monotonic() - start > _LOCK_WAIT_S:
+                    raise
+            if not told and (told := monotonic() - start > _NOTICE_S):
+                logging.getLogger("harness").info(
+                    "Waiting for the result store, which another program holds."
+                )
+
+
 @contextmanager
 def connect(path: Path | None) -> Iterator[sqlite3.Connection]:
     """None gives a store in memory. SQLite's faults inside the block become InputErrors."""
     try:
         # The default journal, not WAL, which needs shared memory that network home folders lack.
-        connection = sqlite3.connect(path or ":memory:", timeout=_LOCK_WAIT_S, isolation_level=None)
+        connection = sqlite3.connect(path or ":memory:", _TURN_S, isolation_level=None, factory=_Patient)
+        connection.text_factory = partial(
+            str, encoding="utf-8", errors="replace"
+        )  # not the whole query's loss
         try:
             _migrate(connection, path)
             yield connection
@@ -64,6 +90,8 @@ def connect(path: Path | None) -> Iterator[sqlite3.Connection]:
             connection.close()
     except sqlite3.DatabaseError as error:
         remedy = "Check the disk and permissions. To start anew, move the file away or set HARNESS_HOME."
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
+            remedy = "Close the other program that has it open, then try again."
         raise InputError(f"cannot use the result store: {error}", path=path, remedy=remedy) from None
 
 
@@ -74,8 +102,11 @@ def transaction(connection: sqlite3.Connection, *, write: bool = True) -> Iterat
         yield
         return
     connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-    with connection:
+    try:
         yield
+        connection.execute("COMMIT")  # as a statement, so that it waits its turn
+    finally:
+        connection.rollback()
 
 
 def _migrate(connection: sqlite3.Connection, path: Path | None) -> None:

@@ -1,21 +1,38 @@
-"""Add results and read them back. Nothing is ever rewritten."""
+"""Add results and read them back. No result is ever rewritten."""
 
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar, get_args
+
+from pydantic import TypeAdapter, ValidationError
 
 from harness import home
+from harness.formats.files import invalid
 from harness.formats.solution import Solution
-from harness.formats.trace import Trace
+from harness.formats.trace import Status, Trace
 from harness.formats.workload import Workload
-from harness.model.result import Digests, Result
+from harness.model.problem import Problem
+from harness.model.result import Digests, Result, Verdict
 from harness.store.convert import context_of, figures_of, identity_of
 from harness.store.database import connect, transaction
 from harness.store.records import Context, Measurement, Snapshot, Subject, Version
+
+T = TypeVar("T")
+
+_VERSION = TypeAdapter(Version)
+_SUBJECT = TypeAdapter(Subject)
+# In SQL, since there are many. Text compares above every number, so it is out of range too.
+_UNSOUND_RESULTS = f"""SELECT id FROM results
+    WHERE verdict NOT IN {get_args(Verdict)} OR official NOT IN {get_args(Status)}
+       OR latency_ms NOT BETWEEN 0 AND 1e15 OR spread_ms NOT BETWEEN 0 AND 1e15
+       OR floor_ms NOT BETWEEN 0 AND 1e15 OR reference_latency_ms NOT BETWEEN 0 AND 1e15
+       OR typeof(timestamp) != 'text' OR typeof(edge_case) = 'blob'
+       OR solution NOT IN (SELECT id FROM solutions) OR workload NOT IN (SELECT id FROM workloads)
+       OR context NOT IN (SELECT id FROM contexts)"""
 
 
 def store_path() -> Path:
@@ -23,8 +40,12 @@ def store_path() -> Path:
 
 
 class Store:
+    """Reading leaves out a damaged row, with the results that rest on it, and notes it in `problems`."""
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._sql = connection
+        self._last_used: dict[str, int] = {}
+        self.problems: list[Problem] = []
 
     @classmethod
     @contextmanager
@@ -77,7 +98,7 @@ class Store:
         figures = {field: getattr(result, field) for field in Measurement._fields[4:]}
         with self.batch():
             row = self._append(version, solution.model_dump_json(), subject, context, figures)
-            self._insert("details", result=row, body=_json(result))
+            self._insert("details", "REPLACE", result=row, body=_json(result))
 
     def add_trace(self, trace: Trace, source: str) -> bool:
         """False if the store holds this very trace already."""
@@ -85,47 +106,94 @@ class Store:
         key = _digest(json.dumps(json.loads(body), sort_keys=True))
         version, subject = identity_of(trace)
         with self.batch():
-            if self._sql.execute("SELECT 1 FROM details WHERE trace_key = ?", (key,)).fetchone():
+            known = "SELECT 1 FROM details JOIN results ON id = result WHERE trace_key = ?"
+            if self._sql.execute(known, (key,)).fetchone():
                 return False
             row = self._append(version, None, subject, context_of(trace, source), figures_of(trace))
-            self._insert("details", result=row, trace_key=key, body=body)
+            self._insert("details", "REPLACE", result=row, trace_key=key, body=body)
         return True
 
     def find(self, digests: Digests, hardware: str, solution: str, workload: str) -> Result | None:
         """The latest result with these digests, by solution name and workload uuid. Never an edge case's."""
         rows = self._sql.execute(
-            """SELECT d.body FROM solutions s JOIN results r ON r.solution = s.id
-               JOIN workloads w ON w.id = r.workload JOIN details d ON d.result = r.id
+            """SELECT r.id FROM solutions s JOIN results r ON r.solution = s.id
+               JOIN workloads w ON w.id = r.workload LEFT JOIN details d ON d.result = r.id
                WHERE s.name = ? AND s.digest = ? AND w.uuid = ? AND w.digest = ? AND w.definition_digest = ?
                  AND r.edge_case IS NULL AND d.trace_key IS NULL ORDER BY r.id DESC""",
             (solution, digests.solution, workload, digests.workload, digests.definition),
         ).fetchall()
-        results = (Result.model_validate(json.loads(body)) for (body,) in rows)
-        return next((r for r in results if r.digests == digests and r.environment.hardware == hardware), None)
+        for (number,) in rows:
+            if not isinstance(result := self.details(number), Result):
+                return None  # an earlier one may not be what the damaged one said
+            if result.digests == digests and result.environment.hardware == hardware:
+                return result
+        return None
 
     def snapshot(self) -> Snapshot:
-        query = self._sql.execute
         with transaction(self._sql, write=False):
-            solutions = query(f"SELECT id, {', '.join(Version._fields)} FROM solutions").fetchall()
-            workloads = query(f"SELECT id, {', '.join(Subject._fields)} FROM workloads").fetchall()
-            contexts = query("SELECT id, body FROM contexts").fetchall()
-            results = query(f"SELECT {', '.join(Measurement._fields)} FROM results ORDER BY id").fetchall()
-        return Snapshot(
-            {row[0]: Version(*row[1:]) for row in solutions},
-            {row[0]: Subject(*row[1:]) for row in workloads},
-            {number: Context.model_validate(json.loads(body)) for number, body in contexts},
-            list(map(Measurement._make, results)),
-        )
+            solutions = self._rows("solutions", Version._fields, _VERSION.validate_python)
+            workloads = self._rows("workloads", Subject._fields, _subject)
+            contexts = self._rows(
+                "contexts", ["body"], lambda row: Context.model_validate(json.loads(row[0]))
+            )
+            rows = self._sql.execute(f"SELECT {', '.join(Measurement._fields)} FROM results ORDER BY id")
+            measurements = list(map(Measurement._make, rows))
+            unsound = {number for (number,) in self._sql.execute(_UNSOUND_RESULTS)}
+        for number in sorted(unsound):
+            self._note("results", number, "a figure or a verdict is not one, or a row that it needs is gone")
+        sound = [
+            m
+            for m in measurements
+            if m.solution in solutions
+            and m.workload in workloads
+            and m.context in contexts
+            and m.id not in unsound
+        ]
+        return Snapshot(solutions, workloads, contexts, sound)
 
-    def details(self, result_id: int) -> Result | Trace:
-        """A result measured here, or a trace as it was imported."""
-        row = self._sql.execute("SELECT trace_key, body FROM details WHERE result = ?", (result_id,))
-        trace_key, body = row.fetchone()
-        return (Trace if trace_key else Result).model_validate(json.loads(body))
+    def details(self, result_id: int) -> Result | Trace | None:
+        """A result measured here, or a trace as it was imported. None if its row is damaged."""
+        row = self._sql.execute(
+            "SELECT trace_key, body FROM details WHERE result = ?", (result_id,)
+        ).fetchone()
+        with self._noting("details", result_id):
+            if row is None:
+                raise ValueError("it is gone")
+            record = (Trace if row[0] else Result).model_validate(json.loads(row[1]))
+            if isinstance(record, Trace) and not record.evaluation:
+                raise ValueError("it holds no result")
+            return record
+        return None
 
     def solution(self, solution_id: int) -> Solution | None:
         (body,) = self._sql.execute("SELECT body FROM solutions WHERE id = ?", (solution_id,)).fetchone()
-        return None if body is None else Solution.model_validate_json(body)
+        with self._noting("solutions", solution_id):
+            return None if body is None else Solution.model_validate_json(body)
+        return None
+
+    def _rows(self, table: str, columns: Sequence[str], parse: Callable[[Sequence[Any]], T]) -> dict[int, T]:
+        records = {}
+        for number, *row in self._sql.execute(f"SELECT id, {', '.join(columns)} FROM {table}").fetchall():
+            with self._noting(table, number):
+                records[number] = parse(row)
+        return records
+
+    @contextmanager
+    def _noting(self, table: str, number: int) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, RecursionError) as error:
+            self._note(
+                table, number, invalid(error).cause if isinstance(error, ValidationError) else str(error)
+            )
+
+    def _note(self, table: str, number: int, cause: str) -> None:
+        remedy = "Evaluate or import again what is missing"
+        if table in ("results", "details"):
+            remedy += f", and drop this with `DELETE FROM results WHERE id = {number}` in sqlite3"
+        problem = Problem("record", f"row {number} of {table} is damaged: {cause}", f"{remedy}.")
+        if (problem := problem.at(store_path())) not in self.problems[-100:]:
+            self.problems.append(problem)
 
     def _append(
         self,
@@ -145,14 +213,32 @@ class Store:
 
     def _intern(self, table: str, **columns: Any) -> int:
         key = _digest("\0".join(value or "" for value in columns.values()))
-        found = self._sql.execute(f"SELECT id FROM {table} WHERE key = ?", (key,)).fetchone()
-        return found[0] if found else self._insert(table, key=key, **columns)
+        same = f"({', '.join(columns)}) IS ({', '.join('?' * len(columns))})"
+        found = self._sql.execute(f"SELECT id, {same} FROM {table} WHERE key = ?", (*columns.values(), key))
+        number, sound = found.fetchone() or (self._new_id(table), False)
+        # A damaged row is written again, or every later result that shares it would be lost too.
+        return number if sound else self._insert(table, "REPLACE", id=number, key=key, **columns)
 
-    def _insert(self, table: str, **columns: Any) -> int:
-        statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+    def _new_id(self, table: str) -> int:
+        """Never that of a deleted row, whose results would pass for the new one's."""
+        if table not in self._last_used:
+            used = f"SELECT max({table[:-1]}) FROM results WHERE typeof({table[:-1]}) = 'integer'"
+            self._last_used[table] = self._sql.execute(used).fetchone()[0] or 0
+        return (
+            max(self._sql.execute(f"SELECT max(id) FROM {table}").fetchone()[0] or 0, self._last_used[table])
+            + 1
+        )
+
+    def _insert(self, table: str, verb: str = "INSERT", **columns: Any) -> int:
+        statement = f"{verb} INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
         row = self._sql.execute(statement, tuple(columns.values())).lastrowid
         assert row is not None
         return row
+
+
+def _subject(row: Sequence[Any]) -> Subject:
+    Workload.model_validate_json((subject := _SUBJECT.validate_python(row)).body)
+    return subject
 
 
 def _digest(text: str) -> str:

@@ -50,8 +50,10 @@ def import_paths(paths: Sequence[AnyPath]) -> Imported:
         return import_traces(files, store)
 
 
-def export_to(out: AnyPath | TextIO, definitions: Sequence[str], solutions: Sequence[str]) -> int:
-    """How many were written."""
+def export_to(
+    out: AnyPath | TextIO, definitions: Sequence[str], solutions: Sequence[str]
+) -> tuple[int, list[Problem]]:
+    """How many were written, and the store's damaged rows."""
     if isinstance(out, str | PathLike) and Path(out).is_file():  # a record that people append to
         raise InputError("this file exists already", path=out, remedy="Name a new one.")
     skipped: Counter[str] = Counter()
@@ -65,8 +67,10 @@ def export_to(out: AnyPath | TextIO, definitions: Sequence[str], solutions: Sequ
     for reason, number in skipped.items():
         logging.getLogger("harness").info(f"Left out {counted(number, 'result')} {reason}.")
     if not count:
+        if store.problems:
+            raise store.problems[0].as_error()
         raise InputError("no stored results to export", remedy="`harness leaderboard` shows what is stored.")
-    return count
+    return count, store.problems
 
 
 def import_traces(files: Sequence[Path], store: Store) -> Imported:
@@ -115,7 +119,9 @@ def export_traces(
             continue
         if version.digest and version.digest != latest[version.name, version.definition]:
             skipped["of an earlier version, which a trace could not tell from the last"] += 1
-        elif isinstance(record := store.details(m.id), Trace):
+        elif (record := store.details(m.id)) is None:
+            continue
+        elif isinstance(record, Trace):
             yield record
         elif record.edge_case is not None or record.settings.normalize_keys:
             skipped["on inputs other than the workload's"] += 1
