@@ -1,6 +1,9 @@
 """A lock file: a revision's fingerprints and behaviour, to commit in place of the dataset."""
 
+import json
+import logging
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Final, Literal, Self
 
@@ -17,6 +20,8 @@ FORMAT: Final = "kernel-harness-lock"
 VERSION = 1
 STD_RUNS = 8  # per output; the sketch still notices a change in any one token
 
+log = logging.getLogger("harness")
+
 
 class Lock(Model):
     format: Literal["kernel-harness-lock"]
@@ -28,6 +33,7 @@ class Lock(Model):
     solutions: dict[str, tuple[str, str]] = Field(default_factory=dict)
     definitions: list[Definition]
     workloads: list[WorkloadEntry]
+    order_is_lost: bool = Field(default=False, exclude=True)  # its keys are sorted, and it has no "order"
 
     @model_validator(mode="before")
     @classmethod
@@ -40,6 +46,12 @@ class Lock(Model):
             raise ValueError(
                 f"this release reads lock files of version {VERSION} only\nUpgrade kernel-harness."
             )
+        is_sorted = list(data) == sorted(data)
+        for definition in data["definitions"] if isinstance(data.get("definitions"), list) else ():
+            if isinstance(definition, dict) and isinstance(definition.get("order"), list):
+                definition |= _in_order(definition, definition["order"])
+            elif is_sorted:
+                data["order_is_lost"] = True
         return data
 
     @model_validator(mode="after")
@@ -55,7 +67,7 @@ class Lock(Model):
 
 def require_lock_target(path: Path) -> None:
     """Other tools' files end in .lock too, and must not be lost."""
-    if path.is_file() and path.stat().st_size and FORMAT not in read_text(path)[:1000]:
+    if path.is_file() and path.stat().st_size and FORMAT not in read_text(path):
         raise InputError("exists and is not one of our lock files", path=path, remedy="Choose another --out.")
 
 
@@ -83,7 +95,7 @@ def lock_text(snapshot: DatasetSnapshot, only: list[str], seed: int) -> str:
         definitions=[],
         workloads=[],
     ).model_dump_json(exclude={"definitions", "workloads"})
-    definitions = ",\n".join(d.model_dump_json(exclude_defaults=True) for d in snapshot.definitions.values())
+    definitions = ",\n".join(map(_definition_line, snapshot.definitions.values()))
     workloads = ",\n".join(
         _condensed(entry).model_dump_json(exclude_defaults=True) for entry in snapshot.entries
     )
@@ -105,11 +117,36 @@ def open_revisions(
             remedy = suggest(name, names, "`harness dataset list` shows what there is.")
             raise InputError(f'no definition "{name}" to compare', remedy=remedy)
     names = set(definitions or names)
+    for spec, side, other in zip((old, new), sides, reversed(sides), strict=True):
+        if isinstance(side, Lock) and side.order_is_lost:
+            log.warning(f"{spec} has sorted keys, so the order of arguments is not compared. Lock it again.")
+            _borrow_order(side, other.definitions if isinstance(other, Lock) else other.definitions.values())
     before, after = (
         _snapshot(spec, side, names) if isinstance(side, Lock) else DatasetSnapshot.of(side, names)
         for spec, side in zip((old, new), sides, strict=True)
     )
     return before, after, locks[0].seed if locks else None
+
+
+def _definition_line(definition: Definition) -> str:
+    """The order of keys is the order of arguments, and formatters sort keys, so a list repeats it."""
+    order = json.dumps([*definition.inputs, *definition.outputs], separators=(",", ":"), ensure_ascii=False)
+    return f'{definition.model_dump_json(exclude_defaults=True)[:-1]},"order":{order}}}'
+
+
+def _in_order(fields: dict[str, Any], order: list[str]) -> dict[str, Any]:
+    def place(item: tuple[str, Any]) -> int:
+        return order.index(item[0]) if item[0] in order else len(order)
+
+    roles = [role for role in ("inputs", "outputs") if isinstance(fields.get(role), dict)]
+    return {role: dict(sorted(fields[role].items(), key=place)) for role in roles}
+
+
+def _borrow_order(lock: Lock, others: Iterable[Definition]) -> None:
+    orders = {other.name: [*other.inputs, *other.outputs] for other in others}
+    lock.definitions[:] = (
+        d.model_copy(update=_in_order(dict(d), orders.get(d.name, []))) for d in list(lock.definitions)
+    )
 
 
 def _snapshot(path: str, lock: Lock, names: set[str]) -> DatasetSnapshot:

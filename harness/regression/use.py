@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.dataset.load import Dataset, has_prefix
+from harness.dataset.load import Dataset, matching
 from harness.evaluation import flags as f
 from harness.evaluation import loop
 from harness.evaluation.engine import Engine
@@ -129,8 +129,10 @@ def _entrants(arguments: Sequence[Named], dataset: Dataset) -> list[Entry]:
 
 def _affected(found: Diff, prefixes: Sequence[str]) -> list[Match]:
     uuids = [entry.uuid for entry in (*found.new.entries, *found.old.entries)]
+    chosen: set[str] = set()
     for prefix in prefixes:
-        if not any(has_prefix(uuid, prefix) for uuid in uuids):
+        chosen.update(matches := matching(uuids, prefix))
+        if not matches:
             starts = {uuid[: len(prefix)] for uuid in uuids}
             remedy = suggest(prefix, starts, "`harness dataset diff -v` lists them.")
             raise InputError(f'no workload\'s uuid starts with "{prefix}"', remedy=remedy)
@@ -138,6 +140,5 @@ def _affected(found: Diff, prefixes: Sequence[str]) -> list[Match]:
         match
         for part in found.definitions
         for match in part.affected
-        if not prefixes
-        or any(has_prefix(e.uuid, prefix) for e in (match.old, match.new) if e for prefix in prefixes)
+        if not prefixes or any(entry.uuid in chosen for entry in (match.old, match.new) if entry)
     ]

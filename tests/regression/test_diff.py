@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from dataset_samples import (
@@ -158,3 +160,20 @@ def test_february_to_march(real_records):
     unchanged = result.stdout.split("Unchanged:")[1]
     assert "the moe track" in unchanged and "the dsa_paged track" in unchanged
     assert len(result.stdout.splitlines()) <= 24
+
+
+@pytest.mark.parametrize("has_order", [True, False])
+def test_a_lock_with_its_keys_sorted_is_the_same_lock(tmp_path, has_order):
+    lock, command = tmp_path / "a.lock", ["dataset", "lock", "bundled", "--no-run", "--out"]
+    harness(*command, lock)
+    record = json.loads(lock.read_text())
+    for fields in [] if has_order else record["definitions"]:
+        del fields["order"]
+    lock.write_text(json.dumps(record, sort_keys=True, indent=4))
+    done = harness("dataset", "diff", lock, "bundled", "--exit-code")
+    assert (done.exit_code, "has sorted keys" in done.stderr) == (0, not has_order)
+    if has_order:
+        record["definitions"][0]["order"].reverse()
+        lock.write_text(json.dumps(record, sort_keys=True))
+        assert "inputs reordered" in harness("dataset", "diff", lock, "bundled").stdout
+    assert harness(*command, lock).exit_code == 0
