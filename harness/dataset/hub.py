@@ -2,20 +2,17 @@
 
 import contextlib
 import functools
-import glob
-import hashlib
 import logging
 import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, snapshot_download
-from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import tqdm
 
+from harness.dataset.hub_cache import Cache, Damaged, File
 from harness.formats.errors import InputError, suggest
 
 RECORDS = ["definitions/*", "workloads/*", "solutions/*.json"]
@@ -38,8 +35,13 @@ class Hub:
         self.repo: str = found["repo"]
         self._asked = spec
         self._revision: str = found["revision"] or "main"
-        self.root = self._open()
-        self.commit = self.root.name
+        self._cache = Cache(self.repo)
+        with self._explained():
+            self._open()
+
+    @property
+    def root(self) -> Path:
+        return self._cache.snapshot(self.commit)
 
     def locate(self, path: str) -> Path:
         """Where `path` is, or will be. Checked as text: the cache's files are links that leave the folder."""
@@ -60,14 +62,15 @@ class Hub:
                 if file.size > MAX_BLOB_BYTES:
                     cause = f"{file.path} is over the limit of {MAX_BLOB_BYTES >> 30} GiB a tensor file"
                     raise InputError(cause, path=self._asked, remedy="Select other workloads.")
-            if files:
-                self._fetch_all(files)
+            if files := self._cache.lacking(self.commit, files):
+                total = sum(file.size for file in files)
+                log.info(f"Downloading {len(files)} of {self.repo}'s tensor files ({total / 1e6:,.1f} MB)")
+                self._cache.download(self.commit, files)
 
     def fetch_traces(self) -> None:
         try:
             with self._explained():
-                # With the records, which are cached: the client complains when nothing matches.
-                self._download([*RECORDS, "traces/*"], self.commit)
+                self._fetch(["traces/*"])
         except InputError:
             if not (self.root / "traces").is_dir():
                 raise
@@ -80,73 +83,55 @@ class Hub:
     @functools.cached_property
     def _digests(self) -> dict[str, str]:
         with contextlib.suppress(InputError), self._explained():
-            return {path: file.lfs.sha256 for path, file in self._files.items() if file.lfs}
+            return {path: file.sha256 for path, file in self._files.items() if file.sha256}
         return {}
 
     @functools.cached_property
-    def _files(self) -> dict[str, RepoFile]:
-        tree = HfApi().list_repo_tree(self.repo, repo_type="dataset", revision=self.commit, recursive=True)
-        return {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+    def _files(self) -> dict[str, File]:
+        return {_inside(file.path): file for file in self._cache.listing(self.commit)}
 
-    def _open(self) -> Path:
-        with self._explained():
-            # Left to itself, the client answers a refusal with an old snapshot and says nothing.
-            try:
-                HfApi().dataset_info(
-                    self.repo, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
-                )
-            except Exception as error:
-                if _is_passing(error) and (root := self._cached()):
-                    if not constants.HF_HUB_OFFLINE and root.name != self._revision:
-                        log.warning(f"the hub is out of reach; {self._asked} is the cached {root.name[:12]}")
-                    return root
-                raise
-            return self._download(RECORDS, self._revision)
-
-    def _cached(self) -> Path | None:
-        with contextlib.suppress(errors.LocalEntryNotFoundError):
-            return self._download(RECORDS, self._revision, local_files_only=True)
-        return None
-
-    def _download(self, patterns: list[str], revision: str, local_files_only: bool = False) -> Path:
-        folder = snapshot_download(
-            self.repo,
-            repo_type="dataset",
-            revision=revision,
-            allow_patterns=patterns,
-            local_files_only=local_files_only,
-            tqdm_class=_Bar,
-        )
-        return Path(folder)
-
-    def _fetch_all(self, files: list[RepoFile]) -> None:
-        total = sum(file.size for file in files)
-        log.info(f"Downloading {len(files)} of {self.repo}'s tensor files ({total / 1e6:,.1f} MB)")
+    def _open(self) -> None:
+        """A branch is recorded only once its records are here, so a failed update spoils no earlier pull."""
         try:
-            self._download([glob.escape(file.path) for file in files], self.commit)
-        finally:  # what arrived before a failure stays in the cache, and is never checked again
-            damaged = [file.path for file in files if self._removed_as_damaged(file)]
-        if damaged:
-            cause = f"the download of {damaged[0]} is damaged: its SHA-256 is not the hub's"
-            raise InputError(cause, path=self._asked, remedy="It has been removed. Run the command again.")
+            timeout = constants.HF_HUB_ETAG_TIMEOUT
+            commit = HfApi().dataset_info(self.repo, revision=self._revision, timeout=timeout).sha
+            if not commit or not re.fullmatch("[0-9a-f]{40}", commit):
+                raise ValueError("the answer names no commit")
+            self.commit: str = commit
+            self._fetch(RECORDS)
+            self._cache.point(self._revision, commit)
+        except Exception as error:
+            if not _is_passing(error) or not self._open_cached():
+                raise
+            if not constants.HF_HUB_OFFLINE and self.commit != self._revision:
+                trouble = self._explain(error)[0] if _status(error) == 429 else "the hub is out of reach"
+                log.warning(f"{trouble}; {self._asked} is the cached {self.commit[:12]}")
 
-    def _removed_as_damaged(self, file: RepoFile) -> bool:
-        local = self.root / file.path
-        if not (file.lfs and local.exists()):
+    def _open_cached(self) -> bool:
+        try:
+            options = {"revision": self._revision, "allow_patterns": RECORDS, "local_files_only": True}
+            self.commit = Path(str(snapshot_download(self.repo, repo_type="dataset", **options))).name
+        except errors.LocalEntryNotFoundError:
             return False
-        with local.open("rb") as stream:  # the client compares only sizes
-            if hashlib.file_digest(stream, "sha256").hexdigest() == file.lfs.sha256:
-                return False
-        local.resolve().unlink(missing_ok=True)
-        local.unlink(missing_ok=True)
-        return True
+        vars(self).pop("_files", None)  # they may be another commit's
+        return self._cache.known_listing(self.commit) is None or not self._lacking(RECORDS)
+
+    def _lacking(self, patterns: list[str]) -> list[File]:
+        files = [file for path, file in self._files.items() if any(fnmatchcase(path, p) for p in patterns)]
+        return self._cache.lacking(self.commit, files)
+
+    def _fetch(self, patterns: list[str]) -> None:
+        if files := self._lacking(patterns):
+            self._cache.download(self.commit, files)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         # The client lets through its HTTP and Xet libraries' errors, whose types vary by version.
         try:
             yield
-        except InputError:
+        except InputError as error:
+            if error.path not in (None, self._asked):  # a file that could not be written
+                error.remedy = "Free some space, or set HF_HUB_CACHE."
             raise
         except Exception as error:
             cause, remedy = self._explain(error)
@@ -170,8 +155,12 @@ class Hub:
             )
         if isinstance(error, errors.RevisionNotFoundError):
             return f'there is no revision "{self._revision}"', self._revision_remedy()
-        if status == 429:
-            wait = re.search(r"Retry after (\d+) seconds", str(error))
+        if isinstance(error, Damaged):
+            cause = f"the download of {error} is damaged: its size or SHA-256 is not the hub's"
+            return cause, "It was not kept. Run the command again."
+        if isinstance(error, errors.HfHubHTTPError) and status == 429:
+            said = error.response.headers
+            wait = re.search(r"\bt=(\d+)", f"{said.get('RateLimit')} t={said.get('Retry-After')}")
             when = f"in {wait[1]} seconds" if wait else "in a few minutes"
             return (
                 "the hub's rate limit was reached",
@@ -200,13 +189,6 @@ class Hub:
         return suggest(self._revision, names, f"Name a commit, a branch or a tag{such_as}.")
 
 
-class _Bar(tqdm):
-    """The client's progress bar, on a terminal only."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": None, "leave": False})
-
-
 def _inside(path: str) -> str:
     normal = posixpath.normpath(path)
     if PureWindowsPath(normal).anchor or normal.split("/")[0] == "..":
@@ -222,4 +204,6 @@ def _status(error: BaseException) -> int | None:
 def _is_passing(error: Exception) -> bool:
     """An outage, as against a refusal."""
     status = _status(error)
+    if isinstance(error, InputError | errors.HFValidationError):
+        return False
     return status is None or status == 429 or status >= 500

@@ -243,10 +243,10 @@ def has_prefix(uuid: str, prefix: str) -> bool:
 
 def matching(uuids: Sequence[str], prefix: str) -> list[str]:
     """A whole uuid names itself alone, even if others start with it."""
+    if prefix in uuids:
+        return [prefix]
     starting = [uuid for uuid in uuids if has_prefix(uuid, prefix)]
-    return (
-        [prefix] if prefix in uuids else [uuid for uuid in starting if has_prefix(prefix, uuid)] or starting
-    )
+    return [uuid for uuid in starting if has_prefix(prefix, uuid)] or starting
 
 
 def open_dataset(spec: str | None = None) -> Dataset:

@@ -1,11 +1,11 @@
 """From a selection of workloads and solutions to jobs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from harness.dataset.load import Dataset
 from harness.dataset.sizes import Pair
+from harness.dataset.threads import in_threads
 from harness.families import edge_workloads, settings_for
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError
@@ -37,8 +37,8 @@ def plan(
     cap_bytes()  # a bad setting is reported here, not from inside a worker
     pairs = [pair for pair in pairs if not solutions or any(s.definition == pair[0].name for s in solutions)]
     dataset.fetch(workload for _, workload in pairs)
-    with ThreadPoolExecutor(8) as threads:  # hashing tensors releases the GIL
-        bare = list(threads.map(lambda pair: _job(dataset, pair[0], pair[1], settings, fields), pairs))
+    # Hashing tensors releases the GIL.
+    bare = in_threads(lambda pair: _job(dataset, pair[0], pair[1], settings, fields), pairs)
     for path in [dataset.spec, *(file for job in bare for file in job.blobs.values())]:
         if path != encodable(path):  # jobs and results travel as JSON
             raise InputError("its name is not UTF-8", path=path, remedy="Rename it, or the folder above it.")

@@ -1,14 +1,14 @@
 """Writing files whole or not at all."""
 
+import codecs
 import errno
-import io
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, TextIO
+from typing import IO, TextIO, cast
 
 from harness.formats.errors import InputError, refused_by_system
 
@@ -24,21 +24,27 @@ def require_report_target(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
-    """The old file stays whole until the new one is.
+    """The old file stays whole until the new one is."""
+    with replacing_bytes(path) as file:
+        # Not TextIOWrapper, which would close the file when it is collected.
+        yield cast(TextIO, codecs.getwriter("utf-8")(file))
 
-    The text waits in a file with no name, so a process that is killed inside the block leaves nothing.
-    """
+
+@contextmanager
+def replacing_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The content waits in a file with no name, so a process that is killed in the block leaves nothing."""
     if path.exists() and not path.is_file():  # a pipe or a terminal; for a folder, `open` says so
-        with open(path, "w", encoding="utf-8", newline="\n") as stream:
+        with open(path, "wb") as stream:
             yield stream
         return
     target = path.resolve()
     with _naming(path):
-        spool = tempfile.TemporaryFile(dir=next(filter(os.path.exists, target.parents)))  # noqa: SIM115
+        spool = _nameless(next(filter(os.path.exists, target.parents)))
     try:
-        with io.TextIOWrapper(spool, encoding="utf-8", newline="\n") as stream:
-            yield stream
-            stream.seek(0)
+        with spool:
+            yield spool
+            spool.flush()
+            spool.seek(0)
             with undone_on_failure() as undo, _naming(path):
                 make_folder(target.parent, undo)
                 _put(target, spool)
@@ -49,12 +55,8 @@ def replacing(path: Path) -> Iterator[TextIO]:
 
 
 def write_file(path: Path, content: bytes) -> None:
-    """As `replacing`, for content that is at hand."""
-    if path.exists() and not path.is_file():
-        path.write_bytes(content)
-        return
-    with undone_on_failure() as undo:
-        change_files({path.resolve(): content}, undo)
+    with replacing_bytes(path) as file:
+        file.write(content)
 
 
 @contextmanager
@@ -76,7 +78,7 @@ def change_files(changes: Mapping[Path, bytes | None], undo: ExitStack) -> None:
             if content is None:
                 path.unlink(missing_ok=True)
             else:
-                _put(path, io.BytesIO(content))
+                write_file(path, content)
 
 
 def make_folder(folder: Path, undo: ExitStack) -> None:
@@ -85,11 +87,22 @@ def make_folder(folder: Path, undo: ExitStack) -> None:
         missing.mkdir(exist_ok=True)
 
 
-def _put(path: Path, content: IO[bytes]) -> None:
+def _nameless(folder: Path) -> IO[bytes]:
+    try:  # TemporaryFile's can never be given a name, so it must be copied
+        return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
+    except (AttributeError, OSError):  # not Linux, or a network file system
+        return tempfile.TemporaryFile(dir=folder)
+
+
+def _put(path: Path, spool: IO[bytes]) -> None:
     partial = path.with_name(f".harness-{os.urandom(8).hex()}")
     try:
-        with open(partial, "xb") as file:
-            shutil.copyfileobj(content, file)
+        try:
+            # With a descriptor, Python calls linkat, which follows the link in /proc.
+            os.link(f"/proc/self/fd/{spool.fileno()}", partial, src_dir_fd=spool.fileno())
+        except (OSError, NotImplementedError):
+            with open(partial, "xb") as file:
+                shutil.copyfileobj(spool, file)
         with suppress(OSError):  # there may be no old file, or no modes on this file system
             shutil.copymode(path, partial)
         partial.replace(path)
@@ -101,7 +114,7 @@ def _restore(path: Path, content: bytes | None, mode: int | None) -> None:
     if content is None or mode is None:
         path.unlink(missing_ok=True)
     elif not path.exists() or path.read_bytes() != content:
-        _put(path, io.BytesIO(content))
+        write_file(path, content)
         path.chmod(mode)
 
 

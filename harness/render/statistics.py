@@ -8,6 +8,7 @@ from harness.evaluation.describe import Description
 from harness.formats.errors import InputError
 from harness.formats.files import AnyPath
 from harness.formats.text import one_line
+from harness.formats.writing import replacing_bytes
 from harness.model.result import errors_in
 from harness.render.evaluation import finding_text
 from harness.render.report import Report
@@ -64,4 +65,5 @@ def _plot(found: Description, file: AnyPath) -> None:
     axes.grid(axis="y", alpha=0.3)
     if 0 < len(axes.get_legend_handles_labels()[1]) <= 28:
         figure.legend(loc="outside right upper", fontsize="small")
-    figure.savefig(file, dpi=120)
+    with replacing_bytes(Path(file)) as stream:
+        figure.savefig(stream, format=Path(file).suffix[1:].lower(), dpi=120)

@@ -4,15 +4,17 @@ import hashlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants, scan_cache_dir
 
 from dataset_samples import harness, harness_json, solution, tensors, trace, workload, write, write_dataset
 from harness.dataset.load import open_dataset
@@ -32,6 +34,8 @@ class Hub(ThreadingHTTPServer):
         self.asked = []  # (method, path)
         self.token = None  # if set, the files are gated
         self.refusal = None  # (status, headers) for every request
+        self.refused = ""  # only requests whose path holds this
+        self.stall = None  # an event that tensor files wait for, partly sent
         self.spoil = None  # what happens to a tensor file on its way
 
     def blobs(self):
@@ -50,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.asked.append((self.command, path))
         found = re.fullmatch(r"(?:/api)?/datasets/team/contest/(\w+)(?:/([^/]+))?(?:/(.*))?", path)
-        if hub.refusal:
+        if hub.refusal and hub.refused in path:
             return self.reply(*hub.refusal)
         if not found:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
@@ -69,7 +73,10 @@ class Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name} for name in files]
             return self.reply(200, {}, {"id": "team/contest", "sha": commit, "siblings": siblings})
         if action == "tree":
-            return self.reply(200, {}, [listed(name, content) for name, content in files.items()])
+            entries = [listed(name, content) for name, content in files.items()]
+            if self.path.endswith("&page=2"):
+                return self.reply(200, {}, entries[3:])
+            return self.reply(200, {"Link": f'<{hub.url}{self.path}&page=2>; rel="next"'}, entries[:3])
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if name not in files:
@@ -87,7 +94,10 @@ class Handler(BaseHTTPRequestHandler):
         for key, value in ({"Content-Length": len(body)} | headers).items():
             self.send_header(key, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.server.stall and self.path.endswith(".safetensors"):
+            self.wfile.write(body[:10])
+            self.server.stall.wait()
+        elif self.command == "GET":
             self.wfile.write(body)
 
     def log_message(self, *arguments):
@@ -118,7 +128,6 @@ def hub(tmp_path, monkeypatch):
         "HF_HUB_DISABLE_TELEMETRY": True,
     }.items():
         monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(file_download.time, "sleep", lambda seconds: None)  # between retries
     monkeypatch.delenv("HF_TOKEN", raising=False)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -258,7 +267,7 @@ def test_a_damaged_file_is_not_kept_when_another_fails_to_arrive(hub):
     aaa, bbb, _ = dataset.workloads["scale_w8"]
     small = (hub.folders[NEW] / "blob/aaa.safetensors").read_bytes()
     hub.spoil = lambda content: content[:-1] + b"!" if content == small else b""
-    with pytest.raises(InputError, match="the download broke"):
+    with pytest.raises(InputError, match=r"the download broke|is damaged"):
         dataset.fetch([aaa, bbb])
     assert ("GET", f"/datasets/team/contest/resolve/{NEW}/blob/aaa.safetensors") in hub.asked
     assert not dataset.locate("blob/aaa.safetensors").exists()
@@ -275,3 +284,76 @@ def test_blob_paths_cannot_leave_the_dataset(hub, tmp_path):
     messages = [fault["message"] for fault in report["faults"]]
     assert status == 1 and ["is outside the dataset" in m for m in messages] == [True] * 4 + [False]
     assert harness("dataset", "pull", REPO).exit_code == 3 and not hub.blobs()
+
+
+def test_a_file_costs_one_request_once_and_the_client_reads_the_cache(hub):
+    assert harness("dataset", "pull", REPO).exit_code == 0
+    files = [(method, path) for method, path in hub.asked if "/resolve/" in path]
+    assert len({path for _, path in files}) == len(files) >= 6 and {method for method, _ in files} == {"GET"}
+    assert len(hub.asked) == len(files) + 3  # the revision, and two pages of its listing
+    hub.asked.clear()
+    assert (harness("dataset", "pull", REPO).exit_code, len(hub.asked)) == (0, 1)
+    cache = scan_cache_dir(constants.HF_HUB_CACHE)
+    (repo,) = cache.repos
+    assert (cache.warnings, repo.nb_files, repo.refs["main"].commit_hash) == ([], len(files), NEW)
+
+
+def test_what_was_pulled_works_offline_after_an_unrelated_commit(hub, tmp_path):
+    assert harness("dataset", "pull", REPO).exit_code == 0
+    hub.refs["main"] = "3" * 40
+    hub.folders["3" * 40] = write(hub.folders[NEW] / "README.md", "new").parent
+    hub.asked.clear()
+    assert harness_json("dataset", "list", REPO)[1]["revision"] == "3" * 40
+    assert not any("/resolve/" in path for _, path in hub.asked)
+    hub.stop()
+    assert harness("dataset", "check", REPO, "--strict").exit_code == 0
+    assert len(open_dataset(REPO).traces()) == 1
+
+
+def test_an_update_that_fails_spoils_no_earlier_pull(hub, caplog):
+    hub.refs["main"] = OLD
+    assert harness("dataset", "pull", REPO).exit_code == 0
+    hub.refs["main"], hub.refusal, hub.refused = NEW, (429, {}), "/resolve/"
+    assert harness_json("dataset", "pull", REPO)[1]["spec"] == f"{REPO}@{OLD}"
+    assert "rate limit was reached" in caplog.text
+    hub.stop()
+    assert harness("dataset", "check", REPO, "--strict").exit_code == 0
+    assert "cannot reach" in refused("list", f"{REPO}@{NEW}")  # and is not served with records missing
+
+
+@pytest.mark.parametrize("place", ["/tree/", "/workloads/", "/blob/"])
+@pytest.mark.parametrize("headers", [{"RateLimit": '"resolvers";r=0;t=240'}, {"Retry-After": "240"}])
+def test_a_rate_limit_is_never_slept_through(hub, place, headers):
+    hub.refusal, hub.refused = (429, headers), place
+    assert "rate limit was reached\n  Try again in 240 seconds" in refused("pull", REPO)
+    assert len(set(hub.asked)) >= len(hub.asked) - 1  # the listing's pages share a path
+
+
+def test_a_file_too_large_for_plain_http_goes_through_the_client(hub, monkeypatch):
+    dataset = open_dataset(REPO)
+    monkeypatch.setattr("harness.dataset.hub_cache._PLAIN_HTTP_BYTES", 10)
+    hub.spoil = lambda content: content[:-1] + b"!"
+    with pytest.raises(InputError, match="is damaged"):
+        dataset.fetch(dataset.workloads["scale_w8"][:1])
+    hub.spoil = None
+    dataset.fetch(dataset.workloads["scale_w8"][:1])
+    assert dataset.blobs(*dataset.select(prefixes=["aaa"])[0])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_stalled_download_ends_at_a_signal_and_leaves_no_partial_file(hub, tmp_path, number):
+    hub.stall = threading.Event()
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    variables |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    variables |= {"HF_HUB_DOWNLOAD_TIMEOUT": "500"}
+    with subprocess.Popen([sys.executable, "-m", "harness", "dataset", "pull", REPO], env=variables) as run:
+        try:
+            while not hub.blobs() and run.poll() is None:
+                time.sleep(0.05)
+            time.sleep(0.2)
+            run.send_signal(number)
+            assert run.wait(30) == (130 if number == signal.SIGINT else -number)
+        finally:
+            hub.stall.set()
+    blobs = list((tmp_path / "home/hub").glob("*/blobs/*"))
+    assert [len(blob.name) for blob in blobs] == [40, 40]  # the definition and its workloads

@@ -25,7 +25,11 @@ def test_no_room_names_the_file_and_leaves_nothing(tmp_path, size):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_old_file_stays_until_the_new_one_is_whole_and_gives_it_its_mode(tmp_path):
+@pytest.mark.parametrize("linux", [True, False])
+def test_the_old_file_stays_until_the_new_one_is_whole_and_gives_it_its_mode(tmp_path, monkeypatch, linux):
+    if not linux:
+        monkeypatch.delattr("os.O_TMPFILE")
+        monkeypatch.setattr("tempfile._O_TMPFILE_WORKS", False)
     (path := tmp_path / "report.md").write_text("old")
     path.chmod(0o640)
     with pytest.raises(KeyboardInterrupt), replacing(path) as file:

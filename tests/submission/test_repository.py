@@ -79,11 +79,11 @@ def test_a_failure_after_any_step_is_undone(submit, repo, tmp_path, monkeypatch,
 
 
 def test_a_full_disk_names_the_file_and_changes_nothing(submit, repo, entry, monkeypatch):
-    def full(source, file):
+    def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = seen(repo)
-    monkeypatch.setattr(shutil, "copyfileobj", full)
+    monkeypatch.setattr(writing, "_put", full)
     done = submit(entry, "--rules-only")
     assert (done.exit_code, seen(repo)) == (2, before)
     assert "double/config.toml: No space left" in done.stderr
