@@ -1,11 +1,15 @@
 """Compiles the Triton kernels that a call launches for GPUs that need not be present."""
 
+import functools
 import inspect
+import io
 import re
 import subprocess
 import tempfile
+import traceback
+import types
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +24,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from harness.candidate.forks import Died, in_forks
 from harness.candidate.interpreter import patch
+from harness.process import frames
 
 # The most that one block may have, by compute capability. The compiler does not check it; the launch does.
 _SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
@@ -66,6 +72,16 @@ def record_launches(*, execute: bool = True) -> Iterator[list[KernelLaunch]]:
         yield launches
 
 
+def failed_launch(error: BaseException) -> KernelLaunch | None:
+    """The launch that raised `error`."""
+    for link in frames.causes(error):
+        for frame, _ in traceback.walk_tb(link.__traceback__):
+            if frame.f_globals.get("__name__") == JITFunction.__module__ and frame.f_code.co_name == "run":
+                held = frame.f_locals
+                return KernelLaunch(held["self"], held["args"], held["kwargs"])
+    return None
+
+
 def _weightless(value: Any) -> Any:
     if isinstance(value, tuple):  # a kernel may take its tensors in groups, named or not
         return getattr(value, "_make", tuple)(map(_weightless, value))
@@ -75,6 +91,7 @@ def _weightless(value: Any) -> Any:
 def compile_launches(launches: Iterable[KernelLaunch], targets: list[str]) -> list[dict[str, Any]]:
     """One JSON-ready row per distinct compiled kernel and target, such as "sm_90"."""
     rows: dict[str, dict[str, Any]] = {}
+    work = {}
     with ExitStack() as stack:
         twins = _Twins(stack)
         for launch in launches:
@@ -88,11 +105,31 @@ def compile_launches(launches: Iterable[KernelLaunch], targets: list[str]) -> li
                     key += f"{source.signature} {source.constants} {source.attrs} {options}"
                     if key not in rows:
                         row |= {"num_warps": options.num_warps, "constants": _constants(source)}
-                        row |= _resources(triton.compile(source, gpu, vars(options)), gpu)
+                        work[key] = functools.partial(_compile, source, gpu, options)
                 except Exception as error:
                     row["error"] = _describe(error)
                 rows.setdefault(key, row)
+        for key, found in zip(work, in_forks(list(work.values())), strict=True):
+            rows[key] |= (
+                {"error": "Triton's compiler crashed; see the log"} if isinstance(found, Died) else found
+            )
     return list(rows.values())
+
+
+def _compile(source: ASTSource, gpu: GPUTarget, options: Any) -> dict[str, Any]:
+    """In a fork, since LLVM ends the process on an instruction that the target lacks."""
+    triton.runtime.driver.set_active(types.SimpleNamespace(get_current_target=lambda: gpu))  # for target_info
+    triton.runtime.cache.triton_key = _installation  # its own hashes all of Triton, which takes a second
+    try:
+        with redirect_stdout(io.StringIO()):  # where ptxas fails, Triton prints the whole PTX
+            return _resources(triton.compile(source, gpu, vars(options)), gpu)
+    except Exception as error:
+        return {"error": _describe(error)}
+
+
+def _installation() -> str:
+    library = Path(triton._C.libtriton.__file__)
+    return f"{triton.__version__} {library} {library.stat().st_size} {library.stat().st_mtime_ns}"
 
 
 def _gpu(target: str) -> GPUTarget:

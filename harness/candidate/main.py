@@ -8,10 +8,11 @@ from harness.process.start_up import warming_up
 
 def main(socket: str, arena: str, device: str) -> None:
     with warming_up(device, judges=False):
-        from harness.candidate import interpreter, server
+        from harness.candidate import interpreter, notes, server
 
         with suppress(ImportError):  # Triton exists only on Linux; a solution that needs it is told so
-            import triton  # noqa: F401  (while the referee is still starting)
+            import triton  # while the referee is still starting
 
             interpreter.patch()
+            triton.compiler.compile = notes.busy("compiling")(triton.compiler.compile)
     server.serve(Parent(socket), int(arena), device)

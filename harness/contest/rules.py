@@ -32,3 +32,13 @@ SETTINGS: dict[str, dict[str, Any]] = {
     MOE: {"atol": 1.0, "rtol": 0.3, "matched_ratio": 0.9},
     "gdn_prefill_qk4_v8_d128_k_last": {"warmup": 1, "iterations": 5},
 }
+
+# The machine that the contest judges on.
+CAPABILITY = (10, 0)
+TARGET = "sm_100"
+TRITON_VERSION = "3.6"
+INSTALL_CONTEST = "Run `pip install 'kernel-harness[contest]'`."
+
+
+def is_contest_triton(version: str) -> bool:
+    return version.split(".")[:2] == TRITON_VERSION.split(".")

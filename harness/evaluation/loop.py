@@ -6,12 +6,14 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
+from harness.contest.rules import INSTALL_CONTEST, TRITON_VERSION, is_contest_triton
 from harness.contest.summary import attach_baseline
 from harness.dataset.load import Dataset
 from harness.evaluation.engine import Engine
 from harness.evaluation.replay import replay_command
 from harness.evaluation.resume import stored_outcomes
 from harness.formats.errors import InputError
+from harness.formats.solution import Solution
 from harness.formats.text import counted
 from harness.model.job import Job
 from harness.model.result import Outcome, Result
@@ -35,9 +37,13 @@ def run(
 ) -> list[Finished]:
     """Outcomes in the jobs' order. `entries` give results their provenance and a replay command."""
     outcomes: dict[int, Outcome] = {}
+    said: set[str | None] = {None}
 
     def collect(job: Job, outcome: Outcome) -> None:
         outcomes[id(job)] = outcome
+        for notice in {*map(_other_triton, job.entrants, outcome.results)} - said:
+            log.warning(notice)
+            said.add(notice)
         engine.on_progress(len(outcomes), len(jobs), job.definition.name)
         if on_result:
             for result in outcome.results:
@@ -62,6 +68,14 @@ def run(
 
 def results_of(finished: Sequence[Finished]) -> list[Result]:
     return [result for _, outcome in finished for result in outcome.results]
+
+
+def _other_triton(solution: Solution, result: Result) -> str | None:
+    """From the result, since under Ray the Triton that matters is another machine's."""
+    version = result.environment.libs.get("triton")
+    if not version or is_contest_triton(version) or solution.spec.language in ("cpp", "cuda"):
+        return None
+    return f"Triton {version} is installed, and the contest has {TRITON_VERSION}. {INSTALL_CONTEST}"
 
 
 @contextmanager

@@ -6,10 +6,17 @@ from pathlib import Path
 import torch
 
 from harness.formats.text import encodable
+from harness.process.frames import from_compiled_code
+
+_CUDA_ERROR_MEMORY_ALLOCATION = 2
 
 
 def out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    if isinstance(error, torch.AcceleratorError):
+        return getattr(error, "error_code", None) == _CUDA_ERROR_MEMORY_ALLOCATION
+    if type(error) is RuntimeError:  # the CPU's allocator has no type of its own, but gives its C++ frame
+        return from_compiled_code(error) and str(error).startswith("[enforce fail at alloc_cpu.cpp:")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def device_works(device: str) -> bool:

@@ -74,6 +74,10 @@ class Comparison:
                 self.official, findings = self._family.check_distribution(self._cases[0], self._sample)
                 self.note(findings)
             self._check_destinations()
+        with self._contained():
+            if self.at_fault and (excuse := self.proxy.excuse()):
+                self.official, self.strict = Official(), Strict()
+                raise excuse
 
     def time(self, index: int) -> None:
         if not self.passing or self.failure:

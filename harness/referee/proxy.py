@@ -5,11 +5,17 @@ from contextlib import suppress
 from time import monotonic
 from typing import get_type_hints
 
+from harness.candidate.blame import other_gpu
+from harness.candidate.inspection import Excuse
+from harness.candidate.notes import Activity, Note
 from harness.candidate.requests import Build, Failed, Release, Reply, Request
+from harness.model.result import Finding
 from harness.process.arena import Arena
 from harness.process.child import LOG_BYTES, ChildDied, ChildTimeout
 from harness.process.messages import Failure
 from harness.referee.pool import Process
+
+_EXAMINING_S = 300
 
 
 class Proxy:
@@ -18,15 +24,15 @@ class Proxy:
     def __init__(self, process: Process, device: str, timeout_s: float) -> None:
         self.process = process
         self.log = ""
-        self._on_cpu = device == "cpu"
-        self._interpreted = False
+        self.findings: list[Finding] = []  # that the process reported as it worked
+        self._device = device
+        self._interpreted_s = 0.0
         self._timeout_s = self._left_s = timeout_s
         process.arena = process.arena or Arena(process.descriptor, device)
         process.arena.reserve()  # while a new process is still starting
 
     def build(self, request: Build) -> None:
         process = self.process
-        self._interpreted = self._on_cpu and any("triton.jit" in s.content for s in request.solution.sources)
         if process.build_failure:
             failure, self.log = process.build_failure
             raise dataclasses.replace(failure)
@@ -47,16 +53,29 @@ class Proxy:
         process.built = True
 
     def ask(self, request: Request[Reply]) -> Reply:
-        child, arena, start = self.process.child, self.process.arena, monotonic()
+        child, arena = self.process.child, self.process.arena
+        kinds = get_type_hints(request.answer)["return"], Failed, Note
+        activity: Activity = "running"
+        suspected, start = None, monotonic()
         try:
             child.send(request, arena)
-            reply = child.receive(self._left_s, get_type_hints(request.answer)["return"], Failed, arena=arena)
+            while True:
+                try:
+                    limit_s = max(self._timeout_s, _EXAMINING_S) if activity == "examining" else self._left_s
+                    reply = child.receive(limit_s, *kinds, arena=arena)
+                finally:
+                    now = monotonic()
+                    self._charge(activity, now - start)
+                    start = now
+                if not isinstance(reply, Note):
+                    break
+                activity, suspected = reply.activity, reply.suspected or suspected
+                self.findings += [reply.finding] if reply.finding else []
         except ChildTimeout:
-            raise self._overtime(building=isinstance(request, Build)) from None
+            raise suspected or self._overtime(activity, building=isinstance(request, Build)) from None
         except ChildDied as death:
-            raise Failure("crash", f"its process {death}", official="RUNTIME_ERROR") from None
+            raise suspected or self._crash(activity, death) from None
         finally:
-            self._left_s -= monotonic() - start
             self._keep_log()
         if isinstance(reply, Failed):
             if reply.failure.replace:
@@ -64,14 +83,35 @@ class Proxy:
             raise dataclasses.replace(reply.failure)
         return reply
 
+    def excuse(self) -> Failure | None:
+        """For a solution that gave wrong outputs: its code may be for another GPU."""
+        if self._device == "cpu" or self.process.child.closed:
+            return None
+        return self.ask(Excuse()).failure
+
     def release(self) -> None:
         if self.process.built and not self.process.child.closed:
             with suppress(Failure):
                 self.ask(Release())
 
-    def _overtime(self, *, building: bool) -> Failure:
+    def _charge(self, activity: Activity, seconds: float) -> None:
+        if activity != "examining":
+            self._left_s -= seconds
+        if activity == "interpreting":
+            self._interpreted_s += seconds
+
+    def _crash(self, activity: Activity, death: ChildDied) -> Failure:
+        if activity == "compiling" and (here := other_gpu.capability(self._device)):
+            # LLVM ends the process on an instruction that the target lacks.
+            return other_gpu.failure(here, f"Triton's compiler {death}; see the log.")
+        return Failure("crash", f"its process {death}", official="RUNTIME_ERROR")
+
+    def _overtime(self, activity: Activity, *, building: bool) -> Failure:
+        if activity == "examining":
+            return Failure("harness-error", "its kernels took too long to check; raise --timeout", "error")
         message = f"{'the build' if building else 'a call'} was still running after {self._timeout_s:g} s"
-        if self._interpreted and not building:  # a slow interpreter and a hang look the same
+        # A slow interpreter and a hang inside it look the same.
+        if activity == "interpreting" or self._interpreted_s > self._timeout_s / 2:
             message += " in Triton's interpreter; choose smaller workloads, raise --timeout or use a GPU"
             return Failure("needs-gpu", message, "error")
         return Failure("timeout", f"{message}; if it is only slow, raise --timeout", official="TIMEOUT")

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from harness.candidate.interpreter import limitation, patch
+from harness.candidate.blame.no_gpu import limitation
+from harness.candidate.interpreter import patch
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
@@ -43,12 +44,8 @@ def gluon_launch():
     nothing[(1,)](X)
 
 
-def asserts_cuda():
-    assert X.is_cuda
-
-
-def refuses(message):
-    raise ValueError(message)
+def refuses(message, kind=ValueError):
+    raise kind(message)
 
 
 def falls_back_and_fails():
@@ -73,9 +70,8 @@ NOT_ITS_FAULT = {
     "graph": torch.cuda.CUDAGraph,
     "guard": lambda: torch.cuda.device(X.device),
     "properties": lambda: torch.cuda.get_device_properties(X.device),
-    "pinned": lambda: torch.empty(1, pin_memory=True),
-    "assertion": asserts_cuda,
-    "own check": lambda: refuses("q must be a CUDA tensor"),
+    "binding": lambda: torch._C._cuda_getCurrentRawStream(0),
+    "operator": lambda: torch.mm(X[None].bfloat16(), X[:, None].bfloat16(), out_dtype=torch.float32),
 }
 ITS_FAULT = {
     **{case: lambda case=case: kernel[(1,)](X, case) for case in ("odd range", "misspelt", "branch")},
@@ -83,6 +79,8 @@ ITS_FAULT = {
     "shapes": lambda: X @ X[:3],
     "misspelt torch": lambda: torch.cuda.synchronise(),
     "own check": lambda: refuses("head size must be 128"),
+    "own words": lambda: refuses("Torch not compiled with CUDA enabled", AssertionError),
+    "own gap": lambda: refuses("inline_asm not supported in interpreter mode", NotImplementedError),
     "after a fallback": falls_back_and_fails,
 }
 

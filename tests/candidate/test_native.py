@@ -101,6 +101,13 @@ def test_any_cache_folder_will_do(place, tmp_path, monkeypatch):
     assert build(make_solution({"main.cpp": SEVEN}, "cpp"), SCALE, "cpu")() == 7
 
 
+def test_any_temporary_folder_will_do(tmp_path, monkeypatch):
+    (tmp_path / "with a space").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "with a space"))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    assert build(make_solution({"main.cpp": SEVEN}, "cpp"), SCALE, "cpu")() == 7
+
+
 @pytest.mark.parametrize(
     ("binding", "sources", "words"),
     [
@@ -149,5 +156,8 @@ def test_cuda_is_compiled_but_not_run_on_a_cpu():
         build(make_solution(kernel, "cuda", entry_point="lib/scale.cu::run"), SCALE, "cpu")
     with pytest.raises(BuildError, match=r'main.cu\(1\): error: identifier "oops"'):
         build(make_solution({"main.cu": "__global__ void f() { oops(); }"}, "cuda"), SCALE, "cpu")
+    fence = '__global__ void f() { asm volatile("tcgen05.fence::before_thread_sync;"); }'
+    with pytest.raises(BuildError, match="plain sm_100"):
+        build(make_solution({"main.cu": fence}, "cuda"), SCALE, "cpu")
     with pytest.raises(MissingTool, match="needs a GPU"):
         build(make_solution(on_gpu(TORCH_CPP), "cuda", binding="torch"), SCALE, "cpu")

@@ -26,6 +26,12 @@ def test_a_solution_is_a_package_with_subfolders():
     assert built(sources, destination_passing_style=False)(3, 4) == 12
 
 
+@pytest.mark.parametrize("entry", ["kernel.v2.py", "v1.2/main.py", "v1.2/src/kernel.v2.py"])
+def test_a_dot_in_a_name_parts_nothing(entry):
+    beside = str(Path(entry).with_name("ops.py"))
+    assert built({entry: "from .ops import N\ndef run(*_):\n    return N\n", beside: "N = 7"})() == 7
+
+
 @pytest.mark.parametrize(
     "parameters", ["x, factor, out, stream=None", "*args", "x, *rest, debug=False, **more"]
 )

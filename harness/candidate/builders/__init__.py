@@ -3,13 +3,14 @@
 from collections.abc import Callable
 
 from harness.candidate.builders import native, python, sol_execbench
+from harness.candidate.builders.cache import is_solution_module
 from harness.candidate.builders.errors import BuildError, MissingTool
 from harness.candidate.builders.python import missing_package
 from harness.candidate.builders.signature import check_signature
 from harness.formats.definition import Definition
 from harness.formats.solution import Solution
 
-__all__ = ["BuildError", "MissingTool", "build", "missing_package"]
+__all__ = ["BuildError", "MissingTool", "build", "is_solution_module", "missing_package"]
 
 
 def build(solution: Solution, definition: Definition, device: str) -> Callable[..., object]:

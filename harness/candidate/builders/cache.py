@@ -4,6 +4,7 @@ import atexit
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -30,6 +31,10 @@ def package_folder(solution: Solution) -> Path:
 
 def package_name(solution: Solution) -> str:
     return f"solution_{solution.digest[:20]}"
+
+
+def is_solution_module(name: str) -> bool:
+    return bool(re.match(r"solution_[0-9a-f]{20}\b", name))
 
 
 def no_room(error: OSError) -> MissingTool:

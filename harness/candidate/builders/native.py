@@ -12,19 +12,26 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
+from unittest import mock
 
 import torch
 
+from harness.candidate import notes
+from harness.candidate.blame import other_gpu
 from harness.candidate.builders import cache, sol_execbench, toolchain
 from harness.candidate.builders.errors import BuildError, MissingTool
+from harness.contest.rules import CAPABILITY, TARGET
 from harness.formats.solution import Solution
+from harness.process.messages import Failure
 
 _SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
-_CONTEST_ARCHITECTURE = "10.0a"
+# The contest's builders name no target, so each takes the GPU's own, without the suffix "a".
+_CONTEST_ARCHITECTURE = "{}.{}".format(*CAPABILITY)
+_ARCHITECTURE_LISTS = ("TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST")
 _NEEDS_GPU = "Evaluate it on a machine with an NVIDIA GPU, here or through --ray."
 _STEERING_VARIABLES = (
     *("CC", "CXX", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CUDA_HOME", "CUTLASS_DIR"),
-    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST"),
+    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", *_ARCHITECTURE_LISTS),
 )
 _MESSAGE_LINES = 60
 
@@ -57,11 +64,21 @@ def load_entry(solution: Solution, device: str) -> Callable[..., object]:
     name = "library_" + hashlib.sha256(json.dumps(versions).encode()).hexdigest()[:20]
     with cache.turn_to_build(name):
         if uses_cuda and device == "cpu":
-            _compile_without_gpu(solution, binding, name)
+            if cache.find_library(name) is None:
+                _compile(solution, binding, name, load=False)
             raise MissingTool(f"The solution compiles, but CUDA code cannot run on a CPU. {_NEEDS_GPU}")
         module = _load_cached(binding, name)
         if module is None:
-            module = _compile(solution, binding, name, load=True)
+            try:
+                module = _compile(solution, binding, name, load=True)
+            except BuildError as error:
+                here = other_gpu.capability(device) if uses_cuda else None
+                with notes.busy("examining", Failure("build-error", str(error), official="COMPILE_ERROR")):
+                    if here and _compiles_for_contest(solution, binding, name):
+                        raise other_gpu.failure(
+                            here, f"it compiles for {TARGET}, but not here. {error}"
+                        ) from None
+                raise
     function = getattr(module, solution.entry_symbol, None)
     if not callable(function):
         export = binding.export.format(solution.entry_symbol)
@@ -82,14 +99,14 @@ def _prepare_cuda(solution: Solution, device: str) -> list[str]:
     return [toolchain.version(str(toolkit / "bin" / "nvcc")), architecture]
 
 
-def _compile_without_gpu(solution: Solution, binding: _Binding, name: str) -> None:
-    try:
-        if cache.find_library(name) is None:
-            _compile(solution, binding, name, load=False)
-    except BuildError as error:
-        if "not supported on .target" in str(error):  # written for another GPU than the one assumed
-            raise MissingTool(f"{error}\n{_NEEDS_GPU}") from None
-        raise
+def _compiles_for_contest(solution: Solution, binding: _Binding, name: str) -> bool:
+    """Asked of CUDA code that does not compile for this GPU."""
+    lists = dict.fromkeys(_ARCHITECTURE_LISTS, _CONTEST_ARCHITECTURE)
+    with suppress(BuildError, MissingTool), mock.patch.dict(os.environ, lists):
+        if cache.find_library(f"{name}_contest") is None:
+            _compile(solution, binding, f"{name}_contest", load=False)
+        return True
+    return False
 
 
 def _load_cached(binding: _Binding, name: str) -> Any:
@@ -102,7 +119,9 @@ def _load_cached(binding: _Binding, name: str) -> Any:
 def _compile(solution: Solution, binding: _Binding, name: str, *, load: bool) -> Any:
     """Build in a private folder, where neither binding's own lock file can outlive a killed build."""
     try:
-        with tempfile.TemporaryDirectory(prefix="harness-build-", ignore_cleanup_errors=True) as scratch:
+        with tempfile.TemporaryDirectory(
+            prefix="harness-build-", dir=toolchain.scratch_root(), ignore_cleanup_errors=True
+        ) as scratch:
             workspace = Path(scratch).resolve()
             root = cache.write_sources(solution, workspace / "sources")
             files = [
@@ -140,6 +159,8 @@ def _explain(message: str) -> str:
         text += '\nTorch\'s headers need binding = "torch"; the default is "tvm-ffi".'
     if re.search(r"\btvm/ffi/\S+: No such file", message):
         text += '\nThese headers need binding = "tvm-ffi".'
+    if "not supported on .target" in message:
+        text += "\nThe contest's builder targets plain sm_100; for sm_100a, build from Python."
     return text
 
 

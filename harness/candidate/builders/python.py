@@ -1,21 +1,27 @@
 """Python, Triton, TileLang and CuTe DSL solutions: the sources are imported as one package."""
 
 import importlib
+import importlib.machinery
+import importlib.util
 import os
 import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
+from types import ModuleType
 
+from harness.candidate.blame.no_gpu import limitation
 from harness.candidate.builders import cache, extensions
 from harness.candidate.builders.errors import BuildError, MissingTool
-from harness.candidate.interpreter import limitation
 from harness.formats.errors import suggest
 from harness.formats.solution import Solution
+from harness.process import frames
 
 # Where the name to install is known. Any other import may be a typing mistake, so it gets no command.
 _DISTRIBUTIONS = {
     "cuda": "cuda-python",
+    "cuda.core": "cuda-core",
+    "cuda.tile": "cuda-tile",
     "cupy": "cupy-cuda13x",
     "cutlass": "nvidia-cutlass-dsl",
     "einops": "einops",
@@ -39,7 +45,7 @@ def load_entry(solution: Solution, device: str) -> Callable[..., object]:
     sys.path.insert(0, str(folder.parent))
     importlib.invalidate_caches()
     try:
-        module = importlib.import_module(".".join([folder.name, *entry.with_suffix("").parts]))
+        module = _import_entry(folder, entry)
     except (Exception, SystemExit) as error:
         if reason := missing_package(error, solution) or (device == "cpu" and limitation(error)):
             raise MissingTool(reason) from error
@@ -55,16 +61,38 @@ def load_entry(solution: Solution, device: str) -> Callable[..., object]:
     return function
 
 
+def _import_entry(folder: Path, entry: PurePosixPath) -> ModuleType:
+    """A dot in a file's or a folder's name, as in kernel.v2.py, does not part packages."""
+    name, path = folder.name, folder
+    module = importlib.import_module(name)
+    for part in entry.parts:
+        path, stem = path / part, part.removesuffix(".py")
+        name += f".{stem.replace('.', '-')}"
+        if "." in stem and name not in sys.modules:
+            file = path / "__init__.py" if path.is_dir() else path
+            spec = importlib.util.spec_from_file_location(name, file) if file.is_file() else None
+            if spec is None:
+                spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
+                spec.submodule_search_locations = [str(path)]
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            if file.is_file() and spec.loader:
+                spec.loader.exec_module(sys.modules[name])
+        module = importlib.import_module(name)
+    return module
+
+
 def missing_package(error: BaseException, solution: Solution) -> str | None:
     """What to install, if `error` is an import or a build that failed through no fault of the solution."""
     if tool := extensions.missing_tool(error):
         return tool
+    if any(map(_cannot_load, frames.causes(error))):
+        return f"A library that the solution needs cannot be loaded ({error}). Install it, then try again."
     while not isinstance(error, ImportError) and error.__cause__ is not None:
         error = error.__cause__
     if not isinstance(error, ImportError) or _sibling(error, solution):
         return None
-    if "cannot open shared object file" in str(error):
-        return f"A library that the solution imports is missing ({error}). Install it, then try again."
+    if (step := frames.instruction(error)) and step.opname == "IMPORT_FROM" and error.name == "cuda":
+        error = ModuleNotFoundError(name=f"cuda.{step.argval}")
     if not isinstance(error, ModuleNotFoundError) or not error.name:
         if library := _failed_library(error, solution):
             return f"{library} is installed but cannot be imported ({error}). Reinstall that package."
@@ -74,9 +102,25 @@ def missing_package(error: BaseException, solution: Solution) -> str | None:
     if package in sys.modules and package not in ("cuda", "nvidia"):
         return None
     remedy = "Check its spelling, or install it beside the harness."
-    if package in _DISTRIBUTIONS:
-        remedy = f"Run `pip install {_DISTRIBUTIONS[package]}`."
+    imported = [error.name, *_names_imported(error)]
+    known = [key for key in _DISTRIBUTIONS if any(frames.within(name, key) for name in imported)]
+    if known:
+        remedy = f"Run `pip install {_DISTRIBUTIONS[max(known, key=len)]}`."
     return f"The solution imports `{error.name}`, which is not installed. {remedy}"
+
+
+def _names_imported(error: ImportError) -> list[str]:
+    """In full: the error names only the first part that is missing."""
+    step = frames.instruction(error)
+    return [step.argval] if step and step.opname == "IMPORT_NAME" else []
+
+
+def _cannot_load(error: BaseException) -> bool:
+    """Whether the system's loader refused an installed library."""
+    if not isinstance(error, ImportError) or "torch.utils.cpp_extension" in frames.modules(error):
+        return False
+    loaded = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
+    return str(error.path).endswith(".so") and error.path not in loaded
 
 
 def _failed_library(error: ImportError, solution: Solution) -> str | None:
@@ -98,6 +142,6 @@ def _sibling(error: BaseException, solution: Solution) -> str | None:
 
 
 def _own_traceback(error: BaseException, folder: Path) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.startswith(str(folder))]
-    text = "".join(traceback.format_list(frames) + traceback.format_exception_only(error))
+    own = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.startswith(str(folder))]
+    text = "".join(traceback.format_list(own) + traceback.format_exception_only(error))
     return text.replace(f"{folder}{os.sep}", "").replace(f"{folder.name}.", ".").rstrip()

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sysconfig
+import tempfile
 from pathlib import Path
 
 from harness.candidate.builders.errors import MissingTool
@@ -25,6 +26,8 @@ _MACHINE_FAULTS = {
     r"No space left on device|Disk quota exceeded|failed to map segment": "Set TMPDIR to another folder.",
     r"Killed signal terminated|virtual memory exhausted": "Free some memory, or set MAX_JOBS=1.",
 }
+# An echoed line, or a diagnostic at a line that is neither fatal nor the toolkit's check of the compiler.
+_MAY_QUOTE = re.compile(r"\s|(?!\S*/crt/host_config\.h:)[^:]+(:\d+:\d+|\(\d+\)): (?!fatal error: )")
 
 
 def reach_own_tools() -> None:
@@ -56,6 +59,14 @@ def cuda_home() -> Path:
     return next((place for place in toolkits if (place / "nvvm").is_dir()), toolkits[0])
 
 
+def scratch_root() -> str:
+    """A folder to build in. Both bindings write its path into ninja's file unquoted."""
+    for folder in (tempfile.gettempdir(), "/tmp", "/var/tmp"):
+        if re.fullmatch(r"[\w/.+@=,-]+", os.path.realpath(folder)) and os.access(folder, os.W_OK):
+            return folder
+    raise MissingTool("ninja cannot build in the temporary folder. Set TMPDIR to a path without spaces.")
+
+
 def version(*command: str) -> str:
     return _output(*command, "--version")
 
@@ -78,9 +89,10 @@ def cuda_link_flags(compiler: str) -> list[str]:
 
 
 def machine_fault(output: str) -> MissingTool | None:
-    """The error to raise if a failed build's output blames the machine."""
+    """The error to raise if the tools blame the machine. What they quote from a source does not count."""
+    lines = [line[:1000] for line in output.splitlines() if not _MAY_QUOTE.match(line[:1000])]
     for pattern, remedy in _MACHINE_FAULTS.items():
-        if line := next((line for line in output.splitlines() if re.search(pattern, line)), None):
+        if line := next((line for line in lines if re.search(pattern, line)), None):
             return MissingTool(f"The solution cannot be built on this machine: {line.strip()}\n{remedy}")
     return None
 

@@ -3,9 +3,11 @@
 import functools
 import importlib.util
 
-from harness.candidate.interpreter.limits import limitation
+from harness.candidate.interpreter.limits import NotInterpretable
+from harness.contest.rules import INSTALL_CONTEST
+from harness.process.messages import Failure
 
-__all__ = ["limitation", "patch"]
+__all__ = ["NotInterpretable", "patch"]
 
 
 def patch() -> None:
@@ -23,7 +25,20 @@ def patch() -> None:
 
 @functools.cache
 def _install() -> None:
-    from harness.candidate.interpreter import launch, operations, reductions, syntax
+    try:
+        from harness.candidate.interpreter import launch, operations, reductions, syntax
 
-    for part in (operations, reductions, syntax, launch):
-        part.install()
+        for part in (operations, reductions, syntax, launch):
+            part.install()
+    except Exception as error:  # a half-patched interpreter gives wrong numbers, so it must run nothing
+        _refuse_launches(error)
+
+
+def _refuse_launches(cause: Exception) -> None:
+    import triton
+
+    def refuse(*_: object, **__: object) -> None:
+        message = f"the harness cannot patch the interpreter of Triton {triton.__version__} ({cause!r})"
+        raise Failure("missing-tool", f"{message}. {INSTALL_CONTEST}", "error")
+
+    triton.KernelInterface.__getitem__ = refuse

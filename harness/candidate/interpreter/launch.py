@@ -15,6 +15,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import KernelParam
 
+from harness.candidate import notes
 from harness.candidate.interpreter import shortcuts
 from harness.candidate.interpreter.floats import decode
 from harness.candidate.interpreter.limits import NotInterpretable
@@ -41,7 +42,7 @@ def _run(kernel: InterpretedFunction, *args: Any, grid: Any, warmup: bool, **kwa
     if any(side > limit for side, limit in zip(sides, _GRID_LIMITS, strict=True)):
         raise ValueError(f"the grid {tuple(sides)} is larger than CUDA's limit of {_GRID_LIMITS}")
     body, builder = kernel.rewrite(), interpreter.interpreter_builder
-    with _interpreted_language(), np.errstate(all="ignore"):
+    with notes.busy("interpreting"), _interpreted_language(), np.errstate(all="ignore"):
         arguments = {
             name: _argument(value, KernelParam(0, signature.parameters[name], False, False))
             for name, value in bound.arguments.items()

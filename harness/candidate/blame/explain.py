@@ -1,0 +1,100 @@
+"""From an exception in a candidate's process to a failure that names whose fault it is."""
+
+import sys
+import traceback
+from collections.abc import Callable
+
+from harness.candidate import builders, notes
+from harness.candidate.blame import no_gpu, other_gpu
+from harness.candidate.blame.experiment import depends_on_machine
+from harness.candidate.blame.triton_api import missing_api
+from harness.contest.rules import TARGET
+from harness.formats.solution import Solution
+from harness.process import frames
+from harness.process.health import describe_error, device_works, out_of_memory
+from harness.process.messages import Failure
+
+
+def explain(
+    error: BaseException, solution: Solution | None, device: str, again: Callable[[], object]
+) -> Failure:
+    """`solution` is None if no code of its own was running. `again` builds it afresh and calls it."""
+    if own := next((link for link in frames.causes(error) if isinstance(link, Failure)), None):
+        return own
+    if isinstance(error, builders.MissingTool):
+        return Failure("missing-tool", str(error), "error")
+    if isinstance(error, builders.BuildError):
+        print(error, file=sys.stderr)
+        suspected = Failure("build-error", str(error), official="COMPILE_ERROR")
+    else:
+        _print_own_frames(error)
+        suspected = _at_face_value(error, device)
+    if solution is None:
+        code = "out-of-memory" if out_of_memory(error) else "harness-error"
+        return Failure(code, describe_error(error), "error", replace=True)
+    if suspected.code == "out-of-memory":
+        return suspected
+    with notes.busy("examining", suspected):
+        try:
+            failure = _excuse(error, solution, device, None if suspected.replace else again) or suspected
+        except Exception:  # the solution may have left the process in any state
+            traceback.print_exc()
+            failure = suspected
+    failure.replace = suspected.replace or not device_works(device)
+    return failure
+
+
+def _at_face_value(error: BaseException, device: str) -> Failure:
+    # A launch with no code for this GPU leaves an error behind that the first look clears.
+    broken = out_of_memory(error) or not (device_works(device) or device_works(device))
+    code = "out-of-memory" if out_of_memory(error) else "gpu-fault" if broken else "exception"
+    return Failure(code, describe_error(error), official="RUNTIME_ERROR", replace=broken)
+
+
+def _excuse(
+    error: BaseException, solution: Solution, device: str, again: Callable[[], object] | None
+) -> Failure | None:
+    if remedy := missing_api(error) or builders.missing_package(error, solution):
+        return Failure("missing-tool", remedy, "error")
+    cause = error.__cause__ if isinstance(error, builders.BuildError) else error
+    if cause is None:  # the builder has said all there is to say
+        return None
+    if device == "cpu":
+        return _without_gpu(cause, again)
+    here = other_gpu.capability(device)
+    evidence = here and _for_another_gpu(cause, here, device, again)
+    return other_gpu.failure(here, evidence) if here and evidence else None
+
+
+def _without_gpu(error: BaseException, again: Callable[[], object] | None) -> Failure | None:
+    remedy = no_gpu.limitation(error)
+    in_kernel = "harness.candidate.interpreter.launch" in frames.modules(error)
+    if not remedy and not in_kernel and again and depends_on_machine(error, "cpu", again):
+        remedy = no_gpu.needs_gpu(error)
+    return Failure("needs-gpu", remedy, "error") if remedy else None
+
+
+def _for_another_gpu(
+    error: BaseException, here: tuple[int, int], device: str, again: Callable[[], object] | None
+) -> str | None:
+    if any("triton.runtime.jit" in frames.modules(link) for link in frames.causes(error)):
+        from harness.candidate.compile_for import compile_launches, failed_launch
+
+        if launch := failed_launch(error):
+            local, contest = compile_launches([launch], [f"sm_{here[0]}{here[1]}", TARGET])
+            if local["error"] and not contest["error"]:
+                return f"{local['kernel']} compiles for {TARGET}, but not here ({local['error'][-600:]})."
+            return None
+    if evidence := other_gpu.in_exception(error, here) or other_gpu.in_libraries(here):
+        return evidence
+    if again and depends_on_machine(error, device, again):
+        return f"told that this is an {TARGET}, it gets past this error ({describe_error(error)})."
+    return None
+
+
+def _print_own_frames(error: BaseException) -> None:
+    """The traceback from the solution's first frame on."""
+    entry = error.__traceback__
+    while entry and entry.tb_next and entry.tb_frame.f_globals.get("__name__", "").startswith("harness."):
+        entry = entry.tb_next
+    traceback.print_exception(type(error), error, entry)
