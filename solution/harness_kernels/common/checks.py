@@ -36,6 +36,15 @@ def expect(
                 raise ValueError(f"{name} is written, so it cannot be an expanded view; clone it")
 
 
+def expect_contiguous(
+    name: str, tensor: Tensor, shape: Sequence[int | str], dtypes: Sequence[torch.dtype], device: torch.device
+) -> None:
+    """For a tensor that cannot be copied in passing: an output, or a whole cache."""
+    expect(name, tensor, shape, dtypes, device)
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} has strides {list(tensor.stride())}; it must be contiguous")
+
+
 def check_runnable(device: torch.device) -> None:
     if device.type != "cuda" and not triton.knobs.runtime.interpret:
         raise ValueError(

@@ -118,6 +118,20 @@ class Kernel:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(*driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
+    def resident_clusters(self, size: int) -> int:
+        """How many clusters run at once, of a kernel that declares clusters of `size` blocks; 0 if none fits.
+
+        Call it before the first launch: it also permits sizes above 8.
+        """
+        driver, config = self._driver, self._driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = size, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = self._block
+        permission = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        with self.on_device():
+            _checked(*driver.cuFuncSetAttribute(self._function, permission, 1))
+            status, count = driver.cuOccupancyMaxActiveClusters(self._function, config)
+        return 0 if status == driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE else _checked(status, count)
+
     def launch(self, grid: tuple[int, int], *arguments: ctypes.Structure | ctypes.Array) -> None:
         """Queue the kernel on torch's current stream. Call it inside `on_device`."""
         stream = self._driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
