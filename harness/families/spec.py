@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from harness.formats.definition import Definition, TensorSpec
-from harness.formats.workload import Workload
+from harness.formats.workload import ScalarInput, Workload
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,19 @@ class Spec:
     matches: Callable[[Definition], bool] = lambda _: True  # by name where the official judge goes by name
     limits: Mapping[str, float] = field(default_factory=dict)  # settings that differ from the defaults
     dense: bool = False  # every byte of every input must be read
+    counts_reads: bool = False  # its `bytes_read` follows the indices, and no kernel can read less
     edge_workloads: Callable[[Definition], dict[str, Workload]] = lambda _: {}  # their axes, by case name
+
+
+def edge_workload(
+    definition: Definition, name: str, sizes: Mapping[str, int], scalars: Mapping[str, float] | None = None
+) -> Workload | None:
+    """An edge case's workload, or None if the definition has an axis that `sizes` does not give."""
+    if not sizes.keys() >= set(definition.var_axes):
+        return None
+    axes = {axis: sizes[axis] for axis in definition.var_axes}
+    inputs = {key: ScalarInput(value=x) for key, x in (scalars or {}).items() if key in definition.inputs}
+    return Workload.model_validate({"uuid": f"edge-{name}", "axes": axes, "inputs": inputs})
 
 
 def row_axes(output: TensorSpec) -> int:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.families.spec import Spec, is_state
+from harness.families.spec import Spec, edge_workload, is_state
 from harness.formats.definition import Definition
-from harness.formats.workload import ScalarInput, Workload
+from harness.formats.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,8 @@ def edge_workloads(definition: Definition) -> dict[str, Workload]:
             "seq_len": _VERIFIED_TOKENS,
             "pool_size": count + 1,
         }
-        if sizes.keys() >= set(definition.var_axes):
-            axes = {axis: sizes[axis] for axis in definition.var_axes}
-            inputs = {"scale": ScalarInput(value=128**-0.5)} if "scale" in definition.inputs else {}
-            workloads[name] = Workload.model_validate(
-                {"uuid": f"edge-{name}", "axes": axes, "inputs": inputs}
-            )
+        if workload := edge_workload(definition, name, sizes, {"scale": 128**-0.5}):
+            workloads[name] = workload
     return workloads
 
 

@@ -1,3 +1,46 @@
-from harness.families.spec import Spec
+"""Which definitions these are, and valid inputs that their datasets lack."""
 
-SPEC = Spec(matches=lambda definition: definition.name.startswith("dsa_topk_indexer"))
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.families.spec import Spec, edge_workload
+from harness.formats.definition import Definition
+from harness.formats.workload import Workload
+
+_PAGE_SIZE = 64
+
+
+@dataclass(frozen=True)
+class EdgeCase:
+    lengths: tuple[int, ...]
+    scores: Literal["mixed", "negative", "tied"] = "mixed"
+    spare_columns: int = 0  # of the page table, beyond what the longest row needs
+
+
+EDGE_CASES = {
+    "empty-rows": EdgeCase((0, 3, 0, 0, 2100, 0)),
+    "around-a-page": EdgeCase((1, 63, 64, 65)),
+    "around-top-k": EdgeCase((2047, 2048, 2049)),
+    "wide-table": EdgeCase((5, 700), spare_columns=200),
+    "several-long-rows": EdgeCase((2200, 7, 8300, 2500)),
+    "negative-scores": EdgeCase((2300,), scores="negative"),
+    "ties-at-the-cut": EdgeCase((2600, 2600), scores="tied"),
+    "many-rows": EdgeCase((3, 70, 1) * 50 + (2060,)),
+}
+
+
+def edge_workloads(definition: Definition) -> dict[str, Workload]:
+    workloads = {}
+    for name, case in EDGE_CASES.items():
+        columns = -(-max(case.lengths) // _PAGE_SIZE) + case.spare_columns
+        sizes = {"batch_size": len(case.lengths), "max_num_pages": columns, "num_pages": 2 * columns}
+        if definition.name.endswith("topk2048_ps64") and (workload := edge_workload(definition, name, sizes)):
+            workloads[name] = workload
+    return workloads
+
+
+SPEC = Spec(
+    lambda definition: definition.name.startswith("dsa_topk_indexer"),
+    counts_reads=True,
+    edge_workloads=edge_workloads,
+)

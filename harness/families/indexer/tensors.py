@@ -3,12 +3,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Generator, Tensor
+from torch.nn.functional import pad
 
+from harness.families.indexer.spec import EDGE_CASES
 from harness.families.tensors import Case, Family
 from harness.judge import official, strict
 from harness.judge.official import Official
 from harness.judge.strict import Layout, Strict
-from harness.judge.tensors import poison_bits
+from harness.judge.tensors import Inputs, poison_bits
 from harness.model.result import Finding
 
 _CACHE = "k_index_cache_fp8"
@@ -27,6 +29,22 @@ class Indexer(Family):
         scales = keys.abs().amax(dim=-1, keepdim=True).clamp_min(1e-4) / _E4M3_MAX
         values = (keys * (1 / scales)).to(torch.float8_e4m3fn)
         return torch.cat([x.flatten(1).view(torch.int8) for x in (values, scales)], dim=1).view(tuple(shape))
+
+    def edge_inputs(self, name: str, inputs: Inputs, generator: Generator) -> Inputs:
+        edge, drawn = EDGE_CASES[name], Case(inputs, [])
+        cache, table, weights = map(drawn.tensor, (_CACHE, "block_table", "weights"))
+        # Rows share pages, as sequences with one prefix do, but no row has a page twice.
+        order = torch.rand(len(table), len(cache), generator=generator, device=table.device).argsort(dim=1)
+        made: Inputs = {
+            "seq_lens": drawn.tensor("seq_lens").new_tensor(edge.lengths),
+            "block_table": order[:, : table.shape[1]].to(table.dtype),
+        }
+        if edge.scores == "negative":
+            made["weights"] = -weights.abs()
+        elif edge.scores == "tied":  # all of the first row's scores are equal; other rows have 64 values
+            made["weights"] = torch.cat([torch.zeros_like(weights[:1]), weights[1:]])
+            made[_CACHE] = cache[:1].repeat(len(cache), 1, 1, 1)
+        return inputs | made
 
     def diagnose(self, case: Case) -> list[Finding]:
         if finding := self._check_indices(case, case.expected[0]):
@@ -79,20 +97,27 @@ class Indexer(Family):
         return verdict
 
     def bytes_read(self, case: Case) -> int | None:
-        """Only a sequence longer than top-k has to be scored."""
-        lengths = case.tensor("seq_lens")
-        return int(lengths[lengths > case.expected[0].shape[1]].sum()) * case.tensor(_CACHE).shape[-1]
+        """Only a sequence longer than top-k has to be scored, and sequences may share tokens."""
+        cache, table, lengths = map(case.tensor, (_CACHE, "block_table", "seq_lens"))
+        page_size, long = cache.shape[1], lengths > case.expected[0].shape[1]
+        starts = page_size * torch.arange(table.shape[1], device=table.device)
+        filled = (lengths[:, None] - starts).clamp(0, page_size)  # tokens in each entry's page
+        scored = (filled > 0) & long[:, None]
+        keys = filled.new_zeros(len(cache)).scatter_reduce(0, table[scored].long(), filled[scored], "amax")
+        query_bytes = sum(x[:1].nbytes for x in map(case.tensor, ("q_index_fp8", "weights")))
+        listing_bytes = lengths.nbytes + int((filled > 0).sum()) * table.itemsize
+        return int(keys.sum()) * cache.shape[-1] + int(long.sum()) * query_bytes + listing_bytes
 
     def _check_indices(self, case: Case, indices: Tensor) -> Finding | None:
         page_size = case.tensor(_CACHE).shape[1]
         table, lengths = case.tensor("block_table").long(), case.tensor("seq_lens").long()
         chosen = indices.long()
-        outside = torch.zeros_like(chosen, dtype=torch.bool)
-        for row, pages in enumerate(table):
-            matches = (chosen[row] // page_size)[:, None] == torch.cat([pages, pages.new_full((1,), -1)])
-            position = matches.int().argmax(dim=1) * page_size + chosen[row] % page_size
-            outside[row] = (chosen[row] >= 0) & ~(matches.any(dim=1) & (position < lengths[row]))
-        outside |= chosen >= len(case.tensor(_CACHE)) * page_size
+        # A page counts at the first column that names it. The added column lies past every page.
+        pages, columns = pad(table, (0, 1), value=2**62).sort(dim=1, stable=True)
+        at = torch.searchsorted(pages, chosen // page_size)
+        position = columns.gather(1, at) * page_size + chosen % page_size
+        listed = (pages.gather(1, at) == chosen // page_size) & (position < lengths[:, None])
+        outside = ((chosen >= 0) & ~listed) | (chosen >= len(case.tensor(_CACHE)) * page_size)
         if outside.any():
             return self._blame("bad-index", indices, outside, "is not a token of that sequence")
         ordered, places = chosen.sort(dim=1, stable=True)

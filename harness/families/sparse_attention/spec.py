@@ -1,8 +1,47 @@
-from harness.families.spec import Spec
+"""Which definitions these are, and valid inputs that their datasets lack."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.families.spec import Spec, edge_workload
+from harness.formats.definition import Definition
+from harness.formats.workload import Workload
 
 _NAMES = (
     "dsa_sparse_attention_h16_ckv512_kpe64_topk2048_ps1",
     "dsa_sparse_attention_h16_ckv512_kpe64_topk2048_ps64",
 )
+_CACHE_ROWS = 2560
 
-SPEC = Spec(matches=lambda definition: definition.name in _NAMES)
+
+@dataclass(frozen=True)
+class EdgeCase:
+    counts: tuple[int, ...]  # of each token's valid indices
+    placed: Literal["first", "last", "anywhere"] = "first"
+    distinct: int = _CACHE_ROWS  # rows that a token's indices are drawn from
+    score_offset: float = 0  # added to every score of even heads, and taken from those of odd ones
+
+
+EDGE_CASES = {
+    "empty-rows": EdgeCase((0, 5, 0, 70, 0)),
+    "around-32-and-64": EdgeCase((1, 31, 32, 33, 63, 64, 65)),
+    "full-rows": EdgeCase((2048, 2047)),
+    "padding-first": EdgeCase((1, 40, 130), placed="last"),
+    "padding-anywhere": EdgeCase((3, 300), placed="anywhere"),
+    "repeated-indices": EdgeCase((9, 200), distinct=4),
+    "large-scores": EdgeCase((20, 150), score_offset=120),
+    "many-tokens": EdgeCase((3, 1, 2) * 50),
+}
+
+
+def edge_workloads(definition: Definition) -> dict[str, Workload]:
+    pages = _CACHE_ROWS // (1 if definition.name.endswith("ps1") else 64)
+    workloads = {}
+    for name, case in EDGE_CASES.items():
+        sizes = {"num_tokens": len(case.counts), "num_pages": pages}
+        if workload := edge_workload(definition, name, sizes, {"sm_scale": 0.125}):
+            workloads[name] = workload
+    return workloads
+
+
+SPEC = Spec(lambda definition: definition.name in _NAMES, counts_reads=True, edge_workloads=edge_workloads)

@@ -34,7 +34,8 @@ def _time(run: Run) -> None:
 
 def _cold_bytes(run: Run) -> int:
     """Certain traffic only: a write may stay in the L2, and an unknown operator may skip an input."""
-    read = run.family.bytes_read(run.cases[0]) if run.family.spec.dense else 0
+    spec = run.family.spec
+    read = run.family.bytes_read(run.cases[0]) if spec.dense or spec.counts_reads else 0
     l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
     return (read or 0) + max(0, sum(x.nbytes for x in run.cases[0].expected) - l2_bytes)
 
