@@ -1,9 +1,10 @@
 """Time whole runs of `harness evaluate`, as a user waits for them.
 
-    python scripts/bench_sweep.py DATASET [sweep] [tie] [repeat] [official] [defaults] [scaling]
+    python scripts/bench_sweep.py DATASET [sweep] [dsa] [tie] [repeat] [official] [defaults] [scaling]
 
-sweep     our entries with an empty reference cache, with a full one, and with --quick
-tie       our entries against themselves, as candidate and as baseline
+sweep     our Gated DeltaNet entries with an empty reference cache, with a full one, and with --quick
+dsa       the same for the indexer, and for sparse attention
+tie       our Gated DeltaNet entries against themselves, as candidate and as baseline
 repeat    five sweeps against FlashInfer: how far the scores differ
 official  ten prefill workloads, beside flashinfer-bench's `run` with the contest's settings and,
           as there, a process per workload
@@ -27,10 +28,12 @@ from time import monotonic, sleep
 from typing import Any
 
 import psutil
+from dsa_definitions import ATTENTION, INDEXER
+from gdn_definitions import DECODE, PREFILL
 
 from harness.dataset.load import open_dataset
 
-PREFILL = "gdn_prefill_qk4_v8_d128_k_last"
+GDN = ("--definition", DECODE, "--definition", PREFILL)
 HARNESS = [sys.executable, "-m", "harness"]
 
 
@@ -49,17 +52,23 @@ def clear_references() -> None:
     )
 
 
-def sweep(dataset: Path, _work: Path) -> None:
-    evaluate("bundled", "--dataset", "bundled")  # compiles the kernels
+def sweep(dataset: Path, _work: Path, chosen: Sequence[str] = GDN) -> None:
+    evaluate("bundled", "--dataset", "bundled", *chosen)  # compiles the kernels
     clear_references()
     for label, flags in (("empty cache", []), ("full cache", []), ("--quick", ["--quick"])):
-        seconds, document = evaluate("bundled", "--dataset", dataset, *flags)
+        seconds, document = evaluate("bundled", "--dataset", dataset, *chosen, *flags)
         print(f"{label}: {document['summary']['total']} workloads in {seconds:.1f} s")
+
+
+def dsa(dataset: Path, work: Path) -> None:
+    for name in (INDEXER, ATTENTION):
+        print(name)
+        sweep(dataset, work, ("--definition", name))
 
 
 def tie(dataset: Path, _work: Path) -> None:
     """The two swap places from trial to trial, so one run covers both orders."""
-    _, document = evaluate("bundled", "--dataset", dataset, "--baseline", "bundled")
+    _, document = evaluate("bundled", "--dataset", dataset, *GDN, "--baseline", "bundled")
     speedups = [result["speedup"] for result in document["results"]]
     scores = [f"{score['score']:.4f}" for score in document["summary"]["scores"]]
     print(f"against itself: scores {', '.join(scores)}; workloads {min(speedups):.3f} to {max(speedups):.3f}")
@@ -67,7 +76,8 @@ def tie(dataset: Path, _work: Path) -> None:
 
 def repeat(dataset: Path, _work: Path) -> None:
     runs = [
-        evaluate("bundled", "--dataset", dataset, "--baseline", "bundled:flashinfer")[1] for _ in range(5)
+        evaluate("bundled", "--dataset", dataset, *GDN, "--baseline", "bundled:flashinfer")[1]
+        for _ in range(5)
     ]
     for group in zip(*(run["summary"]["scores"] for run in runs), strict=True):
         scores = [score["score"] for score in group]
@@ -161,7 +171,7 @@ def write_dataset(root: Path, definition: dict[str, Any], workloads: Sequence[di
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (sweep, tie, repeat, official, defaults, scaling)}
+    parts = {part.__name__: part for part in (sweep, dsa, tie, repeat, official, defaults, scaling)}
     if len(sys.argv) < 2 or not parts.keys() >= set(sys.argv[2:]):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:

@@ -3,9 +3,7 @@
 Names, axes, argument order and behaviour are FlashInfer-Bench's, so a solution runs on either dataset.
 """
 
-from typing import Any
-
-Json = dict[str, Any]
+from definition_parts import Json, const, tensor, var
 
 DECODE = "gdn_decode_qk4_v8_d128_k_last"
 PREFILL = "gdn_prefill_qk4_v8_d128_k_last"
@@ -78,18 +76,6 @@ def run(q, k, v, initial_state, initial_state_indices, A_log, a, dt_bias, b, sca
 _STATE_SHAPE = ["num_v_heads", "head_size", "head_size"]
 
 
-def _var(description: str) -> Json:
-    return {"type": "var", "description": description}
-
-
-def _const(value: int, description: str) -> Json:
-    return {"type": "const", "value": value, "description": description}
-
-
-def _tensor(shape: list[str] | None, dtype: str, description: str, **extra: bool) -> Json:
-    return {"shape": shape, "dtype": dtype, "description": description, **extra}
-
-
 def _definition(
     name: str,
     description: str,
@@ -110,30 +96,30 @@ def _definition(
         "tags": [f"stage:{name.split('_')[1]}", "layout:k-last"],
         "axes": {
             **axes,
-            "num_q_heads": _const(KEY_HEADS, "Query heads."),
-            "num_k_heads": _const(KEY_HEADS, "Key heads."),
-            "num_v_heads": _const(VALUE_HEADS, "Value heads; neighbours share a query and key head."),
-            "head_size": _const(HEAD_SIZE, "Channels of a query, key or value."),
+            "num_q_heads": const(KEY_HEADS, "Query heads."),
+            "num_k_heads": const(KEY_HEADS, "Key heads."),
+            "num_v_heads": const(VALUE_HEADS, "Value heads; neighbours share a query and key head."),
+            "head_size": const(HEAD_SIZE, "Channels of a query, key or value."),
         },
         "constraints": constraints,
         "inputs": {
-            "q": _tensor([*tokens, "num_q_heads", "head_size"], "bfloat16", "Queries, used as given."),
-            "k": _tensor([*tokens, "num_k_heads", "head_size"], "bfloat16", "Keys, stable at unit length."),
-            "v": _tensor(values, "bfloat16", "Values."),
+            "q": tensor([*tokens, "num_q_heads", "head_size"], "bfloat16", "Queries, used as given."),
+            "k": tensor([*tokens, "num_k_heads", "head_size"], "bfloat16", "Keys, stable at unit length."),
+            "v": tensor(values, "bfloat16", "Values."),
             **states,
-            "A_log": _tensor(["num_v_heads"], "float32", "Log of each head's decay rate."),
-            "a": _tensor(values[:-1], "bfloat16", "The state keeps exp(-exp(A_log) softplus(a + dt_bias))."),
-            "dt_bias": _tensor(["num_v_heads"], "float32", "Each head's offset to a."),
-            "b": _tensor(values[:-1], "bfloat16", "Logit of the write strength beta."),
+            "A_log": tensor(["num_v_heads"], "float32", "Log of each head's decay rate."),
+            "a": tensor(values[:-1], "bfloat16", "The state keeps exp(-exp(A_log) softplus(a + dt_bias))."),
+            "dt_bias": tensor(["num_v_heads"], "float32", "Each head's offset to a."),
+            "b": tensor(values[:-1], "bfloat16", "Logit of the write strength beta."),
             **last_inputs,
         },
-        "outputs": {"output": _tensor(values, "bfloat16", "The state read at each query."), **state_output},
+        "outputs": {"output": tensor(values, "bfloat16", "The state read at each query."), **state_output},
         "reference": _STEP + run,
     }
 
 
 def definitions() -> list[Json]:
-    scale = {"scale": _tensor(None, "float32", "Multiplies the output; 0 means head_size ** -0.5.")}
+    scale = {"scale": tensor(None, "float32", "Multiplies the output; 0 means head_size ** -0.5.")}
     start = "State before the first token, key axis last; absent means zero."
     end = "State after the last token."
     by_request, by_sequence, by_slot = (
@@ -143,11 +129,11 @@ def definitions() -> list[Json]:
         _definition(
             DECODE,
             "Gated DeltaNet decode: advance each request's state by one token.",
-            axes={"batch_size": _var("Requests."), "seq_len": _const(1, "Tokens per request.")},
+            axes={"batch_size": var("Requests."), "seq_len": const(1, "Tokens per request.")},
             tokens=["batch_size", "seq_len"],
-            states={"state": _tensor(by_request, "float32", start, optional=True)},
+            states={"state": tensor(by_request, "float32", start, optional=True)},
             last_inputs=scale,
-            state_output={"new_state": _tensor(by_request, "float32", end)},
+            state_output={"new_state": tensor(by_request, "float32", end)},
             constraints=["num_k_heads == num_q_heads", "num_v_heads % num_k_heads == 0"],
             run=_DECODE_RUN,
         ),
@@ -155,17 +141,17 @@ def definitions() -> list[Json]:
             PREFILL,
             "Gated DeltaNet prefill: run packed sequences of any lengths, each from its own state.",
             axes={
-                "total_seq_len": _var("Tokens of all sequences together."),
-                "num_seqs": _var("Sequences."),
-                "len_cu_seqlens": _var("One more than the number of sequences."),
+                "total_seq_len": var("Tokens of all sequences together."),
+                "num_seqs": var("Sequences."),
+                "len_cu_seqlens": var("One more than the number of sequences."),
             },
             tokens=["total_seq_len"],
-            states={"state": _tensor(by_sequence, "float32", start, optional=True)},
+            states={"state": tensor(by_sequence, "float32", start, optional=True)},
             last_inputs={
-                "cu_seqlens": _tensor(["len_cu_seqlens"], "int64", "Each sequence's start, then the total."),
+                "cu_seqlens": tensor(["len_cu_seqlens"], "int64", "Each sequence's start, then the total."),
                 **scale,
             },
-            state_output={"new_state": _tensor(by_sequence, "float32", f"{end} Zero for an empty sequence.")},
+            state_output={"new_state": tensor(by_sequence, "float32", f"{end} Zero for an empty sequence.")},
             constraints=["len_cu_seqlens == num_seqs + 1", "total_seq_len == cu_seqlens[-1].item()"],
             run=_PREFILL_RUN,
         ),
@@ -173,25 +159,25 @@ def definitions() -> list[Json]:
             MTP,
             "Gated DeltaNet verification: run each request's draft tokens and leave the state pool as it is.",
             axes={
-                "batch_size": _var("Requests."),
-                "seq_len": _var("Draft tokens per request."),
-                "pool_size": _var("Slots in the state pool."),
+                "batch_size": var("Requests."),
+                "seq_len": var("Draft tokens per request."),
+                "pool_size": var("Slots in the state pool."),
             },
             tokens=["batch_size", "seq_len"],
             states={
-                "initial_state": _tensor(by_slot, "float32", "The state pool, key axis last."),
-                "initial_state_indices": _tensor(["batch_size"], "int32", "Each request's own pool slot."),
+                "initial_state": tensor(by_slot, "float32", "The state pool, key axis last."),
+                "initial_state_indices": tensor(["batch_size"], "int32", "Each request's own pool slot."),
             },
             last_inputs={
                 **scale,
-                "intermediate_states_buffer": _tensor(
+                "intermediate_states_buffer": tensor(
                     ["pool_size", "seq_len", *_STATE_SHAPE],
                     "float32",
                     "Written in place: the state after token t goes to [pool slot, t].",
                     optional=True,
                 ),
             },
-            state_output={"final_state": _tensor(by_slot, "float32", "A copy of the unchanged pool.")},
+            state_output={"final_state": tensor(by_slot, "float32", "A copy of the unchanged pool.")},
             constraints=["seq_len > 1", "num_k_heads == num_q_heads", "num_v_heads % num_k_heads == 0"],
             run=_MTP_RUN,
         ),

@@ -12,7 +12,9 @@ PREFILL, DECODE = (f"gdn_{kind}_qk4_v8_d128_k_last" for kind in ("prefill", "dec
 
 
 def test_our_entries_pass_small_contest_workloads(real_data):
-    status, document = evaluate("bundled", "--dataset", real_data / "contest-march", "--quick", "--trials", 1)
+    # The contest's DSA caches have 100 to 600 MB whatever the batch, which is too much for a quick test.
+    chosen = ["--dataset", real_data / "contest-march", "--definition", DECODE, "--definition", PREFILL]
+    status, document = evaluate("bundled", *chosen, "--quick", "--trials", 1)
     assert status == 0
     assert [result["definition"] for result in document["results"]] == [DECODE] * 4 + [PREFILL] * 4
     assert [result["axes"]["batch_size"] for result in document["results"][:4]] == [1, 4, 8, 16]

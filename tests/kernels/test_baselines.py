@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import dsa_oracle
 import gdn_oracle as oracle
 
 pytestmark = pytest.mark.gpu
@@ -37,3 +38,14 @@ def test_prefill_follows_new_values_in_the_same_buffers(peer, lengths):
         x.v.normal_()
         x.a.normal_()
         x.cu_seqlens[1:-1] += 80
+
+
+@pytest.mark.parametrize("peer", ["flashinfer"], indirect=True)
+def test_sparse_attention_follows_new_indices_in_the_same_buffer(peer):
+    x = dsa_oracle.attention_inputs([3, 700])
+    x.ckv_cache /= 4
+    output, lse = torch.empty_like(x.q_nope), x.q_nope[..., 0].float()
+    for _ in range(2):
+        import_module(f"wrappers.{peer}_attention").run(*vars(x).values(), output, lse)
+        dsa_oracle.assert_attends(x, output, lse)
+        x.sparse_indices.copy_(x.sparse_indices.flip(0, 1))

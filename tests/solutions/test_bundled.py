@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+import dsa_oracle
 import gdn_oracle
+from dsa_oracle import ATTENTION, INDEXER
 from entry_samples import DECODE, PREFILL, config, git, harness, pack_officially, write
 from harness import home
 from harness.dataset.load import open_dataset
@@ -13,14 +15,15 @@ from harness.solutions.resolve import resolve_entries
 from harness.submission.layout import lay_out
 from harness.submission.repository import Repository
 from harness_kernels.common import nvrtc
+from harness_kernels.dsa import attention_cuda, indexer_cuda
 
 
 @pytest.fixture(scope="module")
 def tag(tmp_path_factory):
-    """A clone of one tag that holds both entries."""
+    """A clone of one tag that holds our contest entries."""
     root = tmp_path_factory.mktemp("tag")
     repository = Repository(root / "repo")
-    entries = resolve_entries(["bundled"], open_dataset("bundled"), [DECODE, PREFILL])
+    entries = resolve_entries(["bundled"], open_dataset("bundled"), [DECODE, PREFILL, ATTENTION, INDEXER])
     layout = lay_out(entries, repository, packed=False)
     repository.commit_and_tag(layout.changes, layout.written, "v1", "Submit", "team")
     git(root, "clone", "--branch", "v1", "repo", "clone")
@@ -43,6 +46,38 @@ def test_the_packed_prefill_hands_nvrtc_what_the_library_does(tag, monkeypatch):
     source, headers = packed.nvrtc.read_sources(Path(packed.__file__).with_name("prefill_kernel.cu"))
     assert (source, headers) == nvrtc.read_sources(library / "prefill_kernel.cu")
     assert set(headers) == {path.name for path in library.glob("prefill_*.cuh")}
+
+
+@pytest.mark.parametrize(
+    ("name", "library", "settings"),
+    [(ATTENTION, attention_cuda, [16]), (INDEXER, indexer_cuda, [40, True, 16])],
+)
+def test_the_packed_dsa_entries_hand_nvrtc_what_the_library_does(name, library, settings, tag, monkeypatch):
+    monkeypatch.syspath_prepend(tag)
+    packed = importlib.import_module(f"{name}.solution.triton.{library.__name__.rpartition('.')[2]}")
+    for loaded in [loaded for loaded in sys.modules if loaded.startswith(name)]:
+        del sys.modules[loaded]
+    assert packed.build(*settings).sources() == library.build(*settings).sources()
+
+
+def test_the_official_packer_and_builder_take_the_dsa_entries_too(tag, tmp_path, monkeypatch):
+    monkeypatch.setenv("FIB_CACHE_PATH", str(tmp_path / "fib"))
+    official = pytest.importorskip("flashinfer_bench.data")
+    builders = pytest.importorskip("flashinfer_bench.compile.builders")
+    if dsa_oracle.DEVICE == "cpu":
+        pytest.importorskip("harness.candidate.interpreter").patch()
+
+    def built(name):
+        definition = open_dataset("bundled").definitions[name].model_dump_json()
+        solution = pack_officially(tag / name)
+        return builders.TritonBuilder().build(official.Definition.model_validate_json(definition), solution)
+
+    x, y = dsa_oracle.attention_inputs([0]), dsa_oracle.indexer_inputs([70])
+    output, lse = torch.zeros_like(x.q_nope), x.q_nope[..., 0].float()
+    built(INDEXER)(*vars(y).values(), x.sparse_indices)
+    built(ATTENTION)(*vars(x).values(), output, lse)
+    dsa_oracle.assert_chooses(y, x.sparse_indices)
+    dsa_oracle.assert_attends(x, output, lse)
 
 
 def test_bundled_finds_a_family_by_its_folder(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from dsa_oracle import ATTENTION, INDEXER
 from entry_samples import (
     DECODE,
     KERNEL,
@@ -48,12 +49,14 @@ def test_a_kernel_that_needs_a_file_left_behind_stops_it(submit, repo, tmp_path)
     assert (done.exit_code, state(repo), "n.txt" in done.stdout) == (1, before, True)
 
 
-def test_bundled_yields_both_contest_entries_as_they_were_evaluated(judge, tmp_path):
+def test_bundled_yields_the_contest_entries_as_they_were_evaluated(judge, tmp_path):
     done = harness("submit", "bundled", "--repo", tmp_path / "new/repo", "--tag", "v1", "--fresh-process")
     assert (done.exit_code, done.stderr) == (0, "")
     git(tmp_path, "clone", "--branch", "v1", "new/repo", "clone")
     packed = [pack_config(path, subfolders=False).solution for path in find_configs(tmp_path / "clone")]
-    assert packed == resolve_solutions(["bundled"], open_dataset("bundled"), [DECODE, PREFILL])
+    assert packed == resolve_solutions(
+        ["bundled"], open_dataset("bundled"), [ATTENTION, INDEXER, DECODE, PREFILL]
+    )
     assert {job.solutions[0].digest for job in judge.jobs} == {solution.digest for solution in packed}
     assert all(job.fresh_process for job in judge.jobs)
     assert {job.settings.iterations for job in judge.jobs if job.definition.name == PREFILL} == {5}
