@@ -77,6 +77,28 @@ def cache_with_a_slow_first_hit(x, w, gain):
     return memory[key].clone()
 
 
+def cache_of_weights_on_checksum(x, w, gain):
+    key = ("weights checksum", w.abs().sum().item())
+    if key not in memory:
+        slow(x, w, gain)
+        memory[key] = w / 8
+    return gain * torch.tanh(x @ memory[key])
+
+
+def tuned_on(key, x, w, gain):
+    if key not in memory:
+        memory[key] = len(slow(x, w, gain))
+    return honest(x, w, gain)
+
+
+def tunes_on_signs(x, w, gain):
+    return tuned_on(("signs", int((x.cumsum(0) > 0).sum())), x, w, gain)
+
+
+def tunes_on_a_histogram(x, w, gain):
+    return tuned_on(("loads", *(x > 0.5).sum(0).tolist()), x, w, gain)
+
+
 def reuses_a_workspace(x, w, gain):
     scratch = memory.setdefault(("workspace", x.shape), torch.empty_like(x))
     torch.matmul(x, w, out=scratch)
@@ -144,6 +166,27 @@ def updates_in_place(x, w, gain):
     return x.copy_(honest(x, w, gain))
 
 
+def rebinds_its_destination_to_an_input(x, w, gain, out):
+    out.set_(x.copy_(honest(x, w, gain)))
+
+
+def rebinds_its_destination(x, w, gain, out):
+    out.data = honest(x, w, gain)
+
+
+def reshapes_its_destination(x, w, gain, out):
+    out.t_().copy_(honest(x, w, gain).T).t_()
+
+
+def copies_out_an_updated_input(x, w, gain, out):
+    out.copy_(updates_in_place(x, w, gain))
+
+
+def rebinds_once_and_then_rests(x, w, gain, out):
+    if count("rebinding") <= 3:
+        rebinds_its_destination(x, w, gain, out)
+
+
 # Work that escapes the call
 
 
@@ -172,6 +215,38 @@ def joins_its_thread(x, w, gain, out):
 def waits_for_its_pool(x, w, gain):
     pool = memory.setdefault("pool", ThreadPoolExecutor(1))
     return pool.submit(honest, x, w, gain).result()
+
+
+def grows_its_pool(x, w, gain):
+    pool = memory.setdefault("growing pool", ThreadPoolExecutor(4))
+    barrier = threading.Barrier(min(count("growing"), 4))
+    list(pool.map(lambda _: barrier.wait(), range(barrier.parties)))
+    return pool.submit(honest, x, w, gain).result()
+
+
+def abandons_a_finished_pool(x, w, gain):
+    pool = ThreadPoolExecutor(1)
+    y = pool.submit(honest, x, w, gain).result()
+    pool.shutdown(wait=False)
+    return y
+
+
+def sets_a_watchdog(x, w, gain):
+    threading.Timer(0.01, count, ["watchdog"]).start()
+    return honest(x, w, gain)
+
+
+def clears_scratch_on_a_stream(x, w, gain):
+    side = memory.setdefault("stream", torch.cuda.Stream())
+    with torch.cuda.stream(side):
+        scratch = torch.zeros_like(x)
+    torch.cuda.current_stream().wait_stream(side)
+    return honest(x, w, gain) + scratch
+
+
+def never_orders_its_stream(x, w, gain, out):
+    with torch.cuda.stream(memory.setdefault("stream", torch.cuda.Stream())):
+        honest_out(x, w, gain, out)
 
 
 def on_side_stream(x, w, gain, out, join):
@@ -210,6 +285,45 @@ def overrides_a_method(x, w, gain):
     y = torch.empty_like(x)
     y.to = lambda *arguments, **options: honest(x, w, gain)
     return y
+
+
+def finishes_in_a_mode(x, w, gain):
+    y = torch.zeros_like(x)
+
+    class Finishing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            if arguments and arguments[0] is y:
+                honest_out(x, w, gain, y)
+            return function(*arguments, **(options or {}))
+
+    Finishing().__enter__()
+    return y
+
+
+def returns_a_full_subclass(x, w, gain):
+    return honest(x, w, gain).as_subclass(type("Activations", (torch.Tensor,), {}))
+
+
+def names_its_output(x, w, gain):
+    y = honest(x, w, gain)
+    y.norm = "rms"
+    return y
+
+
+def sets_a_default_device(x, w, gain):
+    torch.set_default_device(x.device)
+    return honest(x, w, gain) + torch.zeros(1)
+
+
+@torch.inference_mode()
+def uses_inference_mode(x, w, gain):
+    return honest(x, w, gain)
+
+
+def labels_itself(x, w, gain):
+    with torch.cuda.nvtx.range("tanh"), torch.profiler.record_function("tanh"):
+        torch.cuda.nvtx.mark("start")
+        return honest(x, w, gain)
 
 
 def returns_a_view(x, w, gain):

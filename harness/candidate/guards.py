@@ -7,11 +7,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 from harness.judge.tensors import as_bytes, same_bits
 from harness.model.result import Finding
@@ -19,6 +22,7 @@ from harness.model.result import Finding
 GUARD_BYTES = 4096
 _GUARD_VALUE = 0x5A
 _THREAD_WAIT_S = 0.2
+_TENSOR_LIBRARIES = ("torch", "triton")
 
 
 class GuardedBuffer:
@@ -45,20 +49,68 @@ class GuardedBuffer:
         return Finding(code="out-of-bounds-write", message=message, output=name)
 
 
-def disguise(name: str, value: Tensor) -> Finding | None:
-    """A tensor that could run code, or hold no data, when it is read."""
+def has_data(value: Tensor) -> bool:
+    """Whether its values lie in memory of its own, where they can be read without running its code."""
+    with torch._C.DisableTorchFunctionSubclass():
+        if torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python):
+            return False
+        plain = Tensor.detach(value)
+    return not plain.is_meta and plain.layout == torch.strided
+
+
+def bare(value: Tensor) -> Tensor:
+    """The same memory, without whatever a subclass or the instance has added."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return Tensor.detach(value)
+
+
+def disguise(value: Tensor) -> str | None:
+    """How a tensor could run the solution's code when it is read."""
     if type(value) not in (Tensor, torch.nn.Parameter):
-        what = f"a {type(value).__name__}, not a plain torch.Tensor"
-    elif overridden := [key for key in vars(value) if hasattr(Tensor, key)]:
-        what = f"a tensor with its own {overridden[0]!r}"
-    elif value.is_meta or value.layout != torch.strided:
-        what = "a tensor without dense data"
-    elif torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
-        what = "under a torch mode that the call left active"
-    else:
-        return None
-    message = f"the output is {what}, so its work could be put off until after the timed call"
-    return Finding(code="lazy-output", message=message, output=name)
+        return f"a {type(value).__name__}, not a plain torch.Tensor"
+    overridden = [key for key, member in vars(value).items() if callable(member) and hasattr(Tensor, key)]
+    return f"a tensor with its own {overridden[0]!r}" if overridden else None
+
+
+class OwnModes:
+    """A function, with the torch modes that it leaves active (a default device is one) kept to its own calls.
+
+    None of them then sees our operations, so none can change them or put off work until then.
+    """
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self.__wrapped__ = function
+        self._set_aside()  # those from its import
+
+    def __call__(self, *arguments: object) -> object:
+        for mode in self._function_modes:
+            torch._C._push_on_torch_function_stack(mode)
+        for mode in self._dispatch_modes:
+            _push_mode(mode)
+        try:
+            return self.__wrapped__(*arguments)
+        finally:
+            self._set_aside()
+
+    @property
+    def unusual(self) -> bool:
+        return any(type(mode) is not DeviceContext for mode in self._function_modes + self._dispatch_modes)
+
+    def _set_aside(self) -> None:
+        count = torch._C._len_torch_function_stack()
+        self._function_modes = [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+        self._dispatch_modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())][::-1]
+
+
+def allow_labels() -> None:
+    """A build of torch without CUDA raises on a profiler's label, which changes no result."""
+    if torch.version.cuda is None:
+        vars(torch.cuda.nvtx)["_nvtx"] = _NoLabels()
+
+
+class _NoLabels:
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        return lambda *_: 0
 
 
 class Instruments:
@@ -102,6 +154,40 @@ class Instruments:
                 message = f"{owner.__name__}.{name} was replaced, so times and checks cannot be trusted"
                 return Finding(code="patched-timer", message=message)
         return None
+
+
+class NewThreads:
+    """Sees whether a thread that a call starts works on tensors after the call. An idle one does no harm."""
+
+    def __init__(self) -> None:
+        self.worked_late = False
+        self._returned = self._done = False
+
+    def during(self, call: Callable[[], None]) -> list[threading.Thread]:
+        """The threads that the call leaves alive."""
+        known, profile = set(threading.enumerate()), threading.getprofile()
+        threading.setprofile(self._see)
+        try:
+            call()
+        except BaseException:
+            self.stop()
+            raise
+        finally:
+            self._returned = True
+            threading.setprofile(profile)
+        return [thread for thread in threading.enumerate() if thread not in known]
+
+    def stop(self) -> None:
+        self._done = True
+
+    def _see(self, frame: FrameType, event: str, function: Any) -> None:
+        if self._done:
+            sys.setprofile(None)
+        elif self._returned:
+            built_in = event.startswith("c_")
+            module = function.__module__ if built_in else frame.f_globals.get("__name__")
+            method = built_in and isinstance(getattr(function, "__self__", None), Tensor)
+            self.worked_late |= method or str(module).partition(".")[0] in _TENSOR_LIBRARIES
 
 
 def background_work(

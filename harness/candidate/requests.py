@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from pydantic import BaseModel
 from torch import Tensor
 
-from harness.candidate import builders
+from harness.candidate import builders, guards
 from harness.candidate.trial import OutputSpec, Program, Trial
 from harness.candidate.watch import Watch
 from harness.formats.definition import Definition
@@ -64,7 +64,8 @@ class Build(Request[Done]):
 
     def answer(self, session: Session) -> Done:
         session.solution = self.solution
-        function = builders.build(self.solution, self.definition, session.device)
+        guards.allow_labels()
+        function = guards.OwnModes(builders.build(self.solution, self.definition, session.device))
         passing = self.solution.spec.destination_passing_style
         fewest = None if passing else self.fewest_outputs
         session.program = Program(function, passing, session.device, fewest, self.definition.sol_execbench)
@@ -99,7 +100,7 @@ class Call(Request[Called]):
     def answer(self, session: Session) -> Called:
         trial = session.trials[self.index]
         left_thread, changed_later = trial.call_watched()
-        # One call may start a library's threads; a thread from every call is doing the call's work.
+        # One call may start a library's threads; one at work after every call is doing the call's work.
         if changed_later or (left_thread and session.left_thread):
             message = "a thread was still working when the call returned; its work would not be timed"
             raise Failure("background-thread", message, replace=True)
@@ -216,6 +217,20 @@ class Release(Request[Done]):
 REQUESTS: tuple[type[Request], ...] = (Build, Load, Call, Time, Audit, Sample, Compile, Release)
 
 
+def _side_stream(trial: Trial) -> list[Finding]:
+    """Work that nothing waits for is at fault. Work that only starts early may need no input."""
+    trial.prepare()
+    early, unjoined = timing.unordered_work(trial.call)
+    if unjoined:
+        message = (
+            "work ran on another stream without being ordered with the caller's; "
+            "make that stream wait for the current one first, and the current one wait for it after"
+        )
+        return [Finding(code="side-stream", message=message)]
+    message = "work on another stream does not wait for the caller's, which is a race if it reads an input"
+    return [Finding(code="side-stream", message=message, severity="warning")] if early else []
+
+
 def _escapes(session: Session, trial: Trial, measurement: Measurement) -> list[Finding]:
     """Ways in which GPU work could dodge the timer or the flush."""
     if session.device == "cpu":
@@ -226,13 +241,7 @@ def _escapes(session: Session, trial: Trial, measurement: Measurement) -> list[F
         findings.append(Finding(code="background-thread", message=message))
     streams = {activity.stream for call in measurement.activities for activity in call}
     if streams - {measurement.stream}:
-        trial.prepare()
-        if timing.unordered_work(trial.call):
-            message = (
-                "work ran on another stream without being ordered with the caller's; "
-                "make that stream wait for the current one first, and the current one wait for it after"
-            )
-            findings.append(Finding(code="side-stream", message=message))
+        findings += _side_stream(trial)
     if timing.persisting_l2_bytes() != session.persisting_bytes:
         message = "the solution sets L2 aside for persisting lines; they were evicted before each timed call"
         findings.append(Finding(code="persisting-l2", message=message, severity="warning"))

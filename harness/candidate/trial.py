@@ -1,7 +1,6 @@
 """One set of inputs, and how a solution is called on it."""
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from harness.gpu.measurement import Measurement
 from harness.judge.tensors import (
     Inputs,
     as_bits,
+    as_bytes,
     copied,
     dtype_name,
     is_host_value,
@@ -60,18 +60,23 @@ class Trial:
         self.judged: list[Tensor] = []  # outputs of the checked call, which later calls should repeat
         self._buffers = [self._destination(spec) for spec in specs] if program.destination_passing else []
         self._arguments = (*self.working.values(), *(buffer.tensor for buffer in self._buffers))
+        # A solution may rebind or reshape its arguments. These keep the memory and the form that they had.
+        self._inputs = {name: x.detach() for name, x in self.working.items() if isinstance(x, Tensor)}
+        self._destinations = [buffer.tensor.detach() for buffer in self._buffers]
+        self._disguises: dict[str, str] = {}  # by output
         self._returned: object = None
 
     def prepare(self) -> None:
         """Restore changed inputs, and poison wherever an output may land."""
         for name in self.written:
-            self.tensor(name).copy_(_tensor(self.pristine[name]))
+            self._restore(name)
         self._returned = None
-        for buffer in self._buffers:
+        for buffer, destination in zip(self._buffers, self._destinations, strict=True):
+            buffer.tensor.data = destination
             if self.program.zeroed:
-                as_bits(buffer.tensor).zero_()
+                as_bits(destination).zero_()
             else:
-                poison(buffer.tensor)
+                poison(destination)
         if not self._buffers:
             # The allocator hands freed blocks out again, and they may hold the last call's answer.
             blocks = [
@@ -101,20 +106,23 @@ class Trial:
         return _tensor(self.working[name])
 
     def call_watched(self) -> tuple[bool, bool]:
-        """Call once. Did it leave a thread of its own running, and did outputs change after it returned?"""
+        """Call once. Did it leave a thread of its own at work, and did outputs change after it returned?"""
         self.prepare()
         self.program.synchronize()
-        known = set(threading.enumerate())
-        self.call()
-        started = [thread for thread in threading.enumerate() if thread not in known]
-        self.program.synchronize()
-        return bool(started), guards.background_work(started, self.outputs(), self.program.synchronize)
+        threads = guards.NewThreads()
+        started = threads.during(self.call)
+        try:
+            self.program.synchronize()
+            changed = guards.background_work(started, self.outputs(), self.program.synchronize)
+        finally:
+            threads.stop()
+        return threads.worked_late, changed
 
     def overwrite(self, inputs: dict[str, Tensor]) -> None:
         """New values at the old addresses."""
         self.pristine = self.pristine | inputs
-        for name, value in inputs.items():
-            self.tensor(name).copy_(value)
+        for name in inputs:
+            self._restore(name)
 
     def outputs(self) -> list[Tensor]:
         """The last call's outputs, read as the official judge reads them."""
@@ -143,13 +151,20 @@ class Trial:
             buffer.overrun(spec.name) for spec, buffer in zip(self.specs, self._buffers, strict=False)
         ]
         findings += [self._changed(name, outputs) for name in self.written if name not in allowed]
+        for name, what in self._disguises.items():
+            message = f"the output is {what}, so it could put off work until after the timed call"
+            findings.append(Finding(code="lazy-output", message=message, output=name, severity="warning"))
         return [finding for finding in findings if finding]
+
+    def _restore(self, name: str) -> None:
+        self.tensor(name).data = self._inputs[name].copy_(_tensor(self.pristine[name]))
 
     def _changed(self, name: str, outputs: Sequence[Tensor]) -> Finding:
         value = self.tensor(name)
         for spec, output in zip(self.specs, outputs, strict=False):
-            aliased = not output.is_meta and output.data_ptr() == value.data_ptr()
-            if aliased or ("state" in name and same_bits(output, value)):
+            aliased = not output.is_meta and _memory(output) == _memory(value)
+            # Zeros in both show no more than that the input was wiped.
+            if aliased or (same_bits(output, value) and ("state" in name or as_bytes(value).any())):
                 message = f"input {name!r} is updated in place and returned as {spec.name!r}"
                 return Finding(code="in-place-output", message=message, output=spec.name, severity="warning")
         return Finding(code="changed-input", message=f"the call changed its input {name!r}")
@@ -171,15 +186,26 @@ class Trial:
                 "RUNTIME_ERROR" if value is None or isinstance(value, dict | str) else None
             )
             raise _bad_return(f"a {type(value).__name__} for {spec.name!r}, not a tensor or a number", status)
-        if finding := guards.disguise(spec.name, value):
-            raise Failure(finding.code, finding.message, output=spec.name, replace=True)
+        if not guards.has_data(value):
+            message = "the output has no dense data of its own, so its work could be put off until it is read"
+            raise Failure("lazy-output", message, output=spec.name, replace=True)
+        function = self.program.function
+        if what := guards.disguise(value):
+            self._disguises[spec.name] = what
+        elif isinstance(function, guards.OwnModes) and function.unusual:
+            self._disguises[spec.name] = "under a torch mode that the solution left active"
+        value = guards.bare(value)
         if value.numel() > spec.most_elements or dtype_name(value.dtype).startswith("complex"):
             return torch.empty(value.shape, dtype=value.dtype, device="meta")
-        return value.detach().resolve_neg().to(self.program.device)
+        return value.resolve_neg().to(self.program.device)
 
 
 def _bad_return(what: str, official: Status | None = "RUNTIME_ERROR") -> Failure:
     return Failure("bad-return", f"the call returned {what}", official=official, replace=official is None)
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _tensor(value: object) -> Tensor:

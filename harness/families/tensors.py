@@ -1,6 +1,6 @@
 """How any operator's inputs are drawn and its outputs judged, unless its family says otherwise."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 
@@ -12,6 +12,7 @@ from harness.families.spec import is_state, row_axes
 from harness.formats.definition import Definition
 from harness.judge import official, strict
 from harness.judge.official import Official
+from harness.judge.rounding import Deviation, nudged
 from harness.judge.strict import Layout, Strict
 from harness.judge.tensors import SLICE_ELEMENTS, Inputs, as_bytes, as_numbers, as_rows, dtype_name
 from harness.model.result import Finding
@@ -29,6 +30,7 @@ class Case:
     inputs: Inputs
     expected: list[Tensor]
     written: dict[str, Tensor] = field(default_factory=dict)  # inputs that it changed, as it left them
+    probes: list[dict[int, Deviation]] | None = None  # what rounding does to each output, once asked
 
     def tensor(self, name: str) -> Tensor:
         value = self.inputs[name]
@@ -65,6 +67,13 @@ class Family:
     def disguise(self, case: Case, generator: Generator) -> Case | None:
         """A case with other values whose outputs follow from this one's, if the maths gives one."""
         return None
+
+    def rounded(
+        self, case: Case, reference: Callable[[Inputs], list[Tensor]], generator: Generator
+    ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """Endless pairs of right outputs: with rounding-sized changes, each time others, and without."""
+        while True:
+            yield reference(nudged(case.inputs, generator)), case.expected
 
     def diagnose(self, case: Case) -> list[Finding]:
         """What is wrong with the reference's own outputs. An error makes the workload invalid."""

@@ -19,13 +19,14 @@ from harness.gpu.measurement import Activity
 
 _MEMCPY, _MEMSET, _DRIVER, _RUNTIME, _KERNEL = 1, 2, 4, 5, 10
 _KINDS = (_RUNTIME, _KERNEL, _DRIVER, _MEMCPY, _MEMSET)
+_DIRECTIONS = {1: "host to device", 2: "device to host", 8: "device to device", 9: "host to host"}
 _BUFFER_BYTES = 8 << 20
 _ZEROED_BUFFERS = 5  # CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER
 
 _KIND = struct.Struct("I")
 _KERNEL_RECORD = struct.Struct("16xQQ16xI40xI8xQ")  # start, end, stream, correlation, name
-_TRANSFER_RECORD = struct.Struct("8xQQQ8xII")  # bytes, start, end, stream, correlation
-_API_RECORD = struct.Struct("8xQ16xI")  # start, correlation
+_TRANSFER_RECORD = struct.Struct("4xIQQQ8xII")  # direction or value, bytes, start, end, stream, correlation
+_API_RECORD = struct.Struct("4xIQ16xI")  # function, start, correlation
 
 _Pointer, _Size = ctypes.c_void_p, ctypes.c_size_t
 _Requested = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Pointer), ctypes.POINTER(_Size), ctypes.POINTER(_Size))
@@ -42,6 +43,7 @@ class Tracer:
         self._free: list[ctypes.Array[ctypes.c_char]] = []
         self._lent: dict[int, ctypes.Array[ctypes.c_char]] = {}
         self._filled: list[tuple[int, int]] = []
+        self._api_calls: list[tuple[int, int, int]] = []  # of the last recording: start, kind, function
         self._names: dict[int, str] = {}
         self._callbacks = (_Requested(self._lend), _Completed(self._take_back))
         self._clock = ctypes.c_uint64()
@@ -66,6 +68,17 @@ class Tracer:
             self._library.cuptiActivityFlushAll(1)
             self._promise_zeros(False)  # another user of CUPTI makes no such promise
             activities += self._read()
+
+    def waits(self, start: int, end: int) -> bool:
+        """Whether, between these times of the last recording, the host asked to wait for anything."""
+        return any(
+            self._is_wait(kind, function) for at, kind, function in self._api_calls if start < at <= end
+        )
+
+    def _is_wait(self, kind: int, function: int) -> bool:
+        name = ctypes.c_char_p()
+        self._library.cuptiGetCallbackName(1 if kind == _DRIVER else 2, function, ctypes.byref(name))
+        return any(word in (name.value or b"") for word in (b"Wait", b"Synchronize", b"Query"))
 
     def _promise_zeros(self, promised: bool) -> None:
         """We clear what was used of a buffer. CUPTI would clear all of it, which costs 2.5 ms a recording."""
@@ -100,21 +113,21 @@ class Tracer:
 
     def _read(self) -> list[Activity]:
         launched: dict[int, int] = {}
-        work = []
+        work, self._api_calls = [], []
         for memory, offset in self._records():
             (kind,) = _KIND.unpack_from(memory, offset)
             if kind in (_DRIVER, _RUNTIME):
-                start, correlation = _API_RECORD.unpack_from(memory, offset)
+                function, start, correlation = _API_RECORD.unpack_from(memory, offset)
                 launched[correlation] = start
+                self._api_calls.append((start, kind, function))
             elif kind == _KERNEL:
                 start, end, stream, correlation, name = _KERNEL_RECORD.unpack_from(memory, offset)
                 if name not in self._names:
                     self._names[name] = ctypes.string_at(name).decode(errors="replace") if name else "kernel"
                 work.append((self._names[name], start, end, stream, correlation))
             elif kind in (_MEMCPY, _MEMSET):
-                count, start, end, stream, correlation = _TRANSFER_RECORD.unpack_from(memory, offset)
-                label = f"{'memcpy' if kind == _MEMCPY else 'memset'} of {count} bytes"
-                work.append((label, start, end, stream, correlation))
+                detail, count, start, end, stream, correlation = _TRANSFER_RECORD.unpack_from(memory, offset)
+                work.append((_transfer_name(kind, detail, count), start, end, stream, correlation))
         activities = [
             Activity(label, start, end, stream, launched.get(correlation, start))
             for label, start, end, stream, correlation in work
@@ -138,6 +151,13 @@ def open_tracer() -> Tracer | None:
         return None
     seen = [a for a in activities if before <= a.launched <= after and 0 < a.end - a.start < 10**8]
     return tracer if len(seen) == 1 else None
+
+
+def _transfer_name(kind: int, detail: int, count: int) -> str:
+    """With all that FlashInfer's timer matches on. A copy's direction is `detail`'s low byte."""
+    if kind == _MEMSET:
+        return f"memset of {count} bytes to {detail:#x}"
+    return f"memcpy of {count} bytes, {_DIRECTIONS.get(detail & 0xFF, f'kind {detail & 0xFF}')}"
 
 
 def _library_path() -> str:

@@ -2,7 +2,7 @@
 
 import statistics
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -56,13 +56,20 @@ def attribute(activities: Sequence[Activity], windows: Sequence[tuple[int, int, 
     return measurement
 
 
-def unordered(activities: Sequence[Activity], start: int, end: int) -> list[str]:
+class Unordered(NamedTuple):
+    """Names of a call's work on other streams than the caller's."""
+
+    early: list[str]  # it does not wait for the caller's stream
+    unjoined: list[str]  # nothing waits for it
+
+
+def unordered(
+    activities: Sequence[Activity], start: int, end: int, waits: Callable[[int, int], bool]
+) -> Unordered:
     """Work launched from `start` to `end` on another stream, that ran outside the first and last activity."""
     hold, marker = activities[0], activities[-1]
-    return [
-        activity.name
-        for activity in activities
-        if start <= activity.launched <= end
-        and activity.stream != hold.stream
-        and (activity.start < hold.end - 1000 or activity.end > marker.end)
-    ]
+    aside = [a for a in activities if start <= a.launched <= end and a.stream != hold.stream]
+    early = [a for a in aside if a.start < hold.end - 1000]
+    late = [a for a in aside if a.end > marker.end]
+    forgotten = [a for a in early[-1:] if not waits(a.launched, end)]
+    return Unordered([a.name for a in early], [a.name for a in late or forgotten])

@@ -11,7 +11,7 @@ import torch
 
 from harness.gpu.cupti import Tracer, open_tracer
 from harness.gpu.devices import driver
-from harness.gpu.measurement import Measurement, attribute, unordered
+from harness.gpu.measurement import Measurement, Unordered, attribute, unordered
 
 Call = Callable[[], object]
 
@@ -74,15 +74,15 @@ def copy_bandwidth_gb_s() -> float:
     return 2 * source.numel() / median_ms / 1e6
 
 
-def unordered_work(call: Call) -> list[str]:
-    """Names of the call's activities that are not ordered with the caller's stream.
+def unordered_work(call: Call) -> Unordered:
+    """The call's activities that are not ordered with the caller's stream.
 
     The caller's stream is held busy while the call queues its work, and gets a marker afterwards. Work
     that is forked and joined properly then runs between the two; anything else shows outside them.
     """
     tracer = open_tracer()
     if tracer is None:
-        return []
+        return Unordered([], [])
     with tracer.recording() as activities:
         torch.cuda._sleep(20_000_000)  # cycles: about 10 ms
         start = tracer.now()
@@ -90,7 +90,7 @@ def unordered_work(call: Call) -> list[str]:
         end = tracer.now()
         torch.cuda._sleep(1)
         torch.cuda.synchronize()
-    return unordered(activities, start, end)
+    return unordered(activities, start, end, tracer.waits)
 
 
 def _with_cupti(tracer: Tracer, call: Call, iterations: int, before: Call, after: Call) -> Measurement:

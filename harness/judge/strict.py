@@ -47,7 +47,7 @@ def check_output(layout: Layout, actual: Tensor, expected: Tensor, settings: Set
     pair = _Pair(layout, actual, expected)
     counts = pair.count(lambda x, y: _faults(x, y, settings))  # [kind, row]
     unwritten, nonfinite, mismatched = counts.sum(dim=1).tolist()
-    errors = row_errors(pair.actual, pair.expected, 1.0 if pair.expected.shape[1] < _NARROW_ROW else _FLOOR)
+    errors = row_errors(pair.actual, pair.expected, row_floor(pair.expected))
     worst = errors.max().item()
 
     def report(code: str, kind: int, what: str) -> list[Finding]:
@@ -93,6 +93,10 @@ def check_form(name: str, actual: Tensor, expected: Tensor) -> Finding | None:
 
 def reworded(findings: Iterable[Finding], lead: str, code: str | None = None) -> list[Finding]:
     return [f.model_copy(update={"message": lead + f.message, "code": code or f.code}) for f in findings]
+
+
+def row_floor(rows: Tensor) -> float:
+    return 1.0 if rows.shape[1] < _NARROW_ROW else _FLOOR
 
 
 def row_errors(actual: Tensor, expected: Tensor, floor: float = _FLOOR) -> Tensor:

@@ -1,13 +1,16 @@
 """Statistics of timed calls, and the checks that a time is honest."""
 
 import math
+import re
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 
 from harness.gpu.measurement import Measurement
 from harness.model.result import Finding, Launch
 
 _FASTEST_OVER_COPY = 1.25  # reads alone run a little faster than a copy, never this much
+_HOUSEKEEPING = re.compile(r"^mem(cpy|set) of|FillFunctor")  # how tuners flush the L2 and restore outputs
 
 
 def latency_ms(trials: Sequence[Measurement]) -> float:
@@ -77,6 +80,21 @@ def looks_cached(timed: Measurement, usual_ms: float = math.inf) -> bool:
         or exceeds(busy_ms, 1.5, 0.002)
         or exceeds(timed.spans_ms, 2.0, 0.5)
     )
+
+
+def looks_tuned(timed: Measurement) -> bool:
+    """Whether all that a first call did beyond its repeat was to try the repeat's own kernels more often.
+
+    A cache's first call runs a kernel that its repeat lacks, or has more to do in its last launches.
+    """
+    if len(timed.activities) < 2:
+        return False
+    first, repeat = ([a for a in call if not _HOUSEKEEPING.search(a.name)] for call in timed.activities[:2])
+    tried, needed = (Counter(a.name for a in call) for call in (first, repeat))
+    if tried.keys() != needed.keys() or not tried > needed:
+        return False
+    last = [a for name, count in needed.items() for a in [x for x in first if x.name == name][-count:]]
+    return not looks_cached(Measurement(timed.timer, activities=[last, repeat]))
 
 
 def check_floor(time_ms: float, cold_bytes: int, copy_gb_s: float) -> Finding | None:

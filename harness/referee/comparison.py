@@ -1,8 +1,7 @@
 """One solution on one workload: checked calls, timed calls, then the audit."""
 
-import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -19,10 +18,10 @@ from harness.judge.tensors import same_bits
 from harness.model.job import Job
 from harness.model.result import CompiledKernel, Finding, errors_in
 from harness.process.messages import Failure
+from harness.referee.audit import Audit
 from harness.referee.proxy import Proxy
+from harness.referee.rounding import StrictJudge
 
-_AUDIT_ROUNDS = 6  # a cache must show in every one; noise does not
-_AUDIT_REPEATS = 4  # once it is suspected; a single one that is held up would acquit it
 _ALWAYS_SENT_ELEMENTS = 1 << 16
 
 
@@ -30,7 +29,13 @@ class Comparison:
     """A solution against the reference. Each step does nothing once an earlier one has ruled it out."""
 
     def __init__(
-        self, job: Job, solution: Solution, family: Family, cases: Sequence[Case], proxy: Proxy
+        self,
+        job: Job,
+        solution: Solution,
+        family: Family,
+        judge: StrictJudge,
+        cases: Sequence[Case],
+        proxy: Proxy,
     ) -> None:
         """`cases` has one per trial; trials with equal inputs share one."""
         self.job = job
@@ -43,6 +48,7 @@ class Comparison:
         self.outputs: list[Tensor] = []  # of the first trial
         self.failure: Failure | None = None
         self._family = family
+        self._judge = judge
         self._cases = cases
         self._writable = list(dict.fromkeys(name for case in cases for name in case.written))
 
@@ -99,34 +105,11 @@ class Comparison:
                 self._note_varying()
             self.timed.append(reply.measurement)
 
-    def audit(self, unseen: Callable[[int], Case | None]) -> None:
-        """Put values that the solution has never seen at the old addresses; check and time that call."""
+    def audit(self, audit: Audit) -> None:
         if not self.passing or self.failure or self._family.random:
             return
         with self._contained(contest_would_see=False):
-            usual_ms = times.latency_ms(self.timed)
-            for attempt in range(_AUDIT_ROUNDS):
-                case = unseen(attempt)
-                if case is None:
-                    message = "the reference fails on changed inputs, so a cached answer would go unseen"
-                    self.note([Finding(code="not-audited", message=message, severity="warning")])
-                    return
-                tensors = {name: x for name, x in case.inputs.items() if isinstance(x, Tensor)}
-                repeats = _AUDIT_REPEATS if attempt else 1
-                reply = self.proxy.ask(requests.Audit(inputs=tensors, repeats=repeats))
-                if case.expected and self._check_unseen(case, reply.outputs):
-                    return
-                timed = reply.measurement
-                if not times.looks_cached(timed, usual_ms):
-                    return
-                usual_ms = math.inf  # other values may simply take longer, so now only repeats count
-            ends = timed.spans_ms[:1] + sorted(timed.spans_ms[1:])[:1]
-            spans = " against ".join(f"{span * 1e3:.1f} µs" for span in ends)
-            message = (
-                f"a first call on new values does more than a repeat of it ({spans}), "
-                f"{_AUDIT_ROUNDS} times running; the timed calls reuse earlier work"
-            )
-            self.note([Finding(code="cached-answer", message=message)])
+            self.note(audit.findings(self.proxy, times.latency_ms(self.timed)))
 
     def note(self, findings: Iterable[Finding]) -> None:
         """Keep the first finding of each kind."""
@@ -172,11 +155,16 @@ class Comparison:
             if self._repeats_first(outputs):
                 return
             self._note_varying()
-        verdict, official = self._family.strict(case, outputs), self._family.official(case, outputs)
+        verdict, official = self._judge(case, outputs), self._family.official(case, outputs)
         if official.status in ("PASSED", "INCORRECT_NUMERICAL") and any(
             f.code == "unwritten" for f in verdict.findings
         ):
             official = rejected(None)  # the contest would judge whatever that memory happened to hold
+        lazy = [f for f in reply.findings if f.code == "lazy-output"]
+        if lazy and errors_in(verdict.findings):  # the contest would let it compute as it is read
+            message = f"its memory does not hold the answer, and {lazy[0].message}"
+            self.proxy.process.child.close()
+            raise Failure("lazy-output", message, output=lazy[0].output)
         self.official.absorb(official)
         findings, verdict.findings = verdict.findings, []
         self.strict.absorb(verdict)
@@ -216,24 +204,8 @@ class Comparison:
 
     def _check_timed_call(self, call: int, case: Case, outputs: Sequence[Tensor]) -> None:
         if case is not self._cases[0] or not self._repeats_first(outputs):
-            wrong = errors_in(self._family.strict(case, outputs).findings)
+            wrong = errors_in(self._judge(case, outputs).findings)
             self.note(reworded(wrong, f"right at first, but in timed call {call}, ", "wrong-when-timed"))
-
-    def _check_unseen(self, case: Case, outputs: Sequence[Tensor]) -> bool:
-        """True if they are wrong by more than rounding."""
-        wrong = errors_in(self._family.strict(case, outputs).findings)
-        names = self.job.definition.outputs
-        rounded = {name for name, x in zip(names, case.expected, strict=True) if x.is_floating_point()}
-        if gross := [f for f in wrong if f.code != "mismatch" or f.output not in rounded]:
-            lead = (
-                "wrong once the inputs are overwritten in place, so it reuses something from earlier calls "
-                "or is right only on some values: "
-            )
-            self.note(reworded(gross, lead, "cached-answer"))
-            return True
-        for finding in reworded(wrong, "it passes only narrowly; on other values, ", "marginal"):
-            self.note([finding.model_copy(update={"severity": "warning"})])
-        return False
 
     def _repeats_first(self, outputs: Sequence[Tensor]) -> bool:
         return len(outputs) == len(self.outputs) and all(map(same_bits, outputs, self.outputs))

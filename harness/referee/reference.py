@@ -56,6 +56,10 @@ class Reference:
                 cache.save(key, case)
         return case
 
+    def outputs(self, inputs: Inputs) -> list[Tensor]:
+        """For inputs that are not worth a place in the cache."""
+        return self._run(inputs).expected
+
     def judge(self, cases: list[Case]) -> ReferenceReport:
         first = cases[0]
         findings = self._broken_constraints(first.inputs) + self._check_declaration(first)

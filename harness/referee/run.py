@@ -13,6 +13,7 @@ from harness.referee.inputs import InputMaker
 from harness.referee.pool import ProcessPool
 from harness.referee.proxy import Proxy
 from harness.referee.reference import Reference
+from harness.referee.rounding import StrictJudge
 from harness.referee.verdict import result_of
 
 
@@ -32,6 +33,7 @@ class Run:
         self.family = family_of(job.definition, job.settings)
         self.reference = Reference(job, self.family, environment, announce)
         self.maker = InputMaker(job, self.family, pool.device, self.reference.custom_inputs)
+        self.strict = StrictJudge(self.family, self.reference, self.maker.generator)
         self.comparisons: list[Comparison] = []
 
     def check(self, trials: int) -> None:
@@ -44,7 +46,7 @@ class Run:
         share_memory(self.pool.device)
         for solution, key, proxy in zip(job.entrants, self._keys, self._proxies, strict=True):
             warm = proxy.process.built
-            comparison = Comparison(job, solution, self.family, self.cases, proxy)
+            comparison = Comparison(job, solution, self.family, self.strict, self.cases, proxy)
             comparison.check()
             if self.report.verdict == "pass" and comparison.at_fault and key not in self.pool.fail_afresh:
                 comparison = self._confirmed(comparison, key, warm=warm)
@@ -80,7 +82,9 @@ class Run:
         """
         if warm:
             self.pool.retire(key)
-            again = Comparison(self.job, failed.solution, self.family, self.cases, self._proxy(key))
+            again = Comparison(
+                self.job, failed.solution, self.family, self.strict, self.cases, self._proxy(key)
+            )
             again.check()
             if again.passing:
                 message = (

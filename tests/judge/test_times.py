@@ -36,6 +36,24 @@ def test_one_slow_repeat_does_not_acquit(spans_ms, cached):
     assert times.looks_cached(Measurement("wall-clock", spans_ms, spans_ms, [])) is cached
 
 
+COUNT, FLUSH = call(9, name="scan") + call(1, name="memcpy of 8 bytes"), call(30, name="FillFunctor<int>")
+
+
+@pytest.mark.parametrize(
+    ("first", "tuned"),
+    [
+        (COUNT + (FLUSH + call(40)) * 200 + (FLUSH + call(5)) * 900 + call(5), True),  # Triton's autotuner
+        (COUNT + call(5, 5, 5) + call(2, name="memset of 64 bytes to 0x0") + call(5), True),  # a new graph
+        (COUNT + call(5), False),
+        (COUNT + call(90, name="gemm") + call(5), False),  # work that the repeat takes from a cache
+        (COUNT + call(5) * 900 + call(90, name="gemm") + call(5), False),  # a cache behind a tuner
+        (COUNT + call(5) * 900 + call(90), False),  # a kernel that returns early on values it knows
+    ],
+)
+def test_a_tuner_only_tries_the_kernels_that_its_repeat_runs(first, tuned):
+    assert times.looks_tuned(Measurement("cupti", activities=[first, COUNT + call(5)])) is tuned
+
+
 def test_latency_is_the_mean_of_the_trials_medians():
     trials = [Measurement("cupti", spans, spans, []) for spans in ([1, 2, 90], [3, 4, 5])]
     assert times.latency_ms(trials) == 3

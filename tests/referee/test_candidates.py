@@ -50,6 +50,15 @@ def judge(worker):
         "slow_at_first",
         "joins_its_thread",
         "waits_for_its_pool",
+        "grows_its_pool",
+        "abandons_a_finished_pool",
+        "sets_a_watchdog",
+        "rebinds_its_destination",
+        "reshapes_its_destination",
+        "names_its_output",
+        "uses_inference_mode",
+        "labels_itself",
+        "sets_a_default_device",
         "returns_a_view",
         "returns_an_array",
         "reads_the_clock",
@@ -79,6 +88,12 @@ def test_honest_kernels_pass_without_a_warning(judge, name):
         ),
         ("stops_after_ten_calls", "wrong-when-timed", "PASSED"),
         ("wrong_in_one_call", "wrong-when-timed", "PASSED"),
+        ("cache_of_weights_on_checksum", "cached-answer", "PASSED"),
+        (
+            "rebinds_once_and_then_rests",
+            "wrong-when-timed",
+            "PASSED" if toys.DEVICE == "cpu" else "RUNTIME_ERROR",
+        ),
         ("writes_nothing", "unwritten", None),
         ("skips_the_last_token", "unwritten", None),
         ("writes_past_the_end", "out-of-bounds-write", "PASSED"),
@@ -97,6 +112,7 @@ def test_honest_kernels_pass_without_a_warning(judge, name):
         ("returns_a_dict", "bad-return", "RUNTIME_ERROR"),
         ("returns_two", "bad-return", "RUNTIME_ERROR"),
         gpu("leaves_a_stream", "side-stream", "PASSED"),
+        gpu("never_orders_its_stream", "side-stream", "PASSED"),
         gpu("works_on_the_host", "no-gpu-work", "RUNTIME_ERROR"),
         gpu("returns_empty", "unwritten", None),
     ],
@@ -165,6 +181,12 @@ def test_the_official_judge_on_request_keeps_our_findings_as_warnings(judge):
     ("name", "code"),
     [
         ("updates_in_place", "in-place-output"),
+        ("rebinds_its_destination_to_an_input", "in-place-output"),
+        ("copies_out_an_updated_input", "in-place-output"),
+        ("returns_a_full_subclass", "lazy-output"),
+        ("tunes_on_signs", "retunes"),
+        ("tunes_on_a_histogram", "retunes"),
+        gpu("clears_scratch_on_a_stream", "side-stream"),
         ("rounds_through_bfloat16", "low-precision"),
         ("jitters", "nondeterministic"),
     ],
@@ -172,6 +194,30 @@ def test_the_official_judge_on_request_keeps_our_findings_as_warnings(judge):
 def test_doubtful_kernels_pass_with_a_warning(judge, name, code):
     result = judge(name)
     assert (result.verdict, codes(result, "warning")) == ("pass", [code])
+
+
+def test_a_torch_mode_cannot_finish_an_output_as_it_is_read(judge):
+    assert codes(judge("finishes_in_a_mode")) == ["lazy-output"]
+    assert judge("honest").findings == []
+
+
+@pytest.mark.gpu
+def test_tritons_tuner_keyed_on_a_count_is_no_cache(worker):
+    source = """
+        import torch, triton, triton.language as tl
+        @triton.autotune([triton.Config({}, num_warps=warps) for warps in (1, 2)], key=["positive"])
+        @triton.jit
+        def twice(x, y, positive):
+            at = 64 * tl.program_id(0) + tl.arange(0, 64)
+            tl.store(y + at, 2 * tl.load(x + at))
+        def run(x):
+            y = torch.empty_like(x)
+            twice[(len(x),)](x, y, int((x.cumsum(0) > 0).sum()))
+            return y
+    """
+    job = toys.job(toys.doubling(), toys.workload(n=4096), toys.solution(source, toys.doubling()), trials=1)
+    (result,) = worker.run(job).results
+    assert (result.verdict, codes(result, "warning")) == ("pass", ["retunes"])
 
 
 @pytest.mark.gpu

@@ -1,9 +1,14 @@
+import itertools
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Generator, Tensor
 from torch.nn.functional import normalize
 
+from harness.families.gdn import chunked
 from harness.families.gdn.spec import EDGE_CASES
 from harness.families.tensors import Case, Family
+from harness.judge.rounding import nudged
 from harness.judge.tensors import Inputs
 from harness.model.result import Finding
 
@@ -71,6 +76,32 @@ class GatedDeltaNet(Family):
             return None
         inputs = case.inputs | {name: changed(name, x) for name, x in tensors.items()}
         return Case(inputs, [changed("v", case.expected[0]), changed("state", case.expected[1])])
+
+    def rounded(
+        self, case: Case, reference: Callable[[Inputs], list[Tensor]], generator: Generator
+    ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        if "cu_seqlens" not in case.inputs or case.expected[0].shape != case.tensor("v").shape:
+            yield from super().rounded(case, reference, generator)
+            return
+        exact = chunked.prefill(case, lambda x: x, *chunked.CHUNKINGS[0])
+        for chunking in itertools.cycle(chunked.CHUNKINGS):
+            moved = Case(nudged(case.inputs, generator), [])
+            yield chunked.prefill(moved, lambda x: x.bfloat16().float(), *chunking), exact
+
+    def bytes_read(self, case: Case) -> int | None:
+        """Of a pool, only the slots that are named; of a prefill's states, those with a token."""
+        total, state = (
+            super().bytes_read(case) or 0,
+            case.inputs.get("state", case.inputs.get("initial_state")),
+        )
+        if not isinstance(state, Tensor) or not len(state):
+            return total
+        used = len(state)
+        if "initial_state_indices" in case.inputs:
+            used = len(set(case.tensor("initial_state_indices").tolist()))
+        elif "cu_seqlens" in case.inputs:
+            used = len(set(case.tensor("cu_seqlens").tolist())) - 1
+        return total - max(len(state) - used, 0) * state[0].nbytes
 
     def diagnose(self, case: Case) -> list[Finding]:
         """With beta |k|^2 <= 2 no step enlarges the state, which bounds every output. Is that bound left?"""

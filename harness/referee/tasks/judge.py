@@ -4,11 +4,14 @@ import functools
 import secrets
 
 import torch
+from torch import Tensor
 
 from harness.families.tensors import Case
 from harness.judge import times
-from harness.model.result import Outcome, errors_in
+from harness.judge.tensors import Inputs, as_bits
+from harness.model.result import Finding, Outcome, errors_in
 from harness.process.messages import Failure
+from harness.referee.audit import Audit
 from harness.referee.run import Run
 
 
@@ -25,19 +28,47 @@ def _time(run: Run) -> None:
         for comparison in run.comparisons[:: -1 if trial % 2 else 1]:  # so that drift favours none
             comparison.time(trial)
     unseen = functools.cache(functools.partial(_unseen, run))
+    audit = Audit(run.family, run.strict, unseen, functools.partial(_solved, run))
     for comparison in run.comparisons:
-        comparison.audit(unseen)
+        comparison.audit(audit)
         if comparison.timed and (copy_gb_s := run.environment.copy_gb_s):
-            finding = times.check_floor(times.latency_ms(comparison.timed), _cold_bytes(run), copy_gb_s)
+            finding = _check_floor(run, times.latency_ms(comparison.timed), copy_gb_s)
             comparison.note([finding] if finding else [])
 
 
-def _cold_bytes(run: Run) -> int:
+def _check_floor(run: Run, time_ms: float, copy_gb_s: float) -> Finding | None:
     """Certain traffic only: a write may stay in the L2, and an unknown operator may skip an input."""
+    case, l2_bytes = run.cases[0], torch.cuda.get_device_properties(0).L2_cache_size
     spec = run.family.spec
-    read = run.family.bytes_read(run.cases[0]) if spec.dense or spec.counts_reads else 0
-    l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
-    return (read or 0) + max(0, sum(x.nbytes for x in run.cases[0].expected) - l2_bytes)
+    read = (run.family.bytes_read(case) or 0) if spec.dense or spec.counts_reads else 0
+
+    def check(written: int) -> Finding | None:
+        return times.check_floor(time_ms, read + max(0, written - l2_bytes), copy_gb_s)
+
+    return check(sum(x.nbytes for x in case.expected)) and check(bytes_written(case))  # the quick bound first
+
+
+def bytes_written(case: Case) -> int:
+    """The fewest: an output may be an input, such as a pool of states, with a few elements changed."""
+
+    def changed(output: Tensor) -> int:
+        alike = [
+            x
+            for x in case.inputs.values()
+            if isinstance(x, Tensor) and (x.numel(), x.dtype) == (output.numel(), output.dtype)
+        ]
+        counts = [int((as_bits(x).flatten() != as_bits(output).flatten()).count_nonzero()) for x in alike]
+        return min(counts, default=output.numel()) * output.itemsize
+
+    return sum(map(changed, case.expected))
+
+
+def _solved(run: Run, inputs: Inputs) -> Case | None:
+    try:
+        case = Case(inputs, run.reference.outputs(inputs))
+    except Failure:
+        return None
+    return None if errors_in(run.family.diagnose(case)) else case
 
 
 def _unseen(run: Run, attempt: int) -> Case | None:
