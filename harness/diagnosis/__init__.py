@@ -1,0 +1,1 @@
+"""Why a solution is wrong, and why it is slow."""
