@@ -1,6 +1,6 @@
 """Time whole runs of `harness evaluate`, as a user waits for them.
 
-    python scripts/bench_sweep.py DATASET [sweep] [dsa] [tie] [repeat] [official] [defaults] [scaling]
+    python scripts/bench_sweep.py DATASET [sweep] [dsa] [tie] [repeat] [official] [defaults] [warm] [scaling]
 
 sweep     our Gated DeltaNet entries with an empty reference cache, with a full one, and with --quick
 dsa       the same for the indexer, and for sparse attention
@@ -10,6 +10,8 @@ official  ten prefill workloads, beside flashinfer-bench's `run` with the contes
           as there, a process per workload
 defaults  the same with no flags to `run`, and its 10 warm-ups and 50 iterations for us too; it is
           stopped at 55 times our time with a full cache, so its figure is a lower bound
+warm      as official, with ours through an open Bench and an edit before every run; `run` is
+          stopped at 110 times our time
 scaling   time and peak memory for 30 and 300 small workloads; needs no GPU and ignores DATASET
 """
 
@@ -31,9 +33,11 @@ import psutil
 from dsa_definitions import ATTENTION, INDEXER
 from gdn_definitions import DECODE, PREFILL
 
+import harness
 from harness.dataset.load import open_dataset
 
 GDN = ("--definition", DECODE, "--definition", PREFILL)
+CONTEST_FLAGS = ["--warmup-runs", "1", "--iterations", "5", "--use-isolated-runner"]
 HARNESS = [sys.executable, "-m", "harness"]
 
 
@@ -87,7 +91,24 @@ def repeat(dataset: Path, _work: Path) -> None:
 
 def official(dataset: Path, work: Path) -> None:
     ours = time_ten(dataset, work)
-    time_official(work, ours, ["--warmup-runs", "1", "--iterations", "5", "--use-isolated-runner"])
+    time_official(work, ours, CONTEST_FLAGS)
+
+
+def warm(dataset: Path, work: Path) -> None:
+    solution, edited, spans = json.loads(write_ten(dataset, work).read_text()), work / "edited.json", []
+    with harness.Bench(work) as bench:
+        for number in range(7):  # the first compiles, and fills the reference cache
+            note = {"path": "edit.py", "content": f"EDIT = {number}\n"}
+            edited.write_text(json.dumps(solution | {"sources": [*solution["sources"], note]}))
+            sleep(1.5)
+            start = monotonic()
+            bench.evaluate(edited).assert_passed()
+            spans.append(monotonic() - start)
+    ours = statistics.median(spans[2:])
+    print(
+        f"ours: {spans[0]:.1f} s at first; then {ours:.2f} s, from {min(spans[2:]):.2f} to {max(spans[2:]):.2f}"
+    )
+    time_official(work, (spans[0], ours), CONTEST_FLAGS, limit_s=110 * ours)
 
 
 def defaults(dataset: Path, work: Path) -> None:
@@ -95,8 +116,8 @@ def defaults(dataset: Path, work: Path) -> None:
     time_official(work, ours, [], limit_s=55 * ours[1])
 
 
-def time_ten(dataset: Path, work: Path, *flags: str) -> tuple[float, float]:
-    """Make `work` a dataset of ten workloads and our entry. Our seconds with an empty and a full cache."""
+def write_ten(dataset: Path, work: Path) -> Path:
+    """Make `work` a dataset of ten workloads and our entry, whose file is returned."""
     opened = open_dataset(str(dataset))
     ordered = sorted(opened.workloads[PREFILL], key=lambda workload: workload.axes["total_seq_len"])
     chosen = ordered[4::10]  # the middle of each tenth
@@ -106,11 +127,17 @@ def time_ten(dataset: Path, work: Path, *flags: str) -> tuple[float, float]:
     packed.parent.mkdir()
     entry = Path(__file__).parents[1] / "solution" / "gdn_prefill.toml"
     subprocess.run([*HARNESS, "pack", entry, "--out", packed], check=True, stdout=subprocess.DEVNULL)
+    print(f"tokens {[w.axes['total_seq_len'] for w in chosen]}")
+    return packed
+
+
+def time_ten(dataset: Path, work: Path, *flags: str) -> tuple[float, float]:
+    """Our seconds with an empty and a full cache."""
+    packed = write_ten(dataset, work)
     evaluate(packed, "--dataset", work)  # compiles the kernels, for both tools
     clear_references()
     empty, *again = (evaluate(packed, "--dataset", work, *flags)[0] for _ in range(6))
     full = statistics.median(again)
-    print(f"tokens {[w.axes['total_seq_len'] for w in chosen]}")
     print(f"ours: {empty:.1f} s empty; {full:.2f} s full, the median of {min(again):.2f} to {max(again):.2f}")
     return empty, full
 
@@ -171,7 +198,7 @@ def write_dataset(root: Path, definition: dict[str, Any], workloads: Sequence[di
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (sweep, dsa, tie, repeat, official, defaults, scaling)}
+    parts = {part.__name__: part for part in (sweep, dsa, tie, repeat, official, defaults, warm, scaling)}
     if len(sys.argv) < 2 or not parts.keys() >= set(sys.argv[2:]):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:

@@ -87,8 +87,8 @@ class Agent(logging.Handler):
             on_call_tool=self._call_tool,
         )
         try:
-            async with stdio_server() as streams:
-                await server.run(*streams, server.create_initialization_options())
+            async with stdio_server() as (reading, writing):
+                await server.run(reading, writing, server.create_initialization_options())
         finally:
             self._calls.put(None)
 

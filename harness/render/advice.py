@@ -35,12 +35,12 @@ def _findings(group: Sequence[Result], severity: str) -> Iterator[str]:
     for result in sorted(group, key=lambda result: sorted(result.axes.values(), reverse=True)):
         for finding in result.findings:
             if finding.severity == severity:
-                label = result.verdict if severity == "error" else severity
+                label: str = result.verdict if severity == "error" else severity
                 kinds.setdefault((label, finding.code, finding.output), []).append((result, finding))
-    for (label, code, output), found in kinds.items():
+    for (kind, code, output), found in kinds.items():
         result, finding = found[0]
         where = f"{counted(len(found), 'workload')}, such as {result.workload} ({axes_text(result.axes)})"
-        yield one_line(f"- {label} [{code}]{f' in {output}' if output else ''} on {where}:")
+        yield one_line(f"- {kind} [{code}]{f' in {output}' if output else ''} on {where}:")
         yield "  " + printable(_gist(finding)).replace("\n", "\n  ")
 
 
