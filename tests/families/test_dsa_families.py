@@ -122,3 +122,10 @@ def test_the_indexers_floor_counts_a_token_once_and_no_key_of_a_short_row(monkey
     x.block_table[2] = x.block_table[0]
     tables = 4 * (3 + 33 + 32 + 35)
     assert floor_bytes(INDEXER, vars(x), monkeypatch) == 2200 * 132 + 2 * (64 * 128 + 64 * 4) + tables
+
+
+def test_the_same_indices_are_scored_afresh_on_other_inputs():
+    family, case = edge_case(INDEXER, "negative-scores")
+    flipped = case.inputs | {"weights": -case.tensor("weights")}
+    assert not family.strict(case, case.expected).findings
+    assert family.strict(Case(flipped, reference_of(INDEXER)(flipped)), case.expected).findings

@@ -1,9 +1,11 @@
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Generator, Tensor
 from torch.nn.functional import pad
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from harness.families.indexer.spec import EDGE_CASES
 from harness.families.tensors import Case, Family
@@ -25,8 +27,8 @@ class Indexer(Family):
         if name != _CACHE:
             return super().draw(name, shape, dtype, generator)
         pages, page_size, _, width = shape
-        keys = super().draw(name, (pages, page_size, width - 4), torch.bfloat16, generator).float()
-        scales = keys.abs().amax(dim=-1, keepdim=True).clamp_min(1e-4) / _E4M3_MAX
+        keys = super().draw(name, (pages, page_size, width - 4), torch.bfloat16, generator)
+        scales = keys.abs().amax(dim=-1, keepdim=True).float().clamp_min(1e-4) / _E4M3_MAX
         values = (keys * (1 / scales)).to(torch.float8_e4m3fn)
         return torch.cat([x.flatten(1).view(torch.int8) for x in (values, scales)], dim=1).view(tuple(shape))
 
@@ -47,12 +49,11 @@ class Indexer(Family):
         return inputs | made
 
     def diagnose(self, case: Case) -> list[Finding]:
-        if finding := self._check_indices(case, case.expected[0]):
-            message = (
-                f"the reference's own choice is rejected ({finding.message}); are the page tables valid?"
-            )
-            return [finding.model_copy(update={"code": "reference-fails-itself", "message": message})]
-        if self._scores(case, case.expected[0]).isnan().any():
+        scores = self._checked_scores(case, case.expected[0])
+        if isinstance(scores, Finding):
+            message = f"the reference's own choice is rejected ({scores.message}); are the page tables valid?"
+            return [scores.model_copy(update={"code": "reference-fails-itself", "message": message})]
+        if scores.isnan().any():
             return [Finding(code="reference-nan", message="the key cache holds bytes that decode to NaN")]
         return []
 
@@ -67,9 +68,10 @@ class Indexer(Family):
     def official(self, case: Case, outputs: Sequence[Tensor]) -> Official:
         if refusal := official.check_form(outputs[0], case.expected[0]):
             return refusal
-        if self._check_indices(case, outputs[0]):
+        actual = self._checked_scores(case, outputs[0])
+        if isinstance(actual, Finding):
             return official.rejected("INCORRECT_NUMERICAL", math.inf)
-        actual, expected = self._scores(case, outputs[0]), self._scores(case, case.expected[0])
+        expected = self._expected_scores(case)
         finite = actual.isfinite() & expected.isfinite()
         unequal = int((~finite & (actual != expected) & ~(actual.isnan() & expected.isnan())).sum())
         errors = official.measure_errors(
@@ -86,10 +88,10 @@ class Indexer(Family):
             finding = self._blame(
                 "unwritten", chosen, unwritten, "was never written; padding must be negative"
             )
-        if finding := finding or self._check_indices(case, chosen):
-            return Strict([finding])
-        scores = (self._scores(case, indices) for indices in (chosen, case.expected[0]))
-        verdict = strict.check_output(Layout(name, 1), next(scores), next(scores), self.settings)
+        scores = finding or self._checked_scores(case, chosen)
+        if isinstance(scores, Finding):
+            return Strict([scores])
+        verdict = strict.check_output(Layout(name, 1), scores, self._expected_scores(case), self.settings)
         for finding in verdict.findings:
             finding.message = (
                 f"among the sorted scores of the chosen tokens (padding is -inf), {finding.message}"
@@ -107,6 +109,24 @@ class Indexer(Family):
         query_bytes = sum(x[:1].nbytes for x in map(case.tensor, ("q_index_fp8", "weights")))
         listing_bytes = lengths.nbytes + int((filled > 0).sum()) * table.itemsize
         return int(keys.sum()) * cache.shape[-1] + int(long.sum()) * query_bytes + listing_bytes
+
+    @cached_property
+    def _scored(self) -> WeakTensorKeyDictionary:
+        """Valid indices, with their inputs and scores. Both judges ask for the same ones."""
+        return WeakTensorKeyDictionary()
+
+    def _checked_scores(self, case: Case, indices: Tensor) -> Tensor | Finding:
+        inputs, scores = self._scored.get(indices, (None, None))
+        if inputs is not case.inputs:
+            if finding := self._check_indices(case, indices):
+                return finding
+            scores = self._scores(case, indices)
+            self._scored[indices] = case.inputs, scores
+        return scores
+
+    def _expected_scores(self, case: Case) -> Tensor:
+        scores = self._checked_scores(case, case.expected[0])
+        return self._scores(case, case.expected[0]) if isinstance(scores, Finding) else scores
 
     def _check_indices(self, case: Case, indices: Tensor) -> Finding | None:
         page_size = case.tensor(_CACHE).shape[1]
