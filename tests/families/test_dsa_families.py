@@ -14,7 +14,7 @@ from harness.families import edge_workloads, settings_for
 from harness.families.tensors import Case, family_of
 from harness.model.result import errors_in
 from harness.referee.inputs import InputMaker
-from harness.referee.tasks.judge import _cold_bytes
+from harness.referee.tasks.judge import _check_floor
 
 BUNDLED = open_dataset("bundled")
 
@@ -108,7 +108,11 @@ def floor_bytes(name, inputs, monkeypatch):
     definition = BUNDLED.definition(name)
     family, case = family_of(definition, settings_for(definition)), Case(inputs, reference_of(name)(inputs))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(L2_cache_size=2**25))
-    return _cold_bytes(SimpleNamespace(family=family, cases=[case]))
+    run, read = SimpleNamespace(family=family, cases=[case]), family.bytes_read(case)
+    at_copy_speed_ms = read / 1e6
+    assert _check_floor(run, at_copy_speed_ms / 2, 1.0).code == "too-fast"
+    assert not _check_floor(run, at_copy_speed_ms, 1.0)
+    return read
 
 
 def test_attentions_floor_counts_a_row_once_and_no_query_of_an_empty_token(monkeypatch):
