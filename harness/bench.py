@@ -86,6 +86,15 @@ class Bench:
         return statistics.report(describe(self._engine, solution, flags), plot)
 
     @as_input_errors()
+    def tune(self, solution: Named = ".", **flags: Unpack[f.Tune]) -> Report:
+        """Find the fastest values for a solution's constants. Each variant is judged before it is timed."""
+        self._engine.head_start()
+        from harness.render.tuning import report
+        from harness.tuning.search import tune
+
+        return report(tune(self._engine, solution, flags))
+
+    @as_input_errors()
     def init(self, definition: str, folder: AnyPath | None = None, **flags: Unpack[f.Init]) -> Report:
         """Write a starter entry. No file is overwritten."""
         from harness.render.submission import starter_report

@@ -105,9 +105,7 @@ def warm(dataset: Path, work: Path) -> None:
             bench.evaluate(edited).assert_passed()
             spans.append(monotonic() - start)
     ours = statistics.median(spans[2:])
-    print(
-        f"ours: {spans[0]:.1f} s at first; then {ours:.2f} s, from {min(spans[2:]):.2f} to {max(spans[2:]):.2f}"
-    )
+    print(f"ours: {spans[0]:.1f} s, then {ours:.2f} s, from {min(spans[2:]):.2f} to {max(spans[2:]):.2f}")
     time_official(work, (spans[0], ours), CONTEST_FLAGS, limit_s=110 * ours)
 
 

@@ -62,6 +62,13 @@ TOOLS = {
         takes_solution=True,
         hidden=("verbose", "breakdown"),
     ),
+    "tune": Tool(
+        "Try values for module-level constants, #define or constexpr, as params: {NAME: [V1, V2]}.",
+        Bench.tune,
+        flags.Tune,
+        takes_solution=True,
+        hidden=("write",),
+    ),
     "leaderboard": Tool(
         "Every version evaluated so far, ranked by the contest's formula.",
         Bench.leaderboard,

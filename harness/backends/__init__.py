@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -20,7 +21,9 @@ class Backend(Protocol):
     def start(self, spares: int) -> None:
         """Get ready for that many solutions, without waiting."""
 
-    def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
-        """Each job once, in order of finishing. Closing the generator stops the jobs in hand."""
+    def run(
+        self, jobs: Sequence[Job], deadline: float = math.inf
+    ) -> Generator[tuple[Job, Outcome], None, None]:
+        """Each job once, as it finishes. The deadline, or closing the generator, stops those in hand."""
 
     def close(self) -> None: ...

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import math
 import queue
 import threading
 from collections.abc import Generator, Sequence
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from harness.backends.worker import Worker
@@ -37,7 +39,9 @@ class LocalBackend:
                 log.warning(f"{device} is in use by {', '.join(programs[:3])}; times will be long and noisy")
             self._workers.append(Worker(device, spares))
 
-    def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
+    def run(
+        self, jobs: Sequence[Job], deadline: float = math.inf
+    ) -> Generator[tuple[Job, Outcome], None, None]:
         from harness.backends.order import longest_first  # late, so that `start` does not wait for pydantic
 
         entrants = {(s.name, s.digest, s is job.baseline) for job in jobs for s in job.entrants}
@@ -62,11 +66,13 @@ class LocalBackend:
         left = len(jobs)
         try:
             while left:
-                item = finished.get()
+                item = finished.get(timeout=None if math.isinf(deadline) else max(deadline - monotonic(), 0))
                 if isinstance(item, BaseException):
                     raise item
                 left -= 1
                 yield item
+        except queue.Empty:
+            return
         finally:
             stop.set()
             for worker, thread in zip(workers, threads, strict=True):

@@ -1,5 +1,6 @@
 """Jobs on a Ray cluster: one actor per GPU, or per node where there are none. No disk is shared."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, suppress
@@ -54,7 +55,9 @@ class RayBackend:
     def close(self) -> None:
         self._stack.close()
 
-    def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
+    def run(
+        self, jobs: Sequence[Job], deadline: float = math.inf
+    ) -> Generator[tuple[Job, Outcome], None, None]:
         """Each job once, in order of finishing. Closing the generator stops the jobs in hand."""
         waiting = deque(longest_first(jobs) if len(self._slots) > 1 else jobs)
         attempts: Counter[int] = Counter()
@@ -65,7 +68,7 @@ class RayBackend:
             for slot in slots:
                 if slot.started and slot.call is None:  # it served an earlier run
                     slot.call = slot.actor.reset.remote(len(jobs[0].entrants))
-            while waiting or any(slot.job for slot in slots):
+            while (waiting or any(slot.job for slot in slots)) and monotonic() < deadline:
                 for slot in slots:
                     if slot.actor is None:
                         self._hire(slot)

@@ -41,6 +41,15 @@ class Engine:
         if not self.ray:
             self.backend.start(1)
 
+    def widened(self, lanes: int) -> Engine:
+        """Another, for the caller to close, that runs so many untimed jobs at once on each device."""
+        from harness.backends.local import LocalBackend
+        from harness.gpu.devices import choose_devices
+
+        wide = Engine(None, (), None, self.on_progress)
+        wide._backend = LocalBackend(choose_devices(self._devices) * lanes)
+        return wide
+
     def dataset(self, flags: Mapping[str, Any]) -> Dataset:
         """A folder is read again, since it may have been edited. The hub's stays at the commit first seen."""
         from harness.dataset.load import open_dataset

@@ -24,7 +24,7 @@ Amount = Annotated[float, Field(ge=0)]
 Solution = Annotated[Named, SkipValidation, WithJsonSchema({"type": "string"})]
 Count = Annotated[int, Field(ge=1)]
 
-_REPEATABLE = ("definitions", "workloads", "baselines", "solutions", "inputs", "axes", "overrides")
+_REPEATABLE = ("params", "definitions", "workloads", "baselines", "solutions", "inputs", "axes", "overrides")
 _FILES = ("out", "repo", "plot", "html", "markdown", "junit")
 
 
@@ -100,6 +100,13 @@ class Stats(Scope, Running, total=False):
     nonfinite: bool
     per_head: bool
     plot: AnyPath
+
+
+class Tune(Selection, Running, Operator, total=False):
+    param: str
+    params: Sequence[str] | Mapping[str, list[Any]]
+    budget: Annotated[float, Field(gt=0)]
+    write: bool
 
 
 class Describe(TypedDict, total=False):
@@ -183,6 +190,8 @@ def checked(kind: type, flags: Mapping[str, Any], **defaults: Any) -> dict[str, 
     if isinstance(axes := values.get("axes"), Mapping):
         sizes = {name: [size] if isinstance(size, int) else size for name, size in axes.items()}
         values["axes"] = [f"{name}={','.join(map(str, listed))}" for name, listed in sizes.items()]
+    if isinstance(params := values.get("params"), Mapping):
+        values["params"] = [f"{name}={','.join(map(str, listed))}" for name, listed in params.items()]
     for name in filter(known.__contains__, _REPEATABLE):
         singular = "axis" if name == "axes" else name[:-1]
         one = [values.pop(singular)] if singular in values else []

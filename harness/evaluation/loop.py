@@ -1,6 +1,7 @@
 """The one loop that runs jobs. Every result is stored as it arrives."""
 
 import logging
+import math
 import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
@@ -33,9 +34,14 @@ def run(
     *,
     fail_fast: bool = False,
     resume: bool = False,
+    store: bool = True,
+    deadline: float = math.inf,
     on_result: Callable[[Result], object] | None = None,
 ) -> list[Finished]:
-    """Outcomes in the jobs' order. `entries` give results their provenance and a replay command."""
+    """Outcomes in the jobs' order. `entries` give results their provenance and a replay command.
+
+    Jobs that have not finished by `deadline`, on the monotonic clock, have no outcome.
+    """
     outcomes: dict[int, Outcome] = {}
     said: set[str | None] = {None}
 
@@ -55,10 +61,10 @@ def run(
         log.info(f"Resuming: {len(outcomes)} of {counted(len(jobs), 'workload')} already done.")
     if waiting := [job for job in jobs if id(job) not in outcomes]:
         engine.on_progress(len(outcomes), len(jobs), waiting[0].definition.name)
-        with closing(engine.backend.run(waiting)) as running, _keeper(dataset, entries) as keep:
+        with closing(engine.backend.run(waiting, deadline)) as running, _keeper(dataset, entries) as keep:
             for job, outcome in running:
                 attach_baseline(outcome.results)
-                if job.task == "judge":
+                if store and job.task == "judge":
                     keep(job, outcome)
                 collect(job, outcome)
                 if fail_fast and any(r.verdict == "fail" and r.role == "candidate" for r in outcome.results):

@@ -21,7 +21,7 @@ def runs(project):
     ran = []
 
     def resumed(solution, baselines=(), verdict="pass", code=None):
-        def runner(jobs):
+        def runner(jobs, _deadline):
             for job in jobs:
                 ran.append(job)
                 findings = [Finding(code=code, message="")] if code else []

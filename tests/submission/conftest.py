@@ -47,7 +47,7 @@ class Judge:
     def __init__(self):
         self.fields, self.jobs, self.meanwhile = {"verdict": "pass", "official": "PASSED"}, [], lambda: None
 
-    def __call__(self, jobs):
+    def __call__(self, jobs, _deadline):
         self.meanwhile()
         for job in jobs:
             self.jobs.append(job)

@@ -1,0 +1,1 @@
+"""Varying a solution's constants to find its fastest form."""
