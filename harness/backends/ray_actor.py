@@ -1,5 +1,6 @@
 """The Ray actor that holds one device. It imports late, so as to say what its node lacks."""
 
+import os
 import tempfile
 import threading
 from importlib.util import find_spec
@@ -9,7 +10,7 @@ from typing import Any
 
 class Actor:
     def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="harness-ray-", ignore_cleanup_errors=True)
+        self._folder: tempfile.TemporaryDirectory[str] | None = None  # only while it holds a job's tensors
         self._running = threading.Lock()
         self._worker: Any = None
 
@@ -24,6 +25,11 @@ class Actor:
         needed = ["torch", "numpy", "safetensors", "platformdirs", "pydantic", "psutil"]
         if missing := [name for name in needed + ["pynvml"] * (device != "cpu") if not find_spec(name)]:
             return f"{', '.join(missing)} not installed"
+        if device != "cpu":
+            import ray
+
+            # Ray does this too, unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is set on the node.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
         try:
             with self._running:
                 self._worker = Worker(choose_devices([device])[0])
@@ -50,17 +56,24 @@ class Actor:
             with self._running:
                 return self._worker.run(job).model_dump_json()
         finally:
-            for file in job.blobs.values():
-                Path(file).unlink(missing_ok=True)
+            self._drop_tensors()
 
     def close(self) -> None:
         """May be called while `start` or `run` is under way."""
         if self._worker:
             self._worker.interrupt()
+        self._drop_tensors()
         with self._running:
             if self._worker:
                 self._worker.close()
-            self._folder.cleanup()
 
     def _path(self, name: str) -> Path:
+        self._folder = self._folder or tempfile.TemporaryDirectory(
+            prefix="harness-ray-", ignore_cleanup_errors=True
+        )
         return Path(self._folder.name, name)
+
+    def _drop_tensors(self) -> None:
+        folder, self._folder = self._folder, None
+        if folder:
+            folder.cleanup()

@@ -6,10 +6,12 @@ import os
 import secrets
 import site
 import socket
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -81,8 +83,37 @@ def connected(address: str) -> Iterator[Any]:
                 _init(ray, address, runtime_env=runtime, **small)
         else:
             _init(ray, address, runtime_env=runtime)
-        stack.callback(ray.shutdown)
+        stack.callback(_shut_down, ray, address)
         yield ray
+
+
+def interrupted() -> bool:
+    """Whether a signal is being handled. Ray turns SIGTERM into SystemExit."""
+    return isinstance(sys.exception(), KeyboardInterrupt | SystemExit)
+
+
+def _shut_down(ray: Any, address: str) -> None:
+    """Ray gives each of a local cluster's processes a second to end, which is too long after Ctrl-C."""
+    node = getattr(ray._private.worker, "_global_node", None)
+    if address != "local" or not node or not interrupted():
+        return ray.shutdown()
+    import psutil
+
+    def kill(**_: object) -> None:
+        processes = []
+        for started in chain(*node.all_processes.values()):
+            with suppress(psutil.Error):
+                processes += [
+                    process := psutil.Process(started.process.pid),
+                    *process.children(recursive=True),
+                ]
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+        type(node).kill_all_processes(node, check_alive=False)
+
+    with mock.patch.object(node, "kill_all_processes", kill):
+        ray.shutdown()
 
 
 def _init(ray: Any, address: str, **options: Any) -> None:

@@ -70,9 +70,10 @@ def test_a_driver_outside_the_cluster_ships_its_code_and_its_tensors(two_nodes, 
 
 
 def test_failures_of_the_cluster_are_never_the_solutions(two_nodes, driver, dataset, monkeypatch):
-    with pytest.raises(InputError, match="offers no GPU"):
-        cluster.RayBackend(two_nodes.gcs, "cuda")
     (job, *_) = jobs_for(dataset, "return x * scale + 1")
+    gpus = cluster.RayBackend(two_nodes.gcs, "cuda", patience_s=0.5)
+    with closing(gpus), pytest.raises(InputError, match="offers no GPU"):
+        list(gpus.run([job]))
     Path(*job.blobs.values()).unlink()
     with closing(cluster.RayBackend(two_nodes.gcs)) as pool:
         ((_, outcome),) = pool.run([job])
@@ -128,7 +129,7 @@ def test_ray_local_starts_a_cluster_and_keeps_the_users_home(confinement, datase
     entry = write(tmp_path / "mine.json", solution(body=body))
     unauthenticated = {name: value for name, value in confinement.items() if "AUTH" not in name}
     with start_evaluation(
-        unauthenticated, entry, "--dataset", dataset, "--workload", "aaa", "--ray", "local"
+        unauthenticated, entry, "--dataset", dataset, "--workload", "aaa", "--ray", "local", "--device", "cpu"
     ) as run:
         (result,) = json.loads(run.stdout.read())["results"]
     assert (run.returncode, result["verdict"]) == (0, "pass")
