@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.contest.summary import Score, by_solution, exit_status, score_of
 from harness.dataset.load import Dataset, Pairs, has_prefix, matching
+from harness.dataset.resize import resized_pairs
 from harness.dataset.sizes import span_sizes
 from harness.evaluation import loop
 from harness.evaluation.any_operator import dataset_of
@@ -110,13 +111,16 @@ def _select(dataset: Dataset, names: list[str], flags: Mapping[str, Any]) -> Pai
     prefixes = flags["workloads"]
     special = [p for p in prefixes if p.startswith("edge") and any(has_prefix(w.uuid, p) for _, w in edges)]
     ordinary = [prefix for prefix in prefixes if prefix not in special]
-    pairs = dataset.select(names, ordinary) if ordinary or not prefixes else []
+    resized = resized_pairs(dataset, names, flags["axes"])
+    whole = not prefixes and (not resized or flags.get("quick"))
+    pairs = dataset.select(names, ordinary) if ordinary or whole else []
     pairs = span_sizes(pairs) if flags.get("quick") else pairs
+    pairs += resized
     chosen = {uuid for prefix in special for uuid in matching([w.uuid for _, w in edges], prefix)}
     pairs += [pair for pair in edges if not prefixes or pair[1].uuid in chosen]
     if not pairs:
         raise dataset.without_workloads(names, f"no workloads for {', '.join(names)}")
     for name in names:
-        if not dataset.workloads[name]:
+        if not dataset.workloads[name] and not resized:
             log.warning(f"{dataset.label} has no workloads for {name}")
     return pairs

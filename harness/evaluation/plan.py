@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from harness.dataset.load import Dataset
+from harness.dataset.resize import Resized
 from harness.dataset.sizes import Pair
 from harness.dataset.threads import in_threads
 from harness.families import edge_workloads, settings_for
@@ -73,6 +74,7 @@ def _job(
         settings=settings_for(definition, workload, **flags),
         **fields,
     )
+    job.resized = isinstance(workload, Resized)
     if workload.uuid.startswith("edge-"):
         job.edge_case = next((name for name, w in edge_workloads(definition).items() if w == workload), None)
     try:

@@ -17,7 +17,9 @@ def replay_command(job: Job, solution_argument: str, dataset: str, device: str) 
         "--definition",
         job.definition.name,
     ]
-    words += ["--workload", job.workload.uuid, "--device", device, "--seed", str(job.settings.seed)]
+    sizes = [word for axis, size in job.workload.axes.items() for word in ("--axis", f"{axis}={size}")]
+    words += sizes if job.resized else ["--workload", job.workload.uuid]
+    words += ["--device", device, "--seed", str(job.settings.seed)]
     defaults = settings_for(job.definition, job.workload, seed=job.settings.seed)
     for name, value in job.settings:
         if value != getattr(defaults, name):

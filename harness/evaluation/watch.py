@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Any, TypeVar
 
 import watchfiles
@@ -29,15 +30,19 @@ def on_every_save(
     def resolve() -> list[Entry]:
         return resolve_entries(arguments, dataset, flags["definitions"])
 
+    def files() -> list[Path]:
+        reference = [Path(flags["reference"]).expanduser()] if "reference" in flags else []
+        return [*reference, *(file for entry in resolve() for file in entry.files)]
+
     with as_input_errors():
-        folders = {file.parent for entry in resolve() for file in entry.files} or {dataset.root}
+        folders = {file.parent for file in files()} or {dataset.root}
     # The timeout catches what sends no event here: a new subfolder, a network disk, a save during a run.
     events = watchfiles.watch(*folders, recursive=False, rust_timeout=1000, yield_on_timeout=True)
     seen: object = None
     for _ in chain([None], events):
         try:
             with as_input_errors():
-                saved = {file: file.stat().st_mtime_ns for entry in resolve() for file in entry.files}
+                saved = {file: file.stat().st_mtime_ns for file in files()}
         except InputError as error:  # a half-written file must not end the watch
             if seen != (seen := str(error)):
                 log.error(error)

@@ -34,7 +34,7 @@ def settings_for(definition: Definition, workload: Workload | None = None, **fla
     given = {name: value for name, value in flags.items() if value is not None}
     contest = {} if definition.sol_execbench else SETTINGS.get(definition.name, {})
     standing = Settings(**{**find(definition)[1].limits, **contest}).under(
-        workload and workload.sol_tolerance
+        workload.sol_tolerance if workload else None
     )
     return Settings(**dict(standing) | given)
 

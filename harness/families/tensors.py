@@ -64,6 +64,10 @@ class Family:
         """Turn random inputs into the named edge case."""
         raise NotImplementedError(f"{self.definition.name} has no edge case {name!r}")
 
+    def resized_inputs(self, inputs: Inputs, generator: Generator) -> Inputs:
+        """Turn random inputs of any size into valid ones."""
+        return inputs
+
     def disguise(self, case: Case, generator: Generator) -> Case | None:
         """A case with other values whose outputs follow from this one's, if the maths gives one."""
         return None

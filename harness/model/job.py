@@ -23,6 +23,7 @@ class Job(Record):
     workload_digest: str = ""
     fault: str | None = None  # why the workload's tensors cannot be read; it is reported, not run
     edge_case: str | None = None  # the family makes the inputs; the workload only gives the axes
+    resized: bool = False  # made by `--axis`: timed as any other, and scored no more than an edge case
     task: Literal["judge", "describe", "probe"] = "judge"  # each is a module of `referee.tasks`
     per_head: bool = False  # describe each head of each token
     launch_prefix: list[str] = []  # a command, such as a profiler's, that starts each candidate's process
@@ -46,7 +47,7 @@ class Job(Record):
             verdict=reference.verdict,
             findings=reference.findings,
             role="baseline" if solution is self.baseline else "candidate",
-            edge_case=self.edge_case,
+            edge_case=self.workload.uuid if self.resized else self.edge_case,
             settings=self.settings,
             environment=environment,
             digests=self.digests(solution),

@@ -69,7 +69,9 @@ class InputMaker:
             numbers: Inputs = {name: x for name, x in made.items() if not isinstance(x, Tensor)}
             made |= self._custom(self._custom_names, numbers, self.generator(purpose).initial_seed())
         names = self._job.definition.inputs
-        return {name: made[name] if name in made else self._random(name, purpose) for name in names}
+        inputs = {name: made[name] if name in made else self._random(name, purpose) for name in names}
+        # From one seed for every trial, so that lengths and tables, and so the work, stay the same.
+        return self._family.resized_inputs(inputs, self.generator("sizes")) if self._job.resized else inputs
 
     def _random(self, name: str, purpose: str) -> Value:
         definition = self._job.definition

@@ -167,7 +167,7 @@ class Reference:
             for name, spec in self._job.definition.inputs.items()
             if spec.dtype in ("int32", "int64") and isinstance(self._job.workload.input(name), RandomInput)
         ]
-        if not names or self._job.edge_case:
+        if not names or self._job.edge_case or (self._job.resized and self._family.spec.complete_axes):
             return ""
         return (
             f". The workload draws {', '.join(names)} at random, which makes no valid index, page table or "

@@ -1,5 +1,6 @@
 """Which definitions these are, and valid inputs that their datasets lack."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -69,4 +70,16 @@ def edge_workloads(definition: Definition) -> dict[str, Workload]:
     return workloads
 
 
-SPEC = Spec(matches, dense=True, edge_workloads=edge_workloads)
+def complete_axes(definition: Definition, given: Mapping[str, int]) -> dict[str, int]:
+    count = given.get("num_seqs", given.get("len_cu_seqlens", 2) - 1)
+    batch = given.get("batch_size", 1)
+    usual = {"total_seq_len": 128 * count, "num_seqs": count, "len_cu_seqlens": count + 1}
+    sizes = usual | {"batch_size": batch, "seq_len": _VERIFIED_TOKENS, "pool_size": batch + 1} | dict(given)
+    if count < 1 or sizes["len_cu_seqlens"] != count + 1:
+        raise ValueError("num_seqs must be at least 1, and len_cu_seqlens one more")
+    if sizes["pool_size"] < batch:
+        raise ValueError("each sequence needs a slot of its own, so pool_size must be at least batch_size")
+    return sizes
+
+
+SPEC = Spec(matches, dense=True, edge_workloads=edge_workloads, complete_axes=complete_axes)

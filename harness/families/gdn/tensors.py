@@ -6,7 +6,7 @@ from torch import Generator, Tensor
 from torch.nn.functional import normalize
 
 from harness.families.gdn import chunked
-from harness.families.gdn.spec import EDGE_CASES
+from harness.families.gdn.spec import EDGE_CASES, EdgeCase
 from harness.families.tensors import Case, Family
 from harness.judge.rounding import nudged
 from harness.judge.tensors import Inputs
@@ -26,7 +26,21 @@ class GatedDeltaNet(Family):
         return inputs | {"k": _unit(Case(inputs, []).tensor("k"))}
 
     def edge_inputs(self, name: str, inputs: Inputs, generator: Generator) -> Inputs:
-        edge, drawn = EDGE_CASES[name], Case(inputs, [])
+        return self._valid(EDGE_CASES[name], inputs, generator)
+
+    def resized_inputs(self, inputs: Inputs, generator: Generator) -> Inputs:
+        drawn, lengths = Case(inputs, []), []
+        if "cu_seqlens" in inputs:
+            lengths = _cut(len(drawn.tensor("q")), len(drawn.tensor("cu_seqlens")) - 1, generator)
+        made = self._valid(EdgeCase(tuple(lengths)), inputs, generator)
+        if "initial_state_indices" in inputs:
+            pool, slots = len(drawn.tensor("initial_state")), drawn.tensor("initial_state_indices")
+            order = torch.randperm(pool, generator=generator, device=slots.device)
+            made["initial_state_indices"] = order[: len(slots)].to(slots)
+        return made
+
+    def _valid(self, edge: EdgeCase, inputs: Inputs, generator: Generator) -> Inputs:
+        drawn = Case(inputs, [])
         q, k, v, a, b, A_log = (drawn.tensor(name) for name in ("q", "k", "v", "a", "b", "A_log"))
         state = "state" if "state" in inputs else "initial_state"
         # Values as small as recorded ones, so that bf16's rounding of the outputs stays inside atol.
@@ -160,6 +174,13 @@ class GatedDeltaNet(Family):
         state = case.inputs.get("state", case.inputs.get("initial_state"))
         first = state.double().norm(dim=(-2, -1)).amax(dim=0) if isinstance(state, Tensor) else 0.0
         return first + total - (total - writes)[starts.clamp(max=len(writes) - 1)]
+
+
+def _cut(tokens: int, count: int, generator: Generator) -> list[int]:
+    """Random lengths with this sum. None is 0 while there are tokens enough."""
+    cuts = torch.randperm(max(tokens - 1, 0), generator=generator, device=generator.device)[: count - 1] + 1
+    ends = [*sorted(cuts.tolist()), *[tokens] * (count - len(cuts))]
+    return [end - start for start, end in itertools.pairwise([0, *ends])]
 
 
 def _unit(x: Tensor) -> Tensor:

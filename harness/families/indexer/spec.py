@@ -1,5 +1,6 @@
 """Which definitions these are, and valid inputs that their datasets lack."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,8 @@ from harness.formats.definition import Definition
 from harness.formats.workload import Workload
 
 _PAGE_SIZE = 64
+_COLUMNS = 64  # twice what top-k can hold, so that tokens have to be scored
+_MOST_PAGES = 12_000  # about the contest's
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,18 @@ def edge_workloads(definition: Definition) -> dict[str, Workload]:
     return workloads
 
 
+def complete_axes(definition: Definition, given: Mapping[str, int]) -> dict[str, int]:
+    batch = given.get("batch_size", 1)
+    columns = given.get("max_num_pages", min(_COLUMNS, given.get("num_pages", _COLUMNS)))
+    pages = given.get("num_pages", max(min(batch * columns, _MOST_PAGES), 2 * columns))
+    if not 0 < columns <= pages:
+        raise ValueError("a sequence has no page twice, so max_num_pages must be from 1 to num_pages")
+    return {**given, "batch_size": batch, "max_num_pages": columns, "num_pages": pages}
+
+
 SPEC = Spec(
     lambda definition: definition.name.startswith("dsa_topk_indexer"),
     counts_reads=True,
     edge_workloads=edge_workloads,
+    complete_axes=complete_axes,
 )

@@ -7,7 +7,7 @@ from torch import Generator, Tensor
 from torch.nn.functional import pad
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from harness.families.indexer.spec import EDGE_CASES
+from harness.families.indexer.spec import EDGE_CASES, EdgeCase
 from harness.families.tensors import Case, Family
 from harness.judge import official, strict
 from harness.judge.official import Official
@@ -33,7 +33,18 @@ class Indexer(Family):
         return torch.cat([x.flatten(1).view(torch.int8) for x in (values, scales)], dim=1).view(tuple(shape))
 
     def edge_inputs(self, name: str, inputs: Inputs, generator: Generator) -> Inputs:
-        edge, drawn = EDGE_CASES[name], Case(inputs, [])
+        return self._valid(EDGE_CASES[name], inputs, generator)
+
+    def resized_inputs(self, inputs: Inputs, generator: Generator) -> Inputs:
+        drawn = Case(inputs, [])
+        rows, columns = drawn.tensor("block_table").shape
+        most = columns * drawn.tensor(_CACHE).shape[1]
+        lengths = torch.randint(1, most + 1, (rows,), generator=generator, device=generator.device)
+        lengths[:1] = most
+        return self._valid(EdgeCase(tuple(lengths.tolist())), inputs, generator)
+
+    def _valid(self, edge: EdgeCase, inputs: Inputs, generator: Generator) -> Inputs:
+        drawn = Case(inputs, [])
         cache, table, weights = map(drawn.tensor, (_CACHE, "block_table", "weights"))
         # Rows share pages, as sequences with one prefix do, but no row has a page twice.
         order = torch.rand(len(table), len(cache), generator=generator, device=table.device).argsort(dim=1)

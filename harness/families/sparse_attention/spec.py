@@ -1,5 +1,6 @@
 """Which definitions these are, and valid inputs that their datasets lack."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +13,7 @@ _NAMES = (
     "dsa_sparse_attention_h16_ckv512_kpe64_topk2048_ps64",
 )
 _CACHE_ROWS = 2560
+_MOST_CACHE_ROWS = 2**19  # about the contest's
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ EDGE_CASES = {
 
 
 def edge_workloads(definition: Definition) -> dict[str, Workload]:
-    pages = _CACHE_ROWS // (1 if definition.name.endswith("ps1") else 64)
+    pages = _CACHE_ROWS // _page_size(definition)
     workloads = {}
     for name, case in EDGE_CASES.items():
         sizes = {"num_tokens": len(case.counts), "num_pages": pages}
@@ -44,4 +46,21 @@ def edge_workloads(definition: Definition) -> dict[str, Workload]:
     return workloads
 
 
-SPEC = Spec(lambda definition: definition.name in _NAMES, counts_reads=True, edge_workloads=edge_workloads)
+def complete_axes(definition: Definition, given: Mapping[str, int]) -> dict[str, int]:
+    tokens = given.get("num_tokens", 1)
+    rows = min(max(2048 * tokens, _CACHE_ROWS), _MOST_CACHE_ROWS)
+    if given.get("num_pages") == 0:
+        raise ValueError("num_pages must be at least 1")
+    return {"num_tokens": tokens, "num_pages": rows // _page_size(definition), **given}
+
+
+def _page_size(definition: Definition) -> int:
+    return 1 if definition.name.endswith("ps1") else 64
+
+
+SPEC = Spec(
+    lambda definition: definition.name in _NAMES,
+    counts_reads=True,
+    edge_workloads=edge_workloads,
+    complete_axes=complete_axes,
+)

@@ -1,7 +1,7 @@
 import torch
 from torch import Generator
 
-from harness.families.sparse_attention.spec import EDGE_CASES
+from harness.families.sparse_attention.spec import EDGE_CASES, EdgeCase
 from harness.families.tensors import Case, Family
 from harness.judge.tensors import Inputs
 
@@ -10,7 +10,21 @@ class SparseAttention(Family):
     fewest_outputs = 1  # lse may be left out
 
     def edge_inputs(self, name: str, inputs: Inputs, generator: Generator) -> Inputs:
-        edge, drawn = EDGE_CASES[name], Case(inputs, [])
+        return self._valid(EDGE_CASES[name], inputs, generator)
+
+    def resized_inputs(self, inputs: Inputs, generator: Generator) -> Inputs:
+        drawn = Case(inputs, [])
+        (tokens, width), rows = (
+            drawn.tensor("sparse_indices").shape,
+            drawn.tensor("ckv_cache").shape[:2].numel(),
+        )
+        most = min(width, rows)
+        counts = torch.randint(1, most + 1, (tokens,), generator=generator, device=generator.device)
+        counts[:1] = most
+        return self._valid(EdgeCase(tuple(counts.tolist()), distinct=rows), inputs, generator)
+
+    def _valid(self, edge: EdgeCase, inputs: Inputs, generator: Generator) -> Inputs:
+        drawn = Case(inputs, [])
         indices, rows = torch.full_like(drawn.tensor("sparse_indices"), -1), drawn.tensor("ckv_cache")
 
         def shuffled(count: int) -> torch.Tensor:
