@@ -1,130 +1,136 @@
 """Compiles the Triton kernels that a call launches for GPUs that need not be present."""
 
 import functools
-import inspect
 import io
 import re
+import signal
 import subprocess
 import tempfile
-import traceback
 import types
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import torch
 import triton
-import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.errors import PTXASError
+from triton.runtime.jit import create_function_from_signature
 
+from harness.candidate import autotuning, journal
+from harness.candidate.blame.triton_api import missing_api
 from harness.candidate.forks import Died, in_forks
-from harness.candidate.interpreter import patch
-from harness.process import frames
+from harness.candidate.interpreter.twins import Twins
+from harness.candidate.journal import KernelLaunch
+from harness.contest.rules import TARGET
+from harness.gpu.targets import SHARED_KIB, TARGETS
+from harness.process.messages import Failure
 
-# The most that one block may have, by compute capability. The compiler does not check it; the launch does.
-_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 _TENSOR_MEMORY_COLUMNS = 512
+_MOST_WARPS = 32
 
 
 @dataclass(frozen=True)
-class KernelLaunch:
-    kernel: JITFunction | InterpretedFunction
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+class _Outcome:
+    row: dict[str, Any]
+    skipped: bool = False  # an autotuner would pass over its error
+    remedy: str | None = None  # if the error lies with the installed Triton
 
 
-@dataclass(frozen=True)
-class _Pointer:
-    """All that a kernel is specialised on, without keeping the tensor alive."""
-
-    dtype: torch.dtype
-    misalignment: int
-
-    def data_ptr(self) -> int:
-        return self.misalignment
-
-
-@contextmanager
-def record_launches(*, execute: bool = True) -> Iterator[list[KernelLaunch]]:
-    """Note every Triton launch in the block. With `execute` off, kernels are noted and not run."""
-    patch()
-    launches: list[KernelLaunch] = []
-
-    def noting(run: Any) -> Any:
-        def noted_run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-            if not warmup:
-                kept = {name: _weightless(value) for name, value in kwargs.items()}
-                launches.append(KernelLaunch(kernel, tuple(map(_weightless, args)), kept))
-            return run(kernel, *args, grid=grid, warmup=warmup, **kwargs) if execute or warmup else None
-
-        return noted_run
-
-    with ExitStack() as stack:
-        for kind in (JITFunction, InterpretedFunction):
-            stack.enter_context(mock.patch.object(kind, "run", noting(kind.run)))
-        yield launches
-
-
-def failed_launch(error: BaseException) -> KernelLaunch | None:
-    """The launch that raised `error`."""
-    for link in frames.causes(error):
-        for frame, _ in traceback.walk_tb(link.__traceback__):
-            if frame.f_globals.get("__name__") == JITFunction.__module__ and frame.f_code.co_name == "run":
-                held = frame.f_locals
-                return KernelLaunch(held["self"], held["args"], held["kwargs"])
-    return None
-
-
-def _weightless(value: Any) -> Any:
-    if isinstance(value, tuple):  # a kernel may take its tensors in groups, named or not
-        return getattr(value, "_make", tuple)(map(_weightless, value))
-    return _Pointer(value.dtype, value.data_ptr() % 16) if isinstance(value, torch.Tensor) else value
+_outcomes: dict[Hashable, _Outcome] = {}  # of earlier workloads too; Triton's cache serves other processes
 
 
 def compile_launches(launches: Iterable[KernelLaunch], targets: list[str]) -> list[dict[str, Any]]:
     """One JSON-ready row per distinct compiled kernel and target, such as "sm_90"."""
-    rows: dict[str, dict[str, Any]] = {}
-    work = {}
+    return compile_choices([[launch] for launch in launches], targets, resources=True)["kernels"]
+
+
+def compile_choices(
+    choices: Sequence[list[KernelLaunch]], targets: list[str], *, resources: bool
+) -> dict[str, Any]:
+    """The fields of `Compiled`. Registers and spills cost another run of the assembler."""
+    pairs = [(choice, target) for choice in choices for target in targets]
     with ExitStack() as stack:
-        twins = _Twins(stack)
-        for launch in launches:
-            for target in targets:
-                row = {"kernel": launch.kernel.__name__, "target": target, "constants": {}}
-                row |= dict.fromkeys(("num_warps", "registers", "spill_bytes", "shared_bytes", "error"))
-                key = f"{id(launch.kernel)} {target}"
-                try:
-                    gpu = _gpu(target)
-                    source, options = _specialise(launch, gpu, twins)
-                    key += f"{source.signature} {source.constants} {source.attrs} {options}"
-                    if key not in rows:
-                        row |= {"num_warps": options.num_warps, "constants": _constants(source)}
-                        work[key] = functools.partial(_compile, source, gpu, options)
-                except Exception as error:
-                    row["error"] = _describe(error)
-                rows.setdefault(key, row)
-        for key, found in zip(work, in_forks(list(work.values())), strict=True):
-            rows[key] |= (
-                {"error": "Triton's compiler crashed; see the log"} if isinstance(found, Died) else found
-            )
-    return list(rows.values())
+        twins = Twins(stack)
+        work: dict[Hashable, Callable[[], _Outcome]] = {}
+        keys = [
+            [_plan(launch, target, resources, twins, work) for launch in choice] for choice, target in pairs
+        ]
+        for key, outcome in zip(work, in_forks(list(work.values())), strict=True):
+            if not isinstance(outcome, Died):
+                _outcomes[key] = outcome
+            elif outcome.status == -signal.SIGKILL:
+                for unfinished in work:
+                    del _outcomes[unfinished]
+                raise Failure("out-of-memory", "Triton's compiler was killed; try --no-compile", "error")
+    faults: list[_Outcome] = []
+    for (choice, target), among in zip(pairs, keys, strict=True):
+        outcomes = [_outcomes[key] for key in among]
+        failed = [outcome for outcome in outcomes if outcome.row["error"]]
+        faults += [outcome for outcome in failed if not outcome.skipped or len(failed) == len(outcomes)]
+        for launch, outcome in zip(choice, outcomes, strict=True):
+            if outcome.skipped and target == TARGET:
+                journal.current.unusable.add((id(launch.config), id(launch.kernel)))
+    return {
+        "kernels": [_outcomes[key].row for key in dict.fromkeys(key for among in keys for key in among)],
+        "faults": [outcome.row for outcome in faults],
+        "missing_api": next((outcome.remedy for outcome in faults if outcome.remedy), None),
+    }
 
 
-def _compile(source: ASTSource, gpu: GPUTarget, options: Any) -> dict[str, Any]:
+def _plan(
+    launch: KernelLaunch, target: str, resources: bool, twins: Twins, work: dict[Hashable, Any]
+) -> Hashable:
+    """The key of its outcome. If that is not known, the work to find it is added."""
+    row = {"kernel": launch.kernel.__name__, "target": target, "constants": {}}
+    row |= dict.fromkeys(("num_warps", "registers", "spill_bytes", "shared_bytes", "error"))
+    try:
+        gpu = _gpu(target)
+        source, options = _specialise(launch, gpu, twins)
+        row |= {"num_warps": options.num_warps, "constants": _constants(source)}
+        key = (
+            launch.kernel.fn,
+            target,
+            resources,
+            f"{source.signature} {source.constants} {source.attrs} {options}",
+        )
+    except Exception as error:
+        key = launch.kernel.fn, target, resources, _describe(error)
+        _outcomes[key] = _Outcome(row | {"error": key[-1]}, remedy=missing_api(error))
+    if key not in _outcomes:
+        _outcomes[key] = _Outcome(row | {"error": "Triton's compiler crashed; see the log"})
+        work[key] = functools.partial(_compile, source, gpu, options, row, resources)
+    return key
+
+
+def _compile(
+    source: ASTSource, gpu: GPUTarget, options: Any, row: dict[str, Any], resources: bool
+) -> _Outcome:
     """In a fork, since LLVM ends the process on an instruction that the target lacks."""
     triton.runtime.driver.set_active(types.SimpleNamespace(get_current_target=lambda: gpu))  # for target_info
     triton.runtime.cache.triton_key = _installation  # its own hashes all of Triton, which takes a second
     try:
         with redirect_stdout(io.StringIO()):  # where ptxas fails, Triton prints the whole PTX
-            return _resources(triton.compile(source, gpu, vars(options)), gpu)
+            compiled = _assemble(source, gpu, options, optimised=resources)
+        row = row | {"shared_bytes": compiled.metadata.shared, "error": _too_large(compiled.metadata, gpu)}
+        return _Outcome(row | (_registers(compiled, gpu) if resources else {}), skipped=bool(row["error"]))
+    except OSError as error:
+        return _Outcome(row | {"error": str(error)}, remedy=f"Triton's compiler cannot work here: {error}")
     except Exception as error:
-        return {"error": _describe(error)}
+        return _Outcome(
+            row | {"error": _describe(error)}, isinstance(error, autotuning.SKIPPED), missing_api(error)
+        )
+
+
+def _assemble(source: ASTSource, gpu: GPUTarget, options: Any, *, optimised: bool) -> Any:
+    """Optimising is most of the assembler's time, and matters only to its report or if it then fails."""
+    if not optimised:
+        with suppress(PTXASError):
+            return triton.compile(source, gpu, vars(options) | {"ptx_options": "--opt-level 0"})
+    return triton.compile(source, gpu, vars(options))
 
 
 def _installation() -> str:
@@ -134,12 +140,12 @@ def _installation() -> str:
 
 def _gpu(target: str) -> GPUTarget:
     match = re.fullmatch(r"sm_(\d+)a?", target)
-    if not match or int(match[1]) not in _SHARED_KIB:  # LLVM aborts the process on a target it does not know
-        raise ValueError(f"unknown target {target}; use one of {', '.join(f'sm_{n}' for n in _SHARED_KIB)}")
+    if not match or int(match[1]) not in SHARED_KIB:  # LLVM aborts the process on a target it does not know
+        raise ValueError(f"unknown target {target}; use one of {', '.join(TARGETS)}")
     return GPUTarget("cuda", int(match[1]), 32)
 
 
-def _specialise(launch: KernelLaunch, gpu: GPUTarget, twins: "_Twins") -> tuple[ASTSource, Any]:
+def _specialise(launch: KernelLaunch, gpu: GPUTarget, twins: Twins) -> tuple[ASTSource, Any]:
     """What a launch on that GPU would hand to the compiler."""
     kernel, backend = twins.of(launch.kernel), make_backend(gpu)
     kwargs = {"debug": bool(kernel.debug), **{name: twins.of(value) for name, value in launch.kwargs.items()}}
@@ -161,22 +167,22 @@ def _constants(source: ASTSource) -> dict[str, Any]:
     }
 
 
-def _resources(compiled: Any, gpu: GPUTarget) -> dict[str, Any]:
-    report = _assembler_report(compiled.asm["ptx"], gpu)
-    shared, limit = compiled.metadata.shared, _SHARED_KIB[gpu.arch] * 1024
-    columns = getattr(compiled.metadata, "tmem_size", None) or 0
-    error = None
+def _too_large(metadata: Any, gpu: GPUTarget) -> str | None:
+    shared, limit = metadata.shared, SHARED_KIB[gpu.arch] * 1024
     if shared > limit:
-        error = (
-            f"needs {shared} bytes of shared memory, and the limit is {limit}; reduce blocks or num_stages"
-        )
-    elif columns > _TENSOR_MEMORY_COLUMNS:
-        error = f"needs {columns} columns of tensor memory, and the limit is {_TENSOR_MEMORY_COLUMNS}"
+        return f"needs {shared} bytes of shared memory, and the limit is {limit}; reduce blocks or num_stages"
+    if (columns := getattr(metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
+        return f"needs {columns} columns of tensor memory, and the limit is {_TENSOR_MEMORY_COLUMNS}"
+    if metadata.num_warps > _MOST_WARPS:
+        return f"needs {metadata.num_warps} warps, and the limit is {_MOST_WARPS}"
+    return None
+
+
+def _registers(compiled: Any, gpu: GPUTarget) -> dict[str, Any]:
+    report = _assembler_report(compiled.asm["ptx"], gpu)
     return {
         "registers": max(map(int, re.findall(r"Used (\d+) registers", report))),
         "spill_bytes": sum(map(int, re.findall(r"(\d+) bytes spill stores", report))),
-        "shared_bytes": shared,
-        "error": error,
     }
 
 
@@ -196,45 +202,3 @@ def _describe(error: BaseException) -> str:
             return f"{error}\n{error.__cause__}".strip()[-2000:]
         error = error.__cause__
     return (str(error).strip() or type(error).__name__)[-2000:]
-
-
-class _Twins:
-    """Compilable twins of interpreted functions. Until `stack` closes, their names refer to the twins."""
-
-    def __init__(self, stack: ExitStack) -> None:
-        self._stack = stack
-        self._made: dict[InterpretedFunction, JITFunction] = {}
-        stack.enter_context(triton.knobs.runtime.scope())
-        triton.knobs.runtime.interpret = False
-        for name, function in list(vars(tl.standard).items()):
-            if isinstance(function, InterpretedFunction) and name in vars(tl.tensor):  # as in x.sum()
-                stack.enter_context(mock.patch.object(tl.tensor, name, self.of(function)))
-
-    def of(self, value: Any) -> Any:
-        """`value` itself, unless it is or holds an interpreted function."""
-        if isinstance(value, tl.constexpr) and isinstance(value.value, InterpretedFunction):
-            return tl.constexpr(self.of(value.value))
-        if type(value) is tuple and any(isinstance(item, InterpretedFunction) for item in value):
-            return tuple(map(self.of, value))
-        if not isinstance(value, InterpretedFunction):
-            return value
-        if value not in self._made:
-            self._made[value] = JITFunction(value.fn, **value.kwargs)
-            self._rebind(value.fn)
-        return self._made[value]
-
-    def _rebind(self, function: Any) -> None:
-        """Replace whatever the function names, in its closure, its module, or modules reached from those."""
-        names = set(re.findall(r"\w+", inspect.getsource(function)))
-        scopes = [function.__globals__]
-        for cell in function.__closure__ or ():
-            self._stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
-            cell.cell_contents = self.of(cell.cell_contents)
-        for scope in scopes:  # grows as modules are met
-            for name in names & scope.keys():
-                value = scope[name]
-                if inspect.ismodule(value) and not any(vars(value) is seen for seen in scopes):
-                    scopes.append(vars(value))
-                elif (twin := self.of(value)) is not value and scope[name] is value:
-                    self._stack.callback(scope.__setitem__, name, value)
-                    scope[name] = twin

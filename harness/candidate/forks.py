@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from harness.candidate import notes
+
 Value = TypeVar("Value")
 _MOST_AT_ONCE = 16  # a compiler takes up to a gigabyte
 
@@ -44,6 +46,7 @@ def in_forks(functions: Sequence[Callable[[], Value]]) -> list[Value | Died]:
                     process.join()
                     results[index] = Died(process.exitcode)
             process.join()
+            notes.report()
     return [results[index] for index in range(len(functions))]
 
 

@@ -8,11 +8,15 @@ from harness.process.start_up import warming_up
 
 def main(socket: str, arena: str, device: str) -> None:
     with warming_up(device, judges=False):
-        from harness.candidate import interpreter, notes, server
+        from harness.candidate import interpreter, own_kernels, server
 
         with suppress(ImportError):  # Triton exists only on Linux; a solution that needs it is told so
             import triton  # while the referee is still starting
 
             interpreter.patch()
-            triton.compiler.compile = notes.busy("compiling")(triton.compiler.compile)
+            if device != "cpu":
+                from harness.candidate import autotuning
+
+                autotuning.watch()
+                triton.compiler.compile = own_kernels.watching(triton.compiler.compile)
     server.serve(Parent(socket), int(arena), device)

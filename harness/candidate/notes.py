@@ -29,8 +29,10 @@ def send_to(listener: Callable[[Note], None]) -> None:
     os.register_at_fork(after_in_child=_listeners.clear)
 
 
-def report(finding: Finding) -> None:
+def report(finding: Finding | None = None) -> bool:
+    """Whether anyone listens. Without a finding, it says only that the work goes on."""
     _send(Note(activity=_activities[-1], finding=finding))
+    return bool(_listeners)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from harness.formats.solution import Solution
 from harness.gpu import timing
 from harness.gpu.measurement import Measurement
 from harness.judge.tensors import Inputs, tiled
-from harness.model.result import CompiledKernel, Finding
+from harness.model.result import Finding
 from harness.model.settings import Settings
 from harness.process.health import share_memory
 from harness.process.messages import Failure
@@ -185,27 +185,6 @@ class Sample(Request[Sampled]):
         return Sampled(draws=draws)
 
 
-class Compiled(Done):
-    kernels: list[CompiledKernel]
-
-
-class Compile(Request[Compiled]):
-    """Compile the Triton kernels that a call launches, without running them."""
-
-    targets: list[str]
-
-    def answer(self, session: Session) -> Compiled:
-        from harness.candidate.compile_for import compile_launches, record_launches  # needs Triton
-
-        first = session.trials[0]
-        with record_launches(execute=False) as launches:
-            try:
-                Trial(session.program, first.pristine, first.specs).call()
-            except Exception as error:  # its host code may need what the kernels would have written
-                print(f"only the launches before this error were compiled: {error!r}")
-        return Compiled(kernels=[CompiledKernel(**row) for row in compile_launches(launches, self.targets)])
-
-
 class Release(Request[Done]):
     def answer(self, session: Session) -> Done:
         session.trials.clear()
@@ -214,7 +193,7 @@ class Release(Request[Done]):
         return Done()
 
 
-REQUESTS: tuple[type[Request], ...] = (Build, Load, Call, Time, Audit, Sample, Compile, Release)
+REQUESTS: tuple[type[Request], ...] = (Build, Load, Call, Time, Audit, Sample, Release)
 
 
 def _side_stream(trial: Trial) -> list[Finding]:

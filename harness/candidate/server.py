@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from harness.candidate import notes
+from harness.candidate import journal, notes
 from harness.candidate.blame.explain import explain
 from harness.candidate.guards import Instruments
 from harness.candidate.inspection import INSPECTIONS
@@ -29,6 +29,8 @@ def serve(parent: Parent, descriptor: int, device: str) -> None:
             try:
                 request = decode(line, (*REQUESTS, *INSPECTIONS), arena)
                 build = request if isinstance(request, Build) else build
+                if isinstance(request, Release):
+                    journal.clear()
                 reply = encode(request.answer(session), arena)
             except BaseException as error:  # a solution may raise SystemExit too
                 solution = None if isinstance(request, Load | Release | None) else session.solution

@@ -48,6 +48,7 @@ from harness.cli.output import finish, open_bench, show
 @options.fresh_process
 @flag("--no-cache", "Run the reference even if its outputs are cached.")
 @flag("--time-reference", "Time the reference too.")
+@flag("--no-compile", "On a CPU, do not check that the Triton kernels compile for the contest's GPU.")
 @click.option(
     "--compile-for",
     metavar="sm_90,sm_100",

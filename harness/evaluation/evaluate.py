@@ -1,7 +1,6 @@
 """Solutions on a selection of workloads."""
 
 import logging
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
@@ -17,6 +16,7 @@ from harness.evaluation.engine import Engine
 from harness.evaluation.flags import Evaluate, checked
 from harness.evaluation.plan import edge_pairs, plan
 from harness.formats.errors import InputError
+from harness.gpu.targets import TARGETS
 from harness.model.problem import Problem
 from harness.model.result import Result
 from harness.model.source import Named
@@ -68,6 +68,12 @@ def evaluate(
     names = list(dict.fromkeys(entry.solution.definition for entry in candidates))
     baselines = resolve_baselines(flags["baselines"], dataset, names)
     warn_about([*candidates, *baselines])
+    for entry in candidates if targets else ():
+        if entry.solution.spec.language in ("cpp", "cuda"):
+            log.warning(
+                f"--compile-for covers only Triton kernels; to build {entry.solution.name} for another GPU, "
+                "set TVM_FFI_CUDA_ARCH_LIST or TORCH_CUDA_ARCH_LIST"
+            )
     if not engine.ray:
         engine.backend.start(len(candidates) + len(baselines))
     start = monotonic()
@@ -97,10 +103,8 @@ def warn_about(entries: Sequence[Entry]) -> None:
 
 def _targets(given: str | Sequence[str]) -> list[str]:
     targets = [target.strip() for target in (given.split(",") if isinstance(given, str) else given)]
-    if wrong := [target for target in targets if not re.fullmatch(r"sm_\d{2,3}", target)]:
-        raise InputError(
-            f'cannot compile for "{wrong[0]}"', remedy="Give architectures such as sm_90,sm_100."
-        )
+    if wrong := [target for target in targets if target not in TARGETS]:
+        raise InputError(f'cannot compile for "{wrong[0]}"', remedy=f"Choose among {','.join(TARGETS)}.")
     return targets
 
 

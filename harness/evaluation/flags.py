@@ -86,6 +86,7 @@ class Evaluate(Selection, Baselines, Running, Operator, total=False):
     fresh_process: bool
     no_cache: bool
     time_reference: bool
+    no_compile: bool
     compile_for: str | Sequence[str]
     breakdown: bool
     verbose: bool

@@ -45,6 +45,7 @@ class Settings(Record):
     seed: int = 0
     judge: Literal["strict", "official"] = "strict"
     normalize_keys: bool = False
+    no_compile: bool = False  # on a CPU, leave Triton kernels uncompiled
     sol_tolerance: Tolerance | None = extension()  # the workload's own; SOL-ExecBench's rule then holds
 
     def under(self, tolerance: Tolerance | None) -> Self:

@@ -42,6 +42,7 @@ def share_memory(device: str) -> None:
 def describe_error(error: BaseException) -> str:
     """The exception in a few lines, with the last place in the user's code that it passed through."""
     text = encodable("\n".join(str(error).strip().splitlines()[:12])[:1500])
+    text = " ".join([text, *map(str, getattr(error, "__notes__", ()))])[:2000]
     ours = str(Path(__file__).parents[1])
     frames = [
         frame

@@ -16,9 +16,10 @@ from harness.judge.official import Official, rejected
 from harness.judge.strict import Layout, Strict, reworded
 from harness.judge.tensors import same_bits
 from harness.model.job import Job
-from harness.model.result import CompiledKernel, Finding, errors_in
+from harness.model.result import Finding, errors_in
 from harness.process.messages import Failure
 from harness.referee.audit import Audit
+from harness.referee.kernels import Kernels
 from harness.referee.proxy import Proxy
 from harness.referee.rounding import StrictJudge
 
@@ -44,13 +45,13 @@ class Comparison:
         self.official = Official()
         self.strict = Strict()
         self.timed: list[Measurement] = []
-        self.compiled: list[CompiledKernel] = []
         self.outputs: list[Tensor] = []  # of the first trial
         self.failure: Failure | None = None
         self._family = family
         self._judge = judge
         self._cases = cases
         self._writable = list(dict.fromkeys(name for case in cases for name in case.written))
+        self.kernels = Kernels(job, proxy, self._writable)
 
     @property
     def passing(self) -> bool:
@@ -73,8 +74,8 @@ class Comparison:
             )
             for index, case in enumerate(self._cases):
                 self._load(index, case)
-                if index == 0 and self.job.compile_for:
-                    self.compiled = self.proxy.ask(requests.Compile(targets=self.job.compile_for)).kernels
+                if index == 0:
+                    self.kernels.preview()
                 self._check_trial(index, case)
             if self._family.random and self.official.status == "PASSED":
                 self.official, findings = self._family.check_distribution(self._cases[0], self._sample)
@@ -84,6 +85,10 @@ class Comparison:
             if self.at_fault and (excuse := self.proxy.excuse()):
                 self.official, self.strict = Official(), Strict()
                 raise excuse
+            self.note(self.kernels.inspect(self.failure))
+        with self._contained(contest_would_see=False):
+            if not self.failure and not self._family.random:
+                self._check_tuning()
 
     def time(self, index: int) -> None:
         if not self.passing or self.failure:
@@ -129,6 +134,7 @@ class Comparison:
             self.note([failure.finding])
             if contest_would_see:
                 self.official.absorb(rejected(failure.official))
+        self.note(self.proxy.findings)
 
     def _load(self, index: int, case: Case) -> None:
         first, definition = self._cases[0].inputs, self.job.definition
@@ -169,6 +175,15 @@ class Comparison:
         findings, verdict.findings = verdict.findings, []
         self.strict.absorb(verdict)
         self.note(reworded(findings, f"in trial {index + 1}, ") if index else findings)
+
+    def _check_tuning(self) -> None:
+        def wrong(outputs: Sequence[Tensor]) -> list[Finding]:
+            return errors_in(self._judge(self._cases[0], outputs).findings)
+
+        if errors_in(self.strict.findings):
+            self.strict.findings[:0] = self.kernels.spoilt_by_tuning(self.outputs, wrong)
+        else:
+            self.note(self.kernels.other_configs(wrong))
 
     def _check_destinations(self) -> None:
         """The contest sizes destinations from the inputs' shapes alone, and raises if it cannot."""

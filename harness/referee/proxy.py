@@ -25,7 +25,7 @@ class Proxy:
         self.process = process
         self.log = ""
         self.findings: list[Finding] = []  # that the process reported as it worked
-        self._device = device
+        self.device = device
         self._interpreted_s = 0.0
         self._timeout_s = self._left_s = timeout_s
         process.arena = process.arena or Arena(process.descriptor, device)
@@ -85,7 +85,7 @@ class Proxy:
 
     def excuse(self) -> Failure | None:
         """For a solution that gave wrong outputs: its code may be for another GPU."""
-        if self._device == "cpu" or self.process.child.closed:
+        if self.device == "cpu" or self.process.child.closed:
             return None
         return self.ask(Excuse()).failure
 
@@ -101,7 +101,7 @@ class Proxy:
             self._interpreted_s += seconds
 
     def _crash(self, activity: Activity, death: ChildDied) -> Failure:
-        if activity == "compiling" and (here := other_gpu.capability(self._device)):
+        if activity == "compiling" and (here := other_gpu.capability(self.device)):
             # LLVM ends the process on an instruction that the target lacks.
             return other_gpu.failure(here, f"Triton's compiler {death}; see the log.")
         return Failure("crash", f"its process {death}", official="RUNTIME_ERROR")

@@ -11,7 +11,7 @@ def result_of(
 ) -> Result:
     result = comparison.job.unjudged(comparison.solution, reference, environment)
     result.log = comparison.proxy.log
-    result.compiled = comparison.compiled
+    result.compiled = comparison.kernels.compiled
     if not any(finding.code == "reference-spoils-input" for finding in reference.findings):
         official = comparison.official
         result.official, result.extra = official.status, official.extra or None
@@ -27,7 +27,7 @@ def result_of(
         comparison.strict.max_row_error,
         comparison.strict.token_errors,
     )
-    findings = comparison.strict.findings + _compile_warnings(comparison) + reference.findings
+    findings = comparison.strict.findings + reference.findings
     if result.verdict == "pass":
         findings = [finding.model_copy(update={"severity": "warning"}) for finding in findings]
         if result.official not in ("PASSED", None) and all(f.code != "official-rejects" for f in findings):
@@ -52,11 +52,3 @@ def _add_times(result: Result, timed: list[Measurement], bytes_moved: int | None
         if copy_gb_s:
             result.copy_share = result.bandwidth_gb_s / copy_gb_s
             result.floor_ms = bytes_moved / copy_gb_s / 1e6
-
-
-def _compile_warnings(comparison: Comparison) -> list[Finding]:
-    return [
-        Finding(code="does-not-compile", message=f"{k.kernel} for {k.target}: {k.error}", severity="warning")
-        for k in comparison.compiled
-        if k.error
-    ]

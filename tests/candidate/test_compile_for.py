@@ -8,7 +8,8 @@ import torch
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from harness.candidate.compile_for import compile_launches, record_launches  # noqa: E402
+from harness.candidate.compile_for import compile_launches  # noqa: E402
+from harness.candidate.launches import record_launches  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

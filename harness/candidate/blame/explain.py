@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 from harness.candidate import builders, notes
 from harness.candidate.blame import no_gpu, other_gpu
@@ -68,22 +69,40 @@ def _excuse(
 
 def _without_gpu(error: BaseException, again: Callable[[], object] | None) -> Failure | None:
     remedy = no_gpu.limitation(error)
-    in_kernel = "harness.candidate.interpreter.launch" in frames.modules(error)
-    if not remedy and not in_kernel and again and depends_on_machine(error, "cpu", again):
+    if not remedy and "harness.candidate.interpreter.launch" in frames.modules(error):
+        remedy = _interpreter_at_fault(error)
+    elif not remedy and again and depends_on_machine(error, "cpu", again):
         remedy = no_gpu.needs_gpu(error)
     return Failure("needs-gpu", remedy, "error") if remedy else None
+
+
+def _interpreter_at_fault(error: BaseException) -> str | None:
+    """A kernel that compiles cannot raise on a GPU, so here it has met a gap in the interpreter."""
+    passed = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # It asserts what a descriptor must keep to, which a GPU does not check but needs.
+    checked = isinstance(error, AssertionError) and frames.modules(error)[-1] == "triton.runtime.interpreter"
+    if "_run_programs" not in passed or checked or _faults(error, TARGET) != []:
+        return None
+    return f"Triton's interpreter fails on a kernel that compiles: {describe_error(error)}. {no_gpu.REMEDY}"
+
+
+def _faults(error: BaseException, target: str) -> list[dict[str, Any]] | None:
+    """Why the Triton launch that raised `error` does not compile for `target`. None if there is none."""
+    from harness.candidate.compile_for import compile_choices
+    from harness.candidate.launches import failed_choice
+
+    choice = failed_choice(error)
+    return compile_choices([choice], [target], resources=False)["faults"] if choice else None
 
 
 def _for_another_gpu(
     error: BaseException, here: tuple[int, int], device: str, again: Callable[[], object] | None
 ) -> str | None:
     if any("triton.runtime.jit" in frames.modules(link) for link in frames.causes(error)):
-        from harness.candidate.compile_for import compile_launches, failed_launch
-
-        if launch := failed_launch(error):
-            local, contest = compile_launches([launch], [f"sm_{here[0]}{here[1]}", TARGET])
-            if local["error"] and not contest["error"]:
-                return f"{local['kernel']} compiles for {TARGET}, but not here ({local['error'][-600:]})."
+        local = _faults(error, f"sm_{here[0]}{here[1]}")
+        if local and _faults(error, TARGET) == []:
+            return f"{local[0]['kernel']} compiles for {TARGET}, but not here ({local[0]['error'][-600:]})."
+        if local is not None:
             return None
     if evidence := other_gpu.in_exception(error, here) or other_gpu.in_libraries(here):
         return evidence

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from harness.candidate.builders import is_solution_module
+from harness.candidate.builders.cache import is_solution_module
 from harness.contest.rules import CAPABILITY
 
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)

@@ -12,12 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
-from unittest import mock
 
 import torch
 
 from harness.candidate import notes
-from harness.candidate.blame import other_gpu
+from harness.candidate.blame import other_gpu, pretence
 from harness.candidate.builders import cache, sol_execbench, toolchain
 from harness.candidate.builders.errors import BuildError, MissingTool
 from harness.contest.rules import CAPABILITY, TARGET
@@ -27,11 +26,10 @@ from harness.process.messages import Failure
 _SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 # The contest's builders name no target, so each takes the GPU's own, without the suffix "a".
 _CONTEST_ARCHITECTURE = "{}.{}".format(*CAPABILITY)
-_ARCHITECTURE_LISTS = ("TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST")
 _NEEDS_GPU = "Evaluate it on a machine with an NVIDIA GPU, here or through --ray."
 _STEERING_VARIABLES = (
     *("CC", "CXX", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CUDA_HOME", "CUTLASS_DIR"),
-    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", *_ARCHITECTURE_LISTS),
+    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST"),
 )
 _MESSAGE_LINES = 60
 
@@ -101,10 +99,9 @@ def _prepare_cuda(solution: Solution, device: str) -> list[str]:
 
 def _compiles_for_contest(solution: Solution, binding: _Binding, name: str) -> bool:
     """Asked of CUDA code that does not compile for this GPU."""
-    lists = dict.fromkeys(_ARCHITECTURE_LISTS, _CONTEST_ARCHITECTURE)
-    with suppress(BuildError, MissingTool), mock.patch.dict(os.environ, lists):
+    with suppress(BuildError, MissingTool), pretence.having_the_contests_gpu():
         if cache.find_library(f"{name}_contest") is None:
-            _compile(solution, binding, f"{name}_contest", load=False)
+            _compile(solution, binding, f"{name}_contest", load=True)
         return True
     return False
 

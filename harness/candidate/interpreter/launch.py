@@ -1,4 +1,4 @@
-"""Launching an interpreted kernel: its arguments, its grid, the functions it calls, and autotuning."""
+"""Launching an interpreted kernel: its arguments, its grid, and the functions it calls."""
 
 import inspect
 import itertools
@@ -15,24 +15,29 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import KernelParam
 
-from harness.candidate import notes
-from harness.candidate.interpreter import shortcuts
+from harness.candidate import autotuning, journal, notes
+from harness.candidate.interpreter import memory, shortcuts
 from harness.candidate.interpreter.floats import decode
 from harness.candidate.interpreter.limits import NotInterpretable
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
-_stock_autotuned_run = Autotuner.run
 
 
 def install() -> None:
     InterpretedFunction.run = _run
     InterpretedFunction.__call__ = _call
-    Autotuner.run = _run_first_config
+    Autotuner.run = autotuning.run_interpreted
 
 
 def _run(kernel: InterpretedFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> "_Launched":
     if warmup:
         return _Launched()
+    with journal.launching([journal.launch_of(kernel, args, kwargs)]):
+        _launch(kernel, args, grid, kwargs)
+    return _Launched()
+
+
+def _launch(kernel: InterpretedFunction, args: tuple[Any, ...], grid: Any, kwargs: dict[str, Any]) -> None:
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
     signature = inspect.signature(kernel.fn)
@@ -41,17 +46,21 @@ def _run(kernel: InterpretedFunction, *args: Any, grid: Any, warmup: bool, **kwa
     sides = [*map(int, grid(dict(bound.arguments)) if callable(grid) else grid), 1, 1][:3]
     if any(side > limit for side, limit in zip(sides, _GRID_LIMITS, strict=True)):
         raise ValueError(f"the grid {tuple(sides)} is larger than CUDA's limit of {_GRID_LIMITS}")
-    body, builder = kernel.rewrite(), interpreter.interpreter_builder
     with notes.busy("interpreting"), _interpreted_language(), np.errstate(all="ignore"):
-        arguments = {
-            name: _argument(value, KernelParam(0, signature.parameters[name], False, False))
-            for name, value in bound.arguments.items()
-        }
-        builder.set_grid_dim(*sides)
-        for z, y, x in itertools.product(*map(range, reversed(sides))):
-            builder.set_grid_idx(x, y, z)
-            body(**arguments)
-    return _Launched()
+        arguments = {}
+        for name, value in bound.arguments.items():
+            memory.parameter = name
+            arguments[name] = _argument(value, KernelParam(0, signature.parameters[name], False, False))
+        _run_programs(kernel.rewrite(), arguments, sides)
+    journal.current.ran |= min(sides) > 0
+
+
+def _run_programs(body: Any, arguments: dict[str, Any], sides: list[int]) -> None:
+    builder = interpreter.interpreter_builder
+    builder.set_grid_dim(*sides)
+    for z, y, x in itertools.product(*map(range, reversed(sides))):
+        builder.set_grid_idx(x, y, z)
+        body(**arguments)
 
 
 class _Launched:
@@ -119,23 +128,3 @@ def _truth(tensor: tl.tensor) -> bool:
 def _static_assert(condition: Any, msg: str = "") -> None:
     if not condition:
         raise CompileTimeAssertionFailure(None, None, msg or "tl.static_assert failed")
-
-
-def _run_first_config(tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
-    """Times mean nothing here, so take the first configuration that pruning and static asserts allow."""
-    configs = tuner.configs
-    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-    allowed = tuner.prune_configs(kwargs) if len(configs) > 1 else configs
-    try:
-        for config in allowed:
-            tuner.configs = [config]
-            if len(configs) > 1:  # as after tuning, which zeroes the arguments in `reset_to_zero`
-                named = dict(zip(tuner.arg_names, args, strict=False))
-                tuner.pre_hook({**named, **kwargs, **config.all_kwargs()}, reset_only=True)
-            try:
-                return _stock_autotuned_run(tuner, *args, **kwargs)
-            except CompileTimeAssertionFailure:
-                if config is allowed[-1]:
-                    raise
-    finally:
-        tuner.configs = configs

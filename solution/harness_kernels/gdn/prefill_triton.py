@@ -225,8 +225,8 @@ def plan(job: Prefill, tiling: Tiling) -> list[Launch]:
 
 def launch(job: Prefill, tiling: Tiling | None = None) -> None:
     if not job.v.is_cuda:
-        # The interpreter's cost is per program.
-        for step in plan(job, tiling or Tiling(rows=job.v.shape[2])):
+        # The interpreter's cost is per program. Warps are nothing to it, and with few a tile compiles slowly.
+        for step in plan(job, tiling or Tiling(rows=job.v.shape[2], stages=1, scan_warps=8, prepare_warps=8)):
             step.kernel[(step.programs,)](*step.arguments, **step.options)
         return
     # Triton takes longer to look a kernel up than the first one takes to run, so both are found first.

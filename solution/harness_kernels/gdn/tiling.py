@@ -28,7 +28,8 @@ def choose_tiling(v: Tensor, key_size: int, state_bytes: int, snapshots: bool) -
     """`state_bytes` is the size of one element. Updates are in place, so no two threads may share one."""
     batch, tokens, value_heads, value_size = v.shape
     if not v.is_cuda:
-        return Tiling(value_size, min(32, key_size), 1)  # The interpreter's cost is per program.
+        # The interpreter's cost is per program. Warps are nothing to it, and with few a tile compiles slowly.
+        return Tiling(value_size, min(32, key_size), 32)
     if key_size != 128 or value_size < 32:
         return Tiling(16 if key_size < 128 else 8, min(64, key_size), 1)
     if state_bytes == 2:
