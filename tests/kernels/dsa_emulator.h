@@ -65,7 +65,7 @@ static std::vector<Fibre> fibres;
 static std::vector<Warp> warps;
 static std::vector<Block> blocks;
 static std::map<const u64*, Barrier> barriers;
-static u32 cluster_arrivals;
+static Gathering whole_cluster;
 static jmp_buf scheduler;
 static u64 progress;
 static const char* fault;
@@ -109,7 +109,7 @@ inline const char* run_grid(u32 grid, u32 cluster, u32 threads, u32 seed, std::f
   for (first_block = 0; first_block < grid; first_block += cluster) {
     for (Block& block : blocks) memset(block.shared, 0xff, sizeof block.shared), block.alive = threads;
     fibres.assign(cluster * threads, {}), warps.assign(cluster * threads / 32, {});
-    barriers.clear(), cluster_arrivals = 0;
+    barriers.clear(), whole_cluster = {};
     for (alive = fibres.size(), idle_turns = 0; alive > 0;) {
       const u64 before = progress;
       const u32 first = random() % warps.size() * 32;
@@ -285,10 +285,12 @@ void shrink_registers() {}
 template <int COUNT>
 void grow_registers() {}
 
-inline void arrive_in_cluster() { ++fibres[current].cluster_arrivals, ++cluster_arrivals, ++progress; }
+// As under compute-sanitizer's racecheck, which is stricter than a GPU: all threads must wait, too.
+inline void arrive_in_cluster() { ++fibres[current].cluster_arrivals; }
 inline void release_to_cluster() { arrive_in_cluster(); }
 inline void await_cluster() {
-  while (cluster_arrivals < fibres[current].cluster_arrivals * fibres.size()) yield();
+  if (std::exchange(fibres[current].cluster_arrivals, 0) != 1) fault = "a wait needs one arrival before it";
+  meet(whole_cluster, fibres.size());
 }
 
 template <class T>

@@ -16,7 +16,7 @@ DEVICE void sum_keys(Shared& shared, const Arguments& args, const u32 (&first)[S
   await_meeting(ROW_KNOWN, THREADS);
   auto [ahead, senders] = deal(shared);
   const bool alone = (senders & (senders - 1)) == 0;
-  if (CLUSTER > 1) await_cluster();
+  await_cluster();
   if (alone && max(senders, 1u) != 1u << rank()) return;
   if (!alone && threadIdx.x == 0) {
     arrive_expecting(&shared.got_notes, __popc(senders) * sizeof shared.notes[0]);
@@ -48,7 +48,6 @@ DEVICE void sum_keys(Shared& shared, const Arguments& args, const u32 (&first)[S
   merge(shared, args, senders);
 }
 
-// A cluster of one block does without the cluster's barrier.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
     sparse_attention(const __grid_constant__ Arguments args) {
   Shared& shared = shared_memory<Shared>();
@@ -59,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
 #pragma unroll
     for (u32 stage = 0; stage < STAGES; ++stage)
       first[stage] = load_word(indices + (rank() * TILE + lane()) + stage * CLUSTER * TILE);
-    if (CLUSTER > 1) arrive_in_cluster();
+    arrive_in_cluster();
     await_meeting(BARRIERS_READY, THREADS);
     shrink_registers<136>();
     sum_keys(shared, args, first);
@@ -72,13 +71,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
       publish_barriers();
     }
     __syncwarp();
-    if (CLUSTER > 1) arrive_in_cluster();
+    arrive_in_cluster();
     pass_meeting(BARRIERS_READY, THREADS);
     Quad row[4];
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) row[i] = load_quad(indices + 4 * (threadIdx.x % SCORERS) + 4 * i * SCORERS);
     fetch_queries(shared, args);
     score(shared, args, row);
-    if (CLUSTER > 1) await_cluster();
   }
 }

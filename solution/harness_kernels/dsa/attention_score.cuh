@@ -74,6 +74,7 @@ DEVICE void score(Shared& shared, const Arguments& args, const Quad (&row)[4]) {
   grow_registers<232>();
   share_row(shared, args, row);
   pass_meeting(ROW_KNOWN, THREADS);
+  await_cluster();  // Not later: under racecheck, no thread passes this barrier until all wait at it.
   await_copies();
   await_meeting(SCORERS_READY, SCORERS);
   u64 ahead = deal(shared).own;
