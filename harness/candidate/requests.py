@@ -108,8 +108,9 @@ class Call(Request[Called]):
         outputs = trial.outputs()
         findings = trial.side_effects(outputs, self.writable)
         trial.judged = [output.clone() for output in outputs]
+        trial.forget_outputs()
         written = [trial.tensor(name) for name in self.writable]
-        return Called(outputs=outputs, written=written, left_thread=left_thread, findings=findings)
+        return Called(outputs=trial.judged, written=written, left_thread=left_thread, findings=findings)
 
 
 class Timed(Done):
@@ -131,6 +132,7 @@ class Time(Request[Timed]):
         warmup = 0 if session.device == "cpu" else _UNTIMED_CALLS + self.settings.warmup
         measurement = trial.measure(warmup, self.settings.iterations, watch.look, _CPU_BUDGET_S)
         findings = trial.side_effects(trial.outputs(), self.writable) + _escapes(session, trial, measurement)
+        trial.forget_outputs()
         kept = list(dict(watch.kept.values()).items())
         return Timed(measurement=measurement, differing=watch.differing, kept=kept, findings=findings)
 
@@ -156,6 +158,7 @@ class Audit(Request[Audited]):
                 first.extend(output.clone() for output in trial.outputs())
 
         measurement = trial.measure(0, 1 + self.repeats, keep_first)
+        trial.forget_outputs()
         return Audited(outputs=first, measurement=measurement)
 
 

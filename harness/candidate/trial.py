@@ -118,9 +118,13 @@ class Trial:
             threads.stop()
         return threads.worked_late, changed
 
+    def forget_outputs(self) -> None:
+        """What the last call returned, so that its memory is free while a reply is sent."""
+        self._returned = None
+
     def overwrite(self, inputs: dict[str, Tensor]) -> None:
         """New values at the old addresses."""
-        self.pristine = self.pristine | inputs
+        self.pristine, self.judged = self.pristine | inputs, []
         for name in inputs:
             self._restore(name)
 

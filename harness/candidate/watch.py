@@ -1,13 +1,12 @@
 """Looks at the outputs of every timed call, and keeps those that the referee should judge."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from harness.candidate.trial import Trial
-from harness.judge.tensors import SLICE_ELEMENTS, as_numbers, same_bits
+from harness.judge.tensors import as_numbers, flat_slices, same_bits
 
 
 class Watch:
@@ -27,18 +26,16 @@ class Watch:
     def look(self) -> None:
         outputs, judged = self._trial.outputs(), self._trial.judged
         self.calls += 1
+        repeats = len(outputs) == len(judged) and all(map(same_bits, outputs, judged))
         if self._sample is not None and self.calls in (1, self._sample):  # a CPU may stop before `sample`
-            self._keep("sample", outputs)
-        if len(outputs) == len(judged) and all(map(same_bits, outputs, judged)):
+            self.kept["sample"] = (self.calls, judged if repeats else [x.clone() for x in outputs])
+        if repeats:
             return
         self.differing += 1
         distance = max(map(_distance, outputs, judged)) if len(outputs) == len(judged) else math.inf
         if distance > self._furthest:
             self._furthest = distance
-            self._keep("furthest", outputs)
-
-    def _keep(self, why: str, outputs: Sequence[Tensor]) -> None:
-        self.kept[why] = (self.calls, [output.clone() for output in outputs])
+            self.kept["furthest"] = (self.calls, [x.clone() for x in outputs])
 
 
 def _distance(actual: Tensor, judged: Tensor) -> float:
@@ -47,7 +44,7 @@ def _distance(actual: Tensor, judged: Tensor) -> float:
         return math.inf
     gap, scale = 0.0, 1e-30
     if actual.numel():
-        for x, y in zip(*(t.reshape(-1).split(SLICE_ELEMENTS) for t in (actual, judged)), strict=True):
+        for x, y in flat_slices(actual, judged):
             x, y = as_numbers(x), as_numbers(y)
             gaps = torch.where(x == y, 0.0, (x - y).abs()).nan_to_num(math.inf, math.inf)
             gap = max(gap, gaps.max().item())

@@ -14,7 +14,15 @@ from harness.judge import official, strict
 from harness.judge.official import Official
 from harness.judge.rounding import Deviation, nudged
 from harness.judge.strict import Layout, Strict
-from harness.judge.tensors import SLICE_ELEMENTS, Inputs, as_bytes, as_numbers, as_rows, dtype_name
+from harness.judge.tensors import (
+    SLICE_ELEMENTS,
+    Inputs,
+    all_finite,
+    as_bytes,
+    as_numbers,
+    as_rows,
+    dtype_name,
+)
 from harness.model.result import Finding
 from harness.model.settings import Settings
 
@@ -83,9 +91,9 @@ class Family:
         """What is wrong with the reference's own outputs. An error makes the workload invalid."""
         findings = []
         for layout, expected in zip(self.layouts, case.expected, strict=True):
-            values = as_numbers(expected) if expected.itemsize == 1 else expected
-            if not values.is_floating_point() or values.isfinite().all():
+            if all_finite(expected):
                 continue
+            values = as_numbers(expected) if expected.itemsize == 1 else expected
             if values.isnan().any():
                 row = int(as_rows(values.isnan(), min(layout.leading, values.ndim)).any(dim=1).int().argmax())
                 token = None if layout.states else row
@@ -106,10 +114,12 @@ class Family:
         """Outputs that the official judge would accept as zeros."""
         findings = []
         for layout, expected in zip(self.layouts, case.expected, strict=True):
-            zeros = torch.zeros(expected.nbytes, dtype=torch.uint8, device=expected.device)
+            zeros = torch.zeros(expected.itemsize, dtype=torch.uint8, device=expected.device)
             if not as_bytes(expected).any():
                 continue
-            errors = official.measure_errors(zeros.view(expected.dtype), expected, self.settings)
+            errors = official.measure_errors(
+                zeros.view(expected.dtype).expand(expected.numel()), expected, self.settings
+            )
             if errors.matched_ratio >= self.settings.matched_ratio:
                 message = (
                     f"the official judge would pass zeros: the largest value is {errors.max_absolute:.2g}"

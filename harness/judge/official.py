@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.judge.tensors import SLICE_ELEMENTS, as_numbers
+from harness.judge.tensors import all_finite, as_numbers, flat_slices
 from harness.model.result import Status
 from harness.model.settings import Settings
 
@@ -64,7 +64,7 @@ def measure_errors(actual: Tensor, expected: Tensor, settings: Settings) -> Erro
     if expected.numel() == 0:
         return Errors(0.0, 0.0, 1.0)
     parts, count = [], 0
-    for x, y in zip(*(t.reshape(-1).split(SLICE_ELEMENTS) for t in (actual, expected)), strict=True):
+    for x, y in flat_slices(actual, expected):
         bad, absolute, relative = outside_tolerance(as_numbers(x), as_numbers(y), settings)
         parts.append(torch.stack([absolute.max().double(), relative.max().double(), bad.sum().double()]))
         count += bad.numel()
@@ -98,9 +98,7 @@ def judge_outputs(
 
 
 def _check_finite(actual: Tensor) -> Official | None:
-    if not actual.is_floating_point():
+    if all_finite(actual):
         return None
     values = as_numbers(actual) if actual.itemsize == 1 else actual
-    if values.isfinite().all():
-        return None
     return rejected("INCORRECT_NUMERICAL", math.inf if values.isinf().any() else math.nan)

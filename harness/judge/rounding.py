@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from harness.judge.strict import Layout, row_errors, row_floor
-from harness.judge.tensors import SLICE_ELEMENTS, Inputs, as_numbers, as_rows, row_slices
+from harness.judge.tensors import Inputs, as_numbers, as_rows, flat_slices, row_slices
 from harness.model.result import Finding
 from harness.model.settings import Settings
 
@@ -39,7 +39,7 @@ def nudged(inputs: Inputs, generator: Generator) -> Inputs:
 
     def moved(x: Tensor) -> Tensor:
         result = x.clone(memory_format=torch.contiguous_format)
-        for part in result.view(-1).split(SLICE_ELEMENTS):
+        for (part,) in flat_slices(result):
             die = torch.randint(6, part.shape, generator=generator, device=x.device, dtype=torch.int8)
             stepped = (part * (1 + _BF16_STEP * ((die == 0).float() - (die == 1).float()))).to(x.dtype)
             part.copy_(stepped.where(stepped.isfinite(), part))

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from harness.judge.official import outside_tolerance
-from harness.judge.tensors import as_bits, as_numbers, as_rows, dtype_name, poison_bits, row_slices
+from harness.judge.tensors import as_bits, as_numbers, as_rows, blocks, dtype_name, flat_slices, poison_bits
 from harness.model.result import Finding
 from harness.model.settings import Settings
 
 _PLOTTED_POINTS = 256
 _FLOOR = 1e-3
+_SAMPLED_ROWS = 1 << 20  # enough to find a typical one
 _NARROW_ROW = 32  # a row of fewer elements can be near zero by chance, so it is held to a typical one
 
 
@@ -45,18 +46,19 @@ def check_output(layout: Layout, actual: Tensor, expected: Tensor, settings: Set
     if expected.numel() == 0:
         return Strict()
     pair = _Pair(layout, actual, expected)
-    counts = pair.count(lambda x, y: _faults(x, y, settings))  # [kind, row]
-    unwritten, nonfinite, mismatched = counts.sum(dim=1).tolist()
+    parts = (_faults(x, y, settings) for x, y in flat_slices(pair.actual, pair.expected))
+    totals = torch.stack([mask.sum() for masks in parts for mask in masks]).view(-1, 3).sum(dim=0)
+    unwritten, nonfinite, mismatched = totals.tolist()
     errors = row_errors(pair.actual, pair.expected, row_floor(pair.expected))
     worst = errors.max().item()
 
     def report(code: str, kind: int, what: str) -> list[Finding]:
-        total = int(counts[kind].sum())
-        summary = f"{total} of {expected.numel()} elements {what}"
-        ranking = errors.where(counts[kind] > 0, -1.0)
-        return [
-            pair.locate(code, summary, counts[kind] > 0, ranking, lambda x, y: _faults(x, y, settings)[kind])
-        ]
+        def mask(x: Tensor, y: Tensor) -> Tensor:
+            return _faults(x, y, settings)[kind]
+
+        bad = pair.rows_with(mask)
+        summary = f"{int(totals[kind])} of {expected.numel()} elements {what}"
+        return [pair.locate(code, summary, bad, errors.where(bad, -1.0), mask)]
 
     findings = []
     if unwritten:
@@ -105,15 +107,19 @@ def row_errors(actual: Tensor, expected: Tensor, floor: float = _FLOOR) -> Tenso
     An absolute tolerance passes zeros when outputs are small; this does not. A row that should be zero,
     or nearly, is measured against `floor` times a typical row.
     """
-    gaps, norms = [], []
-    for rows in row_slices(expected):
-        x, y = (as_numbers(t[rows], torch.float64) for t in (actual, expected))
-        gaps.append(torch.where(_equal(x, y), 0.0, x - y).norm(dim=1).nan_to_num(math.inf, math.inf))
-        norms.append(y.nan_to_num(0.0, 0.0, 0.0).norm(dim=1))
-    gap, norm = torch.cat(gaps), torch.cat(norms)
-    on_host = norm.cpu()  # a GPU takes longer to load its sorting kernels than all the rest of this
+    gap, norm = (torch.zeros(len(expected), dtype=torch.float64, device=expected.device) for _ in range(2))
+    for rows, columns in blocks(expected):
+        x, y = (as_numbers(t[rows, columns], torch.float64) for t in (actual, expected))
+        parts = (
+            torch.where(_equal(x, y), 0.0, x - y).norm(dim=1).nan_to_num(math.inf, math.inf),
+            y.nan_to_num(0.0, 0.0, 0.0).norm(dim=1),
+        )
+        for total, part in zip((gap, norm), parts, strict=True):
+            total[rows] = torch.stack([total[rows], part]).norm(dim=0) if columns.start else part
+    # A GPU takes longer to load its sorting kernels than all the rest of this.
+    on_host = norm[:: len(norm) // _SAMPLED_ROWS | 1].cpu()
     typical = on_host[on_host > 0].median().nan_to_num(1e-30).item()
-    return gap / norm.clamp(min=typical * floor)
+    return gap.div_(norm.clamp_(min=typical * floor))
 
 
 def _equal(x: Tensor, y: Tensor) -> Tensor:
@@ -144,12 +150,11 @@ class _Pair:
         leading = min(layout.leading, expected.ndim)
         self.actual, self.expected = as_rows(actual, leading), as_rows(expected, leading)
 
-    def count(self, masks: Callable[[Tensor, Tensor], list[Tensor]]) -> Tensor:
-        slices = [
-            torch.stack([mask.sum(dim=1) for mask in masks(self.actual[rows], self.expected[rows])])
-            for rows in row_slices(self.expected)
-        ]
-        return torch.cat(slices, dim=1)
+    def rows_with(self, mask: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        found = torch.zeros(len(self.expected), dtype=torch.bool, device=self.expected.device)
+        for block in blocks(self.expected):
+            found[block[0]] |= mask(self.actual[block], self.expected[block]).any(dim=1)
+        return found
 
     def locate(
         self,
@@ -197,7 +202,9 @@ def _low_precision(name: str, actual: Tensor, expected: Tensor) -> list[Finding]
     if actual.dtype != torch.float32:
         return []
     for label, low_bits in (("bfloat16", 0xFFFF), ("float16", 0x1FFF)):
-        if not (as_bits(actual) & low_bits).any() and (as_bits(expected) & low_bits).count_nonzero() >= 16:
+        if any((as_bits(x) & low_bits).any() for (x,) in flat_slices(actual)):
+            continue
+        if sum(int((as_bits(y) & low_bits).count_nonzero()) for (y,) in flat_slices(expected)) >= 16:
             message = f"every value has only {label}'s precision, though the output is float32"
             return [Finding(code="low-precision", message=message, output=name, severity="warning")]
     return []

@@ -1,5 +1,6 @@
 """Tensors as bytes: names of dtypes, bitwise comparison, and the poison that marks unwritten memory."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ Value = Tensor | int | float | bool | None
 Inputs = dict[str, Value]
 
 SLICE_ELEMENTS = 1 << 25  # comparisons widen this many at a time, so that a 4 GB output fits a small card
+_HOST_SLICE_ELEMENTS = 1 << 19  # a CPU pays nothing for a launch, and gains from its cache
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FLOAT4 = {"float4_e2m1": "float4_e2m1fn_x2"}
@@ -88,5 +90,26 @@ def as_rows(tensor: Tensor, leading: int) -> Tensor:
 
 
 def row_slices(rows: Tensor) -> Iterator[slice]:
-    step = max(1, SLICE_ELEMENTS // max(1, rows.shape[1]))
+    step = max(1, _slice_elements(rows) // max(1, rows.shape[1]))
     return (slice(start, start + step) for start in range(0, len(rows), step))
+
+
+def blocks(rows: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Row slices, with a row that is too wide for one cut into columns."""
+    step = _slice_elements(rows)
+    columns = [slice(start, start + step) for start in range(0, rows.shape[1], step)]
+    return itertools.product(row_slices(rows), columns)
+
+
+def flat_slices(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same run of elements from each."""
+    return zip(*(x.reshape(-1).split(_slice_elements(x)) for x in tensors), strict=True)
+
+
+def _slice_elements(tensor: Tensor) -> int:
+    return min(SLICE_ELEMENTS, _HOST_SLICE_ELEMENTS) if tensor.is_cpu else SLICE_ELEMENTS
+
+
+def all_finite(tensor: Tensor) -> bool:
+    parts = (as_numbers(x) if x.itemsize == 1 else x for (x,) in flat_slices(tensor))
+    return not tensor.is_floating_point() or all(x.isfinite().all() for x in parts)

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ _MARK = "\0tensor"  # a key that nothing else in a message has
 _ALIGNMENT = 256
 _SMALLEST_BYTES = 64 << 20  # growing means pinning everything again
 _PINNED_BYTES = 4 << 30  # beyond this, locking pages would starve the machine
+_KEPT_BYTES = 16 << 20  # on a CPU, a larger tensor gives its pages back as it is read, this many at a time
 
 
 class Arena:
@@ -57,15 +59,28 @@ class Arena:
         if offset is not None:
             end = offset + tensor.nbytes
             self._map(end)
-            as_bytes(tensor).copy_(self._bytes[offset:end])
+            if self._device == "cpu" and tensor.nbytes > _KEPT_BYTES:
+                self._move(offset, as_bytes(tensor))
+            else:
+                as_bytes(tensor).copy_(self._bytes[offset:end])
         return tensor
+
+    def _move(self, offset: int, target: Tensor) -> None:
+        for part in target.split(_KEPT_BYTES):
+            part.copy_(self._bytes[offset : offset + len(part)])
+            first = offset + -offset % mmap.PAGESIZE  # whole pages only: a neighbour may be unread
+            offset += len(part)
+            if length := max(offset - first, 0) // mmap.PAGESIZE * mmap.PAGESIZE:
+                with suppress(AttributeError, OSError):  # not every system can
+                    self._file.madvise(mmap.MADV_REMOVE, first, length)
 
     def _map(self, needed: int) -> None:
         if needed <= len(self._bytes):
             return
         self.close()
         size = os.fstat(self._descriptor).st_size
-        self._bytes = torch.frombuffer(mmap.mmap(self._descriptor, size), dtype=torch.uint8)
+        self._file = mmap.mmap(self._descriptor, size)
+        self._bytes = torch.frombuffer(self._file, dtype=torch.uint8)
         if self._device != "cpu" and size <= _PINNED_BYTES:
             # Several times faster to and from the GPU. The driver's call, unlike the runtime's, leaves no
             # error behind for torch to trip over if it is refused.

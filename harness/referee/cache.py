@@ -22,7 +22,7 @@ from harness.store.caches import make_room, reference_folder
 
 _FORMAT = 1
 _BLOCK_WORDS = 1 << 18
-_BLOCKS_AT_ONCE = 16
+_BLOCKS_AT_ONCE = 16  # on a GPU
 _LOAD_S = 0.002
 _LOAD_BYTES_PER_S = 2e9
 
@@ -70,7 +70,9 @@ def save(key: str, case: Case) -> None:
     with suppress(OSError, SafetensorError, ValueError, KeyError):
         try:
             if make_room(sum(x.nbytes for x in tensors.values())):
-                copies = {name: x.contiguous().to("cpu", copy=True) for name, x in tensors.items()}
+                # safetensors refuses tensors that share memory
+                shared = len({x.untyped_storage().data_ptr() for x in tensors.values()}) < len(tensors)
+                copies = {name: x.contiguous().to("cpu", copy=shared) for name, x in tensors.items()}
                 save_file(copies, partial, metadata={"seal": _seal(key, tensors)})
                 partial.replace(partial.with_name(f"{key}.safetensors"))
         finally:
@@ -90,7 +92,7 @@ def fingerprint(values: Mapping[str, Value]) -> str:
             continue
         digest.update(repr((name, value.dtype, tuple(value.shape))).encode())
         weights = _weights(value.device)
-        for part in as_bytes(value).split(4 * _BLOCK_WORDS * _BLOCKS_AT_ONCE):
+        for part in as_bytes(value).split(4 * _BLOCK_WORDS * (1 if value.is_cpu else _BLOCKS_AT_ONCE)):
             width = min(_BLOCK_WORDS, len(part) // 4 + 1)
             padded = torch.cat([part, part.new_zeros(-len(part) % (4 * width))])
             if len(padded):

@@ -30,15 +30,8 @@ class Comparison:
     """A solution against the reference. Each step does nothing once an earlier one has ruled it out."""
 
     def __init__(
-        self,
-        job: Job,
-        solution: Solution,
-        family: Family,
-        judge: StrictJudge,
-        cases: Sequence[Case],
-        proxy: Proxy,
+        self, job: Job, solution: Solution, family: Family, judge: StrictJudge, proxy: Proxy
     ) -> None:
-        """`cases` has one per trial; trials with equal inputs share one."""
         self.job = job
         self.solution = solution
         self.proxy = proxy
@@ -49,8 +42,9 @@ class Comparison:
         self.failure: Failure | None = None
         self._family = family
         self._judge = judge
-        self._cases = cases
-        self._writable = list(dict.fromkeys(name for case in cases for name in case.written))
+        self._cases: Sequence[Case] = []
+        self._first_trial = 0
+        self._writable: list[str] = []  # filled in place, once the reference has run
         self.kernels = Kernels(job, proxy, self._writable)
 
     @property
@@ -65,16 +59,23 @@ class Comparison:
         excused = self.failure and (self.failure.verdict == "error" or self.failure.official == "TIMEOUT")
         return not self.passing and not excused and bool(errors_in(self.strict.findings))
 
-    def check(self) -> None:
-        """Every trial's call comes before any timed one, as in the contest."""
+    def build(self) -> None:
         definition, fewest = self.job.definition, self._family.fewest_outputs
         with self._contained():
             self.proxy.build(
                 requests.Build(solution=self.solution, definition=definition, fewest_outputs=fewest)
             )
+
+    def check(self, cases: Sequence[Case], first_trial: int = 0) -> None:
+        """`cases` has one per trial; trials with equal inputs share one."""
+        if self.failure:
+            return
+        self._cases, self._first_trial = cases, first_trial
+        self._writable[:] = dict.fromkeys(name for case in cases for name in case.written)
+        with self._contained():
             for index, case in enumerate(self._cases):
                 self._load(index, case)
-                if index == 0:
+                if first_trial + index == 0:
                     self.kernels.preview()
                 self._check_trial(index, case)
             if self._family.random and self.official.status == "PASSED":
@@ -89,6 +90,13 @@ class Comparison:
         with self._contained(contest_would_see=False):
             if not self.failure and not self._family.random:
                 self._check_tuning()
+
+    def forget_cases(self) -> None:
+        """Free their memory, here and in the solution's process."""
+        self._cases, self.outputs = [], []
+        if not self.failure:
+            with self._contained():
+                self.proxy.ask(requests.Release())
 
     def time(self, index: int) -> None:
         if not self.passing or self.failure:
@@ -174,7 +182,8 @@ class Comparison:
         self.official.absorb(official)
         findings, verdict.findings = verdict.findings, []
         self.strict.absorb(verdict)
-        self.note(reworded(findings, f"in trial {index + 1}, ") if index else findings)
+        trial = self._first_trial + index
+        self.note(reworded(findings, f"in trial {trial + 1}, ") if trial else findings)
 
     def _check_tuning(self) -> None:
         def wrong(outputs: Sequence[Tensor]) -> list[Finding]:

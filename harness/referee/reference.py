@@ -60,13 +60,17 @@ class Reference:
         """For inputs that are not worth a place in the cache."""
         return self._run(inputs).expected
 
-    def judge(self, cases: list[Case]) -> ReferenceReport:
+    def judge(self, cases: list[Case], earlier: ReferenceReport | None = None) -> ReferenceReport:
+        """`earlier` is the report on the trials before these."""
         first = cases[0]
-        findings = self._broken_constraints(first.inputs) + self._check_declaration(first)
+        if earlier:
+            findings = list(earlier.findings)
+        else:
+            findings = self._broken_constraints(first.inputs) + self._check_declaration(first)
         for case in cases:
             seen = {(finding.code, finding.output) for finding in findings}
             findings += [f for f in self._family.diagnose(case) if (f.code, f.output) not in seen]
-        if not errors_in(findings):
+        if not errors_in(findings) and not earlier:
             findings += self._check_against_itself(first) + self._family.weaknesses(first)
         for finding in errors_in(findings):
             finding.message += self._suspects() if finding.code not in self._family.explained else ""

@@ -1,11 +1,15 @@
-"""What every task starts with: the reference is judged first, then each solution's outputs."""
+"""What every task starts with: solutions are built, the reference is judged, then each solution's outputs."""
 
 import shutil
 from collections.abc import Callable
 
-from harness.families.tensors import family_of
+import torch
+
+from harness.dataset.sizes import tensor_bytes
+from harness.families.tensors import Case, family_of
+from harness.formats.solution import Solution
 from harness.model.job import Job
-from harness.model.result import Environment, Finding, Outcome, errors_in
+from harness.model.result import Environment, Finding, Outcome, ReferenceReport, errors_in
 from harness.process.health import share_memory
 from harness.process.messages import Failure
 from harness.referee.comparison import Comparison
@@ -15,6 +19,9 @@ from harness.referee.proxy import Proxy
 from harness.referee.reference import Reference
 from harness.referee.rounding import StrictJudge
 from harness.referee.verdict import result_of
+
+_LARGE_ON_HOST_BYTES = 32 << 20
+_LARGE_SHARE_OF_GPU = 1 / 24
 
 
 class Run:
@@ -29,33 +36,71 @@ class Run:
         # A process per entrant, even where two are the same solution.
         digests = [f"{job.definition.digest} {s.digest} {job.launch_prefix}" for s in job.entrants]
         self._keys = [f"{digest} {digests[:index].count(digest)}" for index, digest in enumerate(digests)]
-        self._proxies = [self._proxy(key) for key in self._keys]  # they start while the reference runs
+        self._proxies = [self._proxy(key) for key in self._keys]  # they start while inputs are read
         self.family = family_of(job.definition, job.settings)
         self.reference = Reference(job, self.family, environment, announce)
         self.maker = InputMaker(job, self.family, pool.device, self.reference.custom_inputs)
         self.strict = StrictJudge(self.family, self.reference, self.maker.generator)
         self.comparisons: list[Comparison] = []
+        self.cases: list[Case] = []
+        self.report = ReferenceReport(verdict="pass")  # until it has run
+        self._warm = [proxy.process.built for proxy in self._proxies]
+        self._reference_ms: float | None = None
+        self._bytes_moved: int | None = None
 
-    def check(self, trials: int) -> None:
-        """Sets `cases`, `report` and `comparisons`. Raises Failure if the reference gives no outputs."""
-        job, reference, varies = self.job, self.reference, self.maker.varies
-        cases = [reference.case(self.maker.trial(trial)) for trial in range(trials if varies else 1)]
-        self.report = reference.judge(cases)
-        self._reference_ms = reference.latency_ms(cases[0].inputs) if job.time_reference else None
-        self.cases = cases if varies else cases * trials
+    @property
+    def large(self) -> bool:
+        """Whether memory is better spent on one trial at a time."""
+        size = tensor_bytes(self.job.definition, self.job.workload)
+        if self.pool.device == "cpu":
+            return size > _LARGE_ON_HOST_BYTES
+        return size > _LARGE_SHARE_OF_GPU * torch.cuda.get_device_properties(0).total_memory
+
+    def build(self) -> None:
+        """Sets `comparisons`. It comes first, since a reference can take much longer than a failed build."""
+        if not self.comparisons:
+            self.comparisons = list(map(self._built, self.job.entrants, self._proxies))
+
+    def check(self, trials: int, first_trial: int = 0) -> None:
+        """Sets `cases` and `report`. Raises Failure if the reference gives no outputs.
+
+        It may be called again for later trials, which replace the earlier ones.
+        """
+        self.build()
+        if first_trial:
+            for comparison in self.comparisons:
+                comparison.forget_cases()
+        self._solve(trials, first_trial)
         share_memory(self.pool.device)
-        for solution, key, proxy in zip(job.entrants, self._keys, self._proxies, strict=True):
-            warm = proxy.process.built
-            comparison = Comparison(job, solution, self.family, self.strict, self.cases, proxy)
-            comparison.check()
+        for index, (comparison, key) in enumerate(zip(self.comparisons, self._keys, strict=True)):
+            comparison.check(self.cases, first_trial)
             if self.report.verdict == "pass" and comparison.at_fault and key not in self.pool.fail_afresh:
-                comparison = self._confirmed(comparison, key, warm=warm)
-            self.comparisons.append(comparison)
+                self.comparisons[index] = self._confirmed(comparison, key, warm=self._warm[index])
+                self._warm[index] = False
+
+    def _solve(self, trials: int, first_trial: int) -> None:
+        reference = self.reference
+        if self.maker.varies:
+            self.cases = []  # before the next are made
+            self.cases = [reference.case(self.maker.trial(first_trial + trial)) for trial in range(trials)]
+        else:
+            self.cases = (self.cases[:1] or [reference.case(self.maker.trial(0))]) * trials
+        first = self.cases[0]
+        if not first_trial:
+            self.report = reference.judge(self.cases if self.maker.varies else [first])
+            self._reference_ms = reference.latency_ms(first.inputs) if self.job.time_reference else None
+            read = self.family.bytes_read(first) if self.report.verdict == "pass" else None
+            self._bytes_moved = None if read is None else read + sum(x.nbytes for x in first.expected)
+        elif self.maker.varies:
+            self.report = reference.judge(self.cases, self.report)
+
+    def _built(self, solution: Solution, proxy: Proxy) -> Comparison:
+        comparison = Comparison(self.job, solution, self.family, self.strict, proxy)
+        comparison.build()
+        return comparison
 
     def outcome(self) -> Outcome:
-        read = self.family.bytes_read(self.cases[0]) if self.report.verdict == "pass" else None
-        moved = None if read is None else read + sum(x.nbytes for x in self.cases[0].expected)
-        results = [result_of(c, self.report, self.environment, moved) for c in self.comparisons]
+        results = [result_of(c, self.report, self.environment, self._bytes_moved) for c in self.comparisons]
         for result in results:
             result.reference_latency_ms = self._reference_ms
         return Outcome(reference=self.report, results=results)
@@ -82,10 +127,8 @@ class Run:
         """
         if warm:
             self.pool.retire(key)
-            again = Comparison(
-                self.job, failed.solution, self.family, self.strict, self.cases, self._proxy(key)
-            )
-            again.check()
+            again = self._built(failed.solution, self._proxy(key))
+            again.check(self.cases)
             if again.passing:
                 message = (
                     "right in a new process, as the contest runs it, but not after other workloads, so it "

@@ -64,7 +64,7 @@ def test_slices_give_the_same_figures(monkeypatch):
     generator = torch.Generator().manual_seed(0)
     actual, expected = torch.randn(2, 100, generator=generator)
     whole = official.measure_errors(actual, expected, Settings(atol=1.0))
-    monkeypatch.setattr(official, "SLICE_ELEMENTS", 7)
+    monkeypatch.setattr("harness.judge.tensors.SLICE_ELEMENTS", 7)
     assert official.measure_errors(actual, expected, Settings(atol=1.0)) == whole
 
 

@@ -117,3 +117,6 @@ def test_slices_find_the_same_token(monkeypatch):
     monkeypatch.setattr(tensors, "SLICE_ELEMENTS", 200)
     assert check_output(TOKENS, actual, expected, Settings()) == whole
     assert whole.findings[0].element == [33, 5]
+    monkeypatch.setattr(tensors, "SLICE_ELEMENTS", 20)  # less than a row
+    narrow = check_output(TOKENS, actual, expected, Settings())
+    assert narrow.findings == whole.findings and narrow.max_row_error == pytest.approx(whole.max_row_error)

@@ -5,6 +5,7 @@ import select
 from contextlib import closing
 
 import psutil
+import pytest
 
 import toys
 from harness.backends.worker import Worker
@@ -71,3 +72,39 @@ def test_more_spares_start_while_the_referee_is_still_loading():
         while not psutil.Process(referee._process.pid).children():
             assert not select.select([referee._socket], [], [], 0.01)[0], "it had finished loading"
         assert worker.run(job()).reference.verdict == "pass"
+
+
+def test_a_solution_that_does_not_build_is_reported_before_the_reference_runs(worker, tmp_path):
+    ran = tmp_path / "ran"
+    definition = toys.doubling(f"def run(x):\n    open({str(ran)!r}, 'w').close()\n    return x * 2\n")
+    broken, right = (toys.solution(f"def run(x): return x * {factor}", definition) for factor in ("", 2))
+    (result,) = worker.run(toys.job(definition, toys.workload(n=2), broken)).results
+    assert (result.verdict, result.official, codes(result)) == ("fail", "COMPILE_ERROR", ["build-error"])
+    assert not ran.exists()
+    results = worker.run(toys.job(definition, toys.workload(n=2), broken, right)).results
+    assert [result.verdict for result in results] == ["fail", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("body", "found", "said"),
+    [
+        ("return x * 2", [], ""),
+        (
+            "seen.add(x[0, 0].item()); return x * (2 if len(seen) < 3 else 3)",
+            ["mismatch", "token-error"],
+            "in trial 3",
+        ),
+        (
+            "seen.add(x[0, 0].item()); return x * (2 if len(seen) < 4 else 3)",
+            ["cached-answer"],
+            "overwritten",
+        ),
+    ],
+)
+def test_large_data_is_still_judged_in_every_trial_and_audited(worker, body, found, said):
+    solution = toys.solution(f"seen = set()\ndef run(x):\n    {body}\n", toys.doubling())
+    job = toys.job(toys.doubling(), toys.workload(n=66_000), solution, iterations=2)
+    (result,) = worker.run(job).results
+    assert codes(result) == found
+    assert all(said in finding.message for finding in result.findings)
+    assert (result.latency_ms is None) == bool(found)

@@ -12,7 +12,7 @@ from harness.formats.workload import Tolerance
 from harness.judge import official, strict
 from harness.judge.official import Official
 from harness.judge.strict import Strict
-from harness.judge.tensors import SLICE_ELEMENTS, as_numbers, dtype_name
+from harness.judge.tensors import as_numbers, dtype_name, flat_slices
 from harness.model.result import Finding
 
 _NORM = r".*norm\d*"
@@ -73,7 +73,7 @@ class SolExecBench(Family):
         count = bad = 0
         absolute = relative = squares = 0.0
         all_zero = True
-        for x, y in zip(*(t.reshape(-1).split(SLICE_ELEMENTS) for t in (actual, expected)), strict=True):
+        for x, y in flat_slices(actual, expected):
             x, y = as_numbers(x), as_numbers(y)
             all_zero &= not x.any()
             if tolerance.allow_negative_inf:

@@ -16,24 +16,44 @@ from harness.referee.run import Run
 
 
 def judge(run: Run) -> Outcome:
-    run.check(trials=1 if run.family.random else run.job.settings.trials)
-    if run.report.verdict == "pass" and not run.job.edge_case:
-        _time(run)
+    """Every trial's checked call comes before any timed one, as in the contest, unless the data is large."""
+    run.build()
+    trials = 1 if run.family.random else run.job.settings.trials
+    together = 1 if run.large else trials
+    timing = not run.job.edge_case
+    for first in range(0, trials, together):
+        if run.comparisons and all(comparison.failure for comparison in run.comparisons):
+            return run.outcome()
+        run.check(together, first)
+        if run.report.verdict != "pass":
+            return run.outcome()
+        if timing:
+            _time(run, first)
+    if timing:
+        _audit(run)
     return run.outcome()
 
 
-def _time(run: Run) -> None:
+def _time(run: Run, first_trial: int) -> None:
     run.pool.wait_for_spares()  # one that is still starting would disturb the times
-    for trial in range(len(run.cases)):
-        for comparison in run.comparisons[:: -1 if trial % 2 else 1]:  # so that drift favours none
-            comparison.time(trial)
-    unseen = functools.cache(functools.partial(_unseen, run))
+    for comparison in run.comparisons if run.large else ():
+        comparison.outputs = []
+    for index in range(len(run.cases)):
+        for comparison in run.comparisons[:: -1 if (first_trial + index) % 2 else 1]:  # so drift favours none
+            comparison.time(index)
+
+
+def _audit(run: Run) -> None:
+    copy_gb_s = run.environment.copy_gb_s
+    too_fast = [
+        _check_floor(run, times.latency_ms(c.timed), copy_gb_s) if c.timed and copy_gb_s else None
+        for c in run.comparisons
+    ]
+    unseen = functools.lru_cache(1 if run.large else None)(functools.partial(_unseen, run))
     audit = Audit(run.family, run.strict, unseen, functools.partial(_solved, run))
-    for comparison in run.comparisons:
+    for comparison, finding in zip(run.comparisons, too_fast, strict=True):
         comparison.audit(audit)
-        if comparison.timed and (copy_gb_s := run.environment.copy_gb_s):
-            finding = _check_floor(run, times.latency_ms(comparison.timed), copy_gb_s)
-            comparison.note([finding] if finding else [])
+        comparison.note([finding] if finding else [])
 
 
 def _check_floor(run: Run, time_ms: float, copy_gb_s: float) -> Finding | None:
@@ -80,10 +100,13 @@ def _unseen(run: Run, attempt: int) -> Case | None:
     once, first = secrets.token_hex(8), run.cases[0]
     if disguised := run.family.disguise(first, run.maker.generator(f"disguise {once}")):
         return disguised
+    inputs = run.maker.unseen(once if attempt else run.job.workload.uuid, first.inputs)
+    if run.large:  # only their form matters from here on
+        first.inputs, first.expected = inputs, []
     if attempt:
-        return Case(run.maker.unseen(once, first.inputs), [])
+        return Case(inputs, [])
     try:
-        case = run.reference.case(run.maker.unseen(run.job.workload.uuid, first.inputs))
+        case = run.reference.case(inputs)
     except Failure:
         return None
     return Case(case.inputs, []) if errors_in(run.family.diagnose(case)) else case
