@@ -109,7 +109,7 @@ def _targets(given: str | Sequence[str]) -> list[str]:
 
 
 def _select(dataset: Dataset, names: list[str], flags: Mapping[str, Any]) -> Pairs:
-    edges = edge_pairs(map(dataset.definition, names)) if flags.get("edge_cases") else []
+    edges = edge_pairs(map(dataset.definition, names), dataset) if flags.get("edge_cases") else []
     if flags.get("edge_cases") and not edges:
         log.warning("there are no edge cases for these definitions")
     prefixes = flags["workloads"]

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from harness.dataset.constraints import broken_constraints
 from harness.dataset.load import Dataset
 from harness.dataset.resize import Resized
-from harness.dataset.sizes import Pair
+from harness.dataset.sizes import Pair, tensor_bytes
 from harness.dataset.threads import in_threads
 from harness.families import edge_workloads, settings_for
 from harness.formats.definition import Definition
@@ -53,12 +54,21 @@ def plan(
     return jobs
 
 
-def edge_pairs(definitions: Iterable[Definition]) -> list[Pair]:
-    return [
-        (definition, workload)
-        for definition in definitions
-        for workload in edge_workloads(definition).values()
-    ]
+def edge_pairs(definitions: Iterable[Definition], dataset: Dataset | None = None) -> list[Pair]:
+    """An operator of no known family has them only if `dataset` gives a workload to vary."""
+    return [(definition, w) for definition in definitions for w in _edges(definition, dataset).values()]
+
+
+def _edges(definition: Definition, dataset: Dataset | None) -> dict[str, Workload]:
+    workloads = dataset.workloads.get(definition.name, []) if dataset else []
+    # Small, but not the smallest, whose single row or token would show little.
+    ordered = sorted(workloads, key=lambda workload: tensor_bytes(definition, workload))
+    sample = ordered[(len(ordered) + 2) // 4] if ordered else None
+    return {
+        name: workload
+        for name, workload in edge_workloads(definition, sample).items()
+        if (sample and workload.axes == sample.axes) or not broken_constraints(definition, workload.axes)
+    }
 
 
 def _job(
@@ -76,7 +86,7 @@ def _job(
     )
     job.resized = isinstance(workload, Resized)
     if workload.uuid.startswith("edge-"):
-        job.edge_case = next((name for name, w in edge_workloads(definition).items() if w == workload), None)
+        job.edge_case = next((name for name, w in _edges(definition, dataset).items() if w == workload), None)
     try:
         job.blobs = dataset.blobs(definition, workload)
         job.workload_digest = job.edge_case or dataset.workload_digest(definition, workload)

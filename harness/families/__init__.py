@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from harness.contest.rules import SETTINGS
+from harness.families.edges import general_edge_workloads
 from harness.families.spec import Spec
 from harness.formats.definition import Definition
 from harness.formats.workload import Workload
@@ -39,6 +40,7 @@ def settings_for(definition: Definition, workload: Workload | None = None, **fla
     return Settings(**dict(standing) | given)
 
 
-def edge_workloads(definition: Definition) -> dict[str, Workload]:
-    """Valid inputs that the datasets lack, by case name. Empty for a family that has none."""
-    return find(definition)[1].edge_workloads(definition)
+def edge_workloads(definition: Definition, sample: Workload | None = None) -> dict[str, Workload]:
+    """Valid inputs that the datasets lack, by case name: the family's own, or else variations on `sample`."""
+    own = find(definition)[1].edge_workloads(definition)
+    return own or (general_edge_workloads(definition, sample) if sample else {})

@@ -7,10 +7,11 @@ from importlib import import_module
 import torch
 from torch import Generator, Tensor
 
-from harness.families import find
+from harness.families import edges, find
 from harness.families.spec import is_state, row_axes
 from harness.formats.definition import Definition
 from harness.judge import official, strict
+from harness.judge.constants import passing_constant
 from harness.judge.official import Official
 from harness.judge.rounding import Deviation, nudged
 from harness.judge.strict import Layout, Strict
@@ -18,10 +19,10 @@ from harness.judge.tensors import (
     SLICE_ELEMENTS,
     Inputs,
     all_finite,
-    as_bytes,
     as_numbers,
     as_rows,
     dtype_name,
+    flat_slices,
 )
 from harness.model.result import Finding
 from harness.model.settings import Settings
@@ -50,6 +51,7 @@ class Family:
     random = False  # outputs are samples, which `check_distribution` judges
     fewest_outputs: int | None = None  # set where a candidate may leave trailing outputs out
     must_write: tuple[str, ...] = ()  # inputs that are really outputs
+    multipliers: tuple[str, ...] = ()  # numbers that scale an output, so that any change to them shows
     explained: tuple[str, ...] = ()  # codes from `diagnose` whose messages name the whole cause
 
     def __init__(self, definition: Definition, settings: Settings) -> None:
@@ -67,6 +69,19 @@ class Family:
     def adjust(self, inputs: Inputs) -> Inputs:
         """Apply the settings that change inputs."""
         return inputs
+
+    def edge_case(self, name: str, inputs: Inputs, generator: Generator) -> Inputs:
+        """The family's own edge case, or one that suits any operator."""
+        if name not in edges.GENERAL_EDGES:
+            return self.edge_inputs(name, inputs, generator)
+        made, definition = dict(inputs), self.definition
+        for key, x in inputs.items():
+            if name == edges.OTHER_NUMBERS and edges.is_real_number(definition, definition.inputs[key]):
+                number = edges.other_number(float(x or 0))
+                made[key] = torch.full_like(x, number) if isinstance(x, Tensor) else number
+            elif name in edges.VALUE_FACTORS and key in edges.activations(definition):
+                made[key] = Case(inputs, []).tensor(key) * edges.VALUE_FACTORS[name]
+        return made
 
     def edge_inputs(self, name: str, inputs: Inputs, generator: Generator) -> Inputs:
         """Turn random inputs into the named edge case."""
@@ -111,22 +126,18 @@ class Family:
         return findings
 
     def weaknesses(self, case: Case) -> list[Finding]:
-        """Outputs that the official judge would accept as zeros."""
+        """Outputs that the official judge would accept with one value throughout."""
         findings = []
         for layout, expected in zip(self.layouts, case.expected, strict=True):
-            zeros = torch.zeros(expected.itemsize, dtype=torch.uint8, device=expected.device)
-            if not as_bytes(expected).any():
+            value = passing_constant(expected, self.settings)
+            if value == 0:
+                largest = max(as_numbers(x).abs().max().item() for (x,) in flat_slices(expected))
+                what = f"zeros: the largest value is {largest:.2g}"
+            elif value:
+                what = f"the constant answer {value:.3g}"
+            else:
                 continue
-            errors = official.measure_errors(
-                zeros.view(expected.dtype).expand(expected.numel()), expected, self.settings
-            )
-            if errors.matched_ratio >= self.settings.matched_ratio:
-                message = (
-                    f"the official judge would pass zeros: the largest value is {errors.max_absolute:.2g}"
-                )
-                findings.append(
-                    Finding(code="weak-workload", message=message, output=layout.name, severity="warning")
-                )
+            findings.append(weak(layout.name, f"the official judge would pass {what}"))
         return findings
 
     def official(self, case: Case, outputs: Sequence[Tensor]) -> Official:
@@ -163,6 +174,11 @@ class Family:
 
 
 FAMILY = Family  # each family's `tensors.py` names its subclass so
+
+
+def weak(name: str, message: str) -> Finding:
+    """`name` is the output or the input about which a pass proves little."""
+    return Finding(code="weak-workload", message=message, output=name, severity="warning")
 
 
 def family_of(definition: Definition, settings: Settings) -> Family:

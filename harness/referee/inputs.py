@@ -43,7 +43,7 @@ class InputMaker:
     def trial(self, trial: int) -> Inputs:
         inputs = self._draw(f"trial {trial}")
         if self._job.edge_case:
-            inputs = self._family.edge_inputs(self._job.edge_case, inputs, self.generator("edge case"))
+            inputs = self._family.edge_case(self._job.edge_case, inputs, self.generator("edge case"))
         return self._family.adjust(inputs)
 
     def unseen(self, label: str, first: Inputs) -> Inputs:

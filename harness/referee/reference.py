@@ -26,7 +26,9 @@ from harness.model.job import Job
 from harness.model.result import Environment, Finding, ReferenceReport, errors_in
 from harness.process.health import describe_error, out_of_memory
 from harness.process.messages import Failure
-from harness.referee import cache
+from harness.referee import cache, weakness
+
+_KEPT_BYTES = 1 << 20
 
 
 class Reference:
@@ -41,11 +43,14 @@ class Reference:
         self._announce = announce
         self._hits: list[bool] = []
         self._used_randomness = False
+        self._first_key: str | None = None  # in the cache
+        self._first_outputs: list[Tensor] | None = None  # kept for the next trial, if they are small
 
     def case(self, inputs: Inputs) -> Case:
         """The reference's outputs for these inputs, from the cache if they are there."""
         cacheable = self._job.use_cache and not self._family.random
         key = cache.key_of(self._job.definition, inputs, self._environment) if cacheable else None
+        self._first_key = self._first_key or key
         case = cache.load(key, inputs, self._device) if key else None
         self._hits.append(case is not None)
         if case is None:
@@ -71,7 +76,11 @@ class Reference:
             seen = {(finding.code, finding.output) for finding in findings}
             findings += [f for f in self._family.diagnose(case) if (f.code, f.output) not in seen]
         if not errors_in(findings) and not earlier:
-            findings += self._check_against_itself(first) + self._family.weaknesses(first)
+            findings += self._check_against_itself(first)
+        if not errors_in(findings) and not self._job.edge_case:
+            for finding in self._weaknesses(cases, first_trials=not earlier):
+                if all((f.code, f.output) != (finding.code, finding.output) for f in findings):
+                    findings.append(finding)
         for finding in errors_in(findings):
             finding.message += self._suspects() if finding.code not in self._family.explained else ""
         return ReferenceReport(
@@ -177,6 +186,19 @@ class Reference:
             f". The workload draws {', '.join(names)} at random, which makes no valid index, page table or "
             "length; store such inputs as safetensors"
         )
+
+    def _weaknesses(self, cases: list[Case], *, first_trials: bool) -> list[Finding]:
+        family, first = self._family, cases[0]
+        findings = family.weaknesses(first) if first_trials else []
+        if family.random or self._used_randomness:
+            return findings
+        if other := cases[1].expected if len(cases) > 1 else self._first_outputs:
+            findings += weakness.same_answers(family, first.expected, other)
+        small = first_trials and sum(x.nbytes for x in first.expected) <= _KEPT_BYTES
+        self._first_outputs = first.expected if small else None
+        if first_trials:
+            findings += weakness.idle_inputs(family, first, self.outputs, self._first_key)
+        return findings
 
     def _check_declaration(self, case: Case) -> list[Finding]:
         findings = []

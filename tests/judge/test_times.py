@@ -1,7 +1,10 @@
 import pytest
+import torch
 
+from harness.families.tensors import Case
 from harness.gpu.measurement import Activity, Measurement
 from harness.judge import times
+from harness.referee.tasks.judge import bytes_written
 
 
 def call(*durations_us, gap_us=10, name="kernel"):
@@ -79,3 +82,9 @@ def test_the_set_of_launches_must_not_change():
     assert times.check_activity(Measurement("cupti", [], [], [[a, b], [b, a, a]])) is None
     assert times.check_activity(Measurement("cupti", [], [], [[a, b], [a]])).code == "changing-launches"
     assert times.check_activity(Measurement("cupti", [], [], [[a], []])).code == "no-gpu-work"
+
+
+def test_a_pool_that_is_returned_with_one_slot_changed_need_not_be_written_whole():
+    pool, other = torch.zeros(10, 100), torch.ones(7)
+    updated = pool.index_fill(0, torch.tensor(3), 1.0)
+    assert bytes_written(Case({"pool": pool, "scale": 1.0}, [updated, other])) == 400 + 28

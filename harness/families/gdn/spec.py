@@ -16,6 +16,7 @@ class EdgeCase:
     repeated_keys: bool = False
     has_state: bool = True
     prefill_only: bool = False
+    scale: float = 128**-0.5
 
 
 EDGE_CASES = {
@@ -29,6 +30,7 @@ EDGE_CASES = {
     "extreme-decay": EdgeCase((33, 65), decay="extreme"),
     "repeated-keys": EdgeCase((130,), decay="none", repeated_keys=True),
     "no-initial-state": EdgeCase((5, 70), has_state=False),
+    "other-scale": EdgeCase((7, 66), scale=0.25),
 }
 
 _VERIFIED_TOKENS = 4
@@ -65,7 +67,7 @@ def edge_workloads(definition: Definition) -> dict[str, Workload]:
             "seq_len": _VERIFIED_TOKENS,
             "pool_size": count + 1,
         }
-        if workload := edge_workload(definition, name, sizes, {"scale": 128**-0.5}):
+        if workload := edge_workload(definition, name, sizes, {"scale": case.scale}):
             workloads[name] = workload
     return workloads
 

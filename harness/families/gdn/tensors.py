@@ -18,6 +18,7 @@ _STATES = ("state", "initial_state", _SNAPSHOTS)
 
 class GatedDeltaNet(Family):
     must_write = (_SNAPSHOTS,)
+    multipliers = ("scale",)
     explained = ("reference-diverges",)
 
     def adjust(self, inputs: Inputs) -> Inputs:

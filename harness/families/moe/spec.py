@@ -1,9 +1,49 @@
-from harness.families.spec import Spec
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.families.spec import Spec, edge_workload
+from harness.formats.definition import Definition
+from harness.formats.workload import Workload
 
 LOW_BIT = "moe_fp8_block_scale"
+
+_ROUTING = {"routing_logits", "routing_bias", "local_expert_offset", "routed_scaling_factor"}
+
+
+@dataclass(frozen=True)
+class EdgeCase:
+    tokens: int
+    routing: Literal["mixed", "crowded", "elsewhere", "by-bias"] = "mixed"
+    place: float = 0.0  # of the local experts among all: 0 is first and 1 last
+    scaling: float = 2.5
+
+
+EDGE_CASES = {
+    "one-token": EdgeCase(1),
+    "other-scaling": EdgeCase(19, place=0.5, scaling=0.75),
+    "last-experts": EdgeCase(33, place=1.0),
+    "crowded-experts": EdgeCase(257, "crowded"),
+    "no-local-expert": EdgeCase(5, "elsewhere"),
+    "strong-bias": EdgeCase(17, "by-bias"),
+}
+
+
+def edge_workloads(definition: Definition) -> dict[str, Workload]:
+    sizes = definition.bind({})
+    if not definition.inputs.keys() >= _ROUTING or not sizes.keys() >= {"num_experts", "num_local_experts"}:
+        return {}
+    local, workloads = sizes["num_local_experts"], {}
+    for name, case in EDGE_CASES.items():
+        offset = local * int(case.place * (sizes["num_experts"] // local - 1))
+        numbers = {"local_expert_offset": offset, "routed_scaling_factor": case.scaling}
+        if workload := edge_workload(definition, name, {"seq_len": case.tokens}, numbers):
+            workloads[name] = workload
+    return workloads
+
 
 SPEC = Spec(
     matches=lambda definition: definition.op_type == "moe" or LOW_BIT in definition.name,
     # One e4m3 rounding of the activations alone costs a relative error of 0.027.
     limits={"error_limit": 0.1, "matched_ratio": 0.95},
+    edge_workloads=edge_workloads,
 )

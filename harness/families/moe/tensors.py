@@ -3,12 +3,13 @@ import re
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from harness.families.moe.spec import LOW_BIT
+from harness.families.moe.spec import EDGE_CASES, LOW_BIT
 from harness.families.tensors import Case, Family
 from harness.judge.official import Official, judge_outputs
 from harness.judge.strict import Strict, check_form
+from harness.judge.tensors import Inputs
 from harness.model.result import Finding, errors_in
 
 _GROUPED_ROUTING = re.compile(r"ds_routing_topk(\d+)_ng(\d+)_kg(\d+)")
@@ -16,6 +17,24 @@ _TIE = 4 * torch.finfo(torch.float32).eps  # as a share of the score; a fast sig
 
 
 class MixtureOfExperts(Family):
+    multipliers = ("routed_scaling_factor",)
+
+    def edge_inputs(self, name: str, inputs: Inputs, generator: Generator) -> Inputs:
+        """Experts are chosen by sigmoid(logit) + bias, so a bias above 1 settles the choice."""
+        drawn, routing = Case(inputs, []), EDGE_CASES[name].routing
+        logits, bias = drawn.tensor("routing_logits").clone(), drawn.tensor("routing_bias") / 64
+        first = int(inputs["local_expert_offset"] or 0)
+        local = slice(first, first + self.definition.bind({})["num_local_experts"])
+        if routing == "mixed":
+            logits[:, local] += 1  # so that every token has work here
+        elif routing == "crowded":
+            bias[local][:2] += 2
+        elif routing == "elsewhere":
+            bias[local] -= 2
+        else:  # it decides the choice, and must stay out of the weights
+            bias[local] += torch.linspace(0, 2, len(bias[local])).to(bias)
+        return inputs | {"routing_logits": logits, "routing_bias": bias}
+
     def official(self, case: Case, outputs: Sequence[Tensor]) -> Official:
         return judge_outputs(
             outputs, case.expected, self.settings, with_ratio=LOW_BIT in self.definition.name

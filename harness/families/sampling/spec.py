@@ -1,3 +1,39 @@
-from harness.families.spec import Spec
+from dataclasses import dataclass
 
-SPEC = Spec(matches=lambda definition: definition.op_type == "sampling" and "probs" in definition.inputs)
+from harness.families.spec import Spec, edge_workload
+from harness.formats.definition import Definition
+from harness.formats.workload import Workload
+
+_EVERY_TOKEN = 2**31 - 1  # cut to the vocabulary's size
+
+
+@dataclass(frozen=True)
+class EdgeCase:
+    """A row's top-k and top-p each. Where a definition has both, its rows take turns in using one."""
+
+    top_k: tuple[int, ...]
+    top_p: tuple[float, ...]
+    peak: float = 0.0  # the likeliest token's extra share
+    at_the_end: bool = False  # the likely tokens are the vocabulary's last
+
+
+EDGE_CASES = {
+    "greedy": EdgeCase((1, 1), (0.01, 0.01), peak=0.4),
+    "filters-by-row": EdgeCase((2, 7, 20, 33), (0.9, 0.4, 0.7, 0.55)),
+    "no-filter": EdgeCase((_EVERY_TOKEN,), (1.0,)),
+    "last-tokens": EdgeCase((9, 30), (0.5, 0.8), at_the_end=True),
+}
+
+
+def edge_workloads(definition: Definition) -> dict[str, Workload]:
+    rows, *rest = definition.inputs["probs"].shape or [""]
+    if len(rest) != 1 or not definition.inputs.keys() <= {"probs", "top_k", "top_p"}:
+        return {}
+    sizes = {name: {rest[0]: 1001, rows: len(case.top_k)} for name, case in EDGE_CASES.items()}
+    return {name: w for name in sizes if (w := edge_workload(definition, name, sizes[name]))}
+
+
+SPEC = Spec(
+    matches=lambda definition: definition.op_type == "sampling" and "probs" in definition.inputs,
+    edge_workloads=edge_workloads,
+)

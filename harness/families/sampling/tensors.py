@@ -7,10 +7,12 @@ from time import monotonic
 import torch
 from torch import Generator, Tensor
 
-from harness.families.tensors import Case, Family, Sampler
+from harness.families.sampling.spec import EDGE_CASES
+from harness.families.tensors import Case, Family, Sampler, weak
 from harness.judge import official, strict
 from harness.judge.official import Official
 from harness.judge.strict import Strict
+from harness.judge.tensors import Inputs
 from harness.model.result import Finding
 
 _VALIDITY_CALLS = 100
@@ -18,6 +20,7 @@ _TILED_ROWS = {"cuda": 10_000, "cpu": 256}
 _SAMPLES_PER_ROW = 500_000
 _DISTANCE_LIMIT = 0.2
 _TOP_P_SLACK = 0.05
+_LIKELY_TOKENS = 64  # in an edge case; each is then well within the slack of top-p
 _PATIENCE_S = 2.0  # after this, stop as soon as more samples could not change the verdict
 
 
@@ -28,11 +31,45 @@ class Sampling(Family):
         values = super().draw(name, shape, dtype, generator)
         return values.softmax(dim=-1) if name == "probs" else values
 
+    def edge_inputs(self, name: str, inputs: Inputs, generator: Generator) -> Inputs:
+        edge, probs = EDGE_CASES[name], Case(inputs, []).tensor("probs")
+        rows, vocabulary = probs.shape
+        count = min(_LIKELY_TOKENS, vocabulary)
+        order = torch.randperm(vocabulary, generator=generator, device=probs.device)
+        likely = (order.sort().values if edge.at_the_end else order)[-count:]
+        shares = torch.linspace(1, 2, count, device=probs.device)
+        shares *= (0.99 - edge.peak) / shares.sum()
+        shares[-1] += edge.peak
+        made: Inputs = {
+            "probs": (0.01 * probs.float()).index_add(1, likely, shares.expand(rows, -1)).to(probs)
+        }
+        filters = {
+            "top_k": ([min(k, vocabulary) for k in edge.top_k], vocabulary),
+            "top_p": (edge.top_p, 1.0),
+        }
+        for turn, (key, (values, unused)) in enumerate(filters.items()):
+            if key in inputs:
+                both = filters.keys() <= inputs.keys()
+                chosen = [
+                    unused if both and row % 2 != turn else values[row % len(values)] for row in range(rows)
+                ]
+                old = inputs[key]
+                made[key] = old.new_tensor(chosen) if isinstance(old, Tensor) and old.ndim else chosen[0]
+        return inputs | made
+
     def diagnose(self, case: Case) -> list[Finding]:
         return []  # `check_distribution` judges the reference too
 
     def weaknesses(self, case: Case) -> list[Finding]:
-        return []
+        probs, allowed = case.tensor("probs"), self._allowed(case)
+        if not probs.numel():
+            return []
+        kept = probs.where(allowed, 0)
+        if (kept.amax(dim=1) >= (1 - _DISTANCE_LIMIT) * kept.sum(dim=1)).all():
+            return [weak(self.layouts[0].name, "the likeliest token passes every time, without any sampling")]
+        filters = [name for name in ("top_k", "top_p") if name in case.inputs]
+        message = "it filters out nothing, so a solution that ignores it passes; --edge-cases varies it"
+        return [weak(name, message) for name in filters] if kept.equal(probs) else []
 
     def official(self, case: Case, outputs: Sequence[Tensor]) -> Official:
         """The official judge looks at neither shape nor dtype."""
