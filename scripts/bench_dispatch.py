@@ -1,13 +1,15 @@
 """What `harness.operator` adds to a call, outside the blocks and inside `harness.apply`.
 
-    python scripts/bench_dispatch.py
+    python scripts/bench_dispatch.py [--tensors 2]
 
-The function and the solution both return their first argument, of two tensors and a number, so that only the
-dispatch is timed. Each figure is the best of 30 runs of 20,000 calls, less that of the plain function.
+The function and the solution take some tensors and a number, and return the first, so that only the dispatch
+is timed. Each figure is the best of 500 runs of 1,000 calls, less that of the plain function.
 The exit status is 1 if a target is missed.
 """
 
+import argparse
 import os
+import runpy
 import sys
 import tempfile
 import timeit
@@ -18,50 +20,56 @@ import torch
 
 import harness
 
-CALLS, RUNS = 20_000, 30
+CALLS, RUNS, ROUNDS = 1000, 10, 50
 TARGETS_US = {"outside the blocks": 0.3, "apply, to a solution": 5.0, "apply, to the function": 5.0}
 
 
-def first(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return x
-
-
 def microseconds(function: Callable[..., object], *arguments: object) -> float:
-    names = dict(zip(("f", "x", "weight", "eps"), (function, *arguments), strict=True))
-    return min(timeit.repeat("f(x, weight, eps)", globals=names, number=CALLS, repeat=RUNS)) / CALLS * 1e6
+    names = {"function": function, "arguments": arguments}
+    return min(timeit.repeat("function(*arguments)", globals=names, number=CALLS, repeat=RUNS)) / CALLS * 1e6
 
 
-def measure(folder: Path, device: str) -> dict[str, float]:
-    # A solution must launch something to be timed on a GPU, and here it must not, so it stops once judged.
-    (folder / "ref.py").write_text("def run(x, weight, eps):\n    return x * 1\n")
-    (folder / "kernel.py").write_text(
-        f"import os\nSERVING = os.getpid() == {os.getpid()}\n"
-        "def run(x, weight, eps):\n    return x if SERVING else x * 1\n"
+def measure(folder: Path, device: str, count: int) -> dict[str, float]:
+    names = [f"w{index}" for index in range(1, count)]
+    header = f"def run({', '.join(['x', *names, 'eps'])}):\n"
+    (folder / "ref.py").write_text(f"{header}    return x * 1\n")
+    # A solution must launch something to be timed on a GPU, and in this process it must not.
+    kernel = (
+        f"import os\nSERVING = os.getpid() == {os.getpid()}\n{header}    return x if SERVING else x * 1\n"
     )
-    with harness.Bench(folder / "dataset", device=device) as bench:
-        inputs = ["x:bf16[M,576]", "weight:bf16[576]", "eps=1e-5"]
+    (folder / "kernel.py").write_text(kernel)
+    inputs = ["x:bf16[M,576]", *(f"{name}:bf16[576]" for name in names), "eps=1e-5"]
+    with harness.Bench(folder / "ops", device=device) as bench:
         bench.add_to_dataset(
-            folder / "dataset", name="first", reference=folder / "ref.py", inputs=inputs, axis="M=4"
+            folder / "ops", name="first", reference=folder / "ref.py", inputs=inputs, axis="M=4"
         )
         bench.evaluate(folder / "kernel.py", definition="first").assert_passed()
-    x, other, weight = (torch.ones(*n, 576, dtype=torch.bfloat16, device=device) for n in ([4], [4], []))
-    marked = harness.operator("first")(first)
-    plain = microseconds(first, x, weight, 1e-5)
-    times = {"outside the blocks": microseconds(marked, x, weight, 1e-5)}
-    with harness.apply(folder / "dataset") as used:
-        marked(other, weight, 1e-5)  # or its first two outputs would look like one buffer, and be copied
-        times["apply, to a solution"] = microseconds(marked, x, weight, 1e-5)
-        times["apply, to the function"] = microseconds(marked, x[:3], weight, 1e-5)
-    assert used.counts["kernel"] - 1 == used.fallbacks.total() == CALLS * RUNS, used
-    return {name: time - plain for name, time in times.items()}
+
+    def ones(*shape: int) -> torch.Tensor:
+        return torch.ones(*shape, 576, dtype=torch.bfloat16, device=device)
+
+    plain = runpy.run_path(str(folder / "kernel.py"))["run"]
+    marked, x, rest = harness.operator("first")(plain), ones(4), [*(ones() for _ in names), 1e-5]
+    times: dict[str, list[float]] = {name: [] for name in ("plain", *TARGETS_US)}
+    for _ in range(ROUNDS):  # in turns, so that a busy spell of the machine falls on all alike
+        times["plain"].append(microseconds(plain, x, *rest))
+        times["outside the blocks"].append(microseconds(marked, x, *rest))
+        with harness.apply(folder / "ops") as used:
+            marked(ones(4), *rest)  # or its first two outputs would look like one buffer, and be copied
+            times["apply, to a solution"].append(microseconds(marked, x, *rest))
+            times["apply, to the function"].append(microseconds(marked, ones(3), *rest))
+        assert used.counts["kernel"] - 1 == used.fallbacks.total() == CALLS * RUNS, used
+    return {name: min(times[name]) - min(times["plain"]) for name in TARGETS_US}
 
 
 def main() -> int:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tensors", type=int, default=2)
+    count, device = parser.parse_args().tensors, "cuda" if torch.cuda.is_available() else "cpu"
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HARNESS_HOME"] = os.path.join(folder, "home")
-        added = measure(Path(folder), device)
-    print(f"Tensors on {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}")
+        added = measure(Path(folder), device, count)
+    print(f"{count} tensors on {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}")
     for name, time in added.items():
         print(f"{name:<24}{time:6.2f} µs  (target: under {TARGETS_US[name]:g})")
     return int(any(time >= TARGETS_US[name] for name, time in added.items()))

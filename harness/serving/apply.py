@@ -3,41 +3,28 @@
 import os
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from harness.dataset.load import Dataset, open_dataset
 from harness.formats.errors import as_input_errors, suggest
 from harness.formats.files import AnyPath
-from harness.formats.text import counted, one_line
 from harness.gpu.devices import hardware_name
 from harness.process.health import describe_error
 from harness.serving.calls import Call, Misfit, capturing_graph, key_of, read_call
 from harness.serving.evidence import ranked, read_trials
 from harness.serving.operator import DECLINED, Operator, opened
+from harness.serving.recent import Recent
 from harness.serving.routes import Function, Route, built
+from harness.serving.used import Tally, Used
+
+Choice = tuple[Route | None, Tally]
 
 _MOST_KEYS = 4096  # past it, refusals are worked out anew, so that changing numbers cannot fill the memory
-
-
-@dataclass
-class Used:
-    """Calls: `counts` by the name of the solution that answered, `fallbacks` by why none did."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    fallbacks: Counter[str] = field(default_factory=Counter)
-
-    def __str__(self) -> str:
-        lines = [f"{counted(count, 'call')} went to {name}" for name, count in self.counts.most_common()]
-        lines += [
-            f"{counted(n, 'call')} went to the function: {why}" for why, n in self.fallbacks.most_common()
-        ]
-        return "\n".join(map(one_line, lines)) or "No marked function was called."
 
 
 @contextmanager
@@ -57,40 +44,40 @@ class _Dispatcher:
     def __init__(self, dataset: Dataset) -> None:
         self.used = Used()
         self._dataset, self._trials = dataset, read_trials(dataset)
-        self._routes: dict[tuple[Any, ...], Route | str] = {}  # text says why there is none
+        self._routes: dict[tuple[Any, ...], Choice] = {}
+        self._recent: Recent[Choice] = Recent()
         self._built: dict[tuple[str, torch.device], Function] = {}
         self._dropped: set[tuple[str, str]] = set()  # definition and solution
         self._told: set[object] = set()
         self._choosing = threading.RLock()
-        self._counting = threading.Lock()
 
     def answer(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return DECLINED
-        key = key_of(operator, args, kwargs)
         while True:
-            route = self._routes.get(key) or self._choose(key, operator, args, kwargs)
-            if isinstance(route, str):
-                return self._decline(route)
-            if route.conditional and (obstacle := route.obstacle()):
-                return self._decline(obstacle)
+            route, tally = (not kwargs and self._recent.find(operator, args)) or self._keyed(
+                operator, args, kwargs
+            )
+            if route is not None and route.conditional and (obstacle := route.obstacle()):
+                route, tally = self._choice(obstacle)
+            if route is None:
+                tally.add()
+                return DECLINED
             try:
-                outputs = route(args, kwargs)
+                outputs = route.answer(args, kwargs)
             except Exception as error:
                 self._drop(operator.name, route.name, error)
-                continue
-            with self._counting:
-                self.used.counts[route.name] += 1
-            return outputs
+            else:
+                tally.add()
+                return outputs
 
-    def _decline(self, reason: str) -> object:
-        with self._counting:
-            self.used.fallbacks[reason] += 1
-        return DECLINED
+    def _keyed(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
+        key = key_of(operator, args, kwargs)
+        return self._routes.get(key) or self._choose(key, operator, args, kwargs)
 
     def _choose(
         self, key: tuple[Any, ...], operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Route | str:
+    ) -> Choice:
         with self._choosing:
             if key in self._routes:
                 return self._routes[key]
@@ -104,13 +91,25 @@ class _Dispatcher:
                 self._warn(operator, f"not applied: {misfit}")
                 return self._kept(key, f"the call does not fit {operator.name}")
             if capturing_graph(call.device):  # a build would break the capture
-                return f"{operator.name} had not run at these sizes before the CUDA graph's capture"
-            return self._kept(key, _unlike_the_judged(call) or self._fastest(operator.name, call))
+                return self._choice(
+                    f"{operator.name} had not run at these sizes before the CUDA graph's capture"
+                )
+            choice = self._kept(key, _unlike_the_judged(call) or self._fastest(operator.name, call))
+            if key in self._routes and not kwargs:
+                self._recent.add(operator, args, choice)
+            return choice
 
-    def _kept(self, key: tuple[Any, ...], route: Route | str) -> Route | str:
-        if len(self._routes) < _MOST_KEYS or isinstance(route, Route):
-            self._routes[key] = route
-        return route
+    def _choice(self, found: Route | str) -> Choice:
+        """Text says why there is no route."""
+        if isinstance(found, str):
+            return None, self.used._tally(found, answered=False)
+        return found, self.used._tally(found.name, answered=True)
+
+    def _kept(self, key: tuple[Any, ...], found: Route | str) -> Choice:
+        choice = self._choice(found)
+        if len(self._routes) < _MOST_KEYS or isinstance(found, Route):
+            self._routes[key] = choice
+        return choice
 
     def _fastest(self, name: str, call: Call) -> Route | str:
         definition, device = self._dataset.definitions[name], call.device
@@ -131,10 +130,11 @@ class _Dispatcher:
     def _drop(self, definition: str, solution: str, error: Exception) -> None:
         with self._choosing:
             self._dropped.add((definition, solution))
+            self._recent = Recent()
             self._routes = {
-                key: route
-                for key, route in self._routes.items()
-                if isinstance(route, str) or (key[0].name, route.name) != (definition, solution)
+                key: (route, tally)
+                for key, (route, tally) in self._routes.items()
+                if route is None or (key[0].name, route.name) != (definition, solution)
             }
             message = f"{solution} is no longer used for {definition}: it raised {describe_error(error)}"
             self._warn((definition, solution), message)

@@ -12,8 +12,8 @@ from harness.formats.definition import Definition
 from harness.judge.tensors import dtype_name, torch_dtype
 from harness.serving.operator import Operator
 
-_TENSORS = (Tensor, torch.nn.Parameter)  # a subclass may hold no data, or be sharded
-_NUMBERS = (int, float, bool)
+_TENSORS = {Tensor, torch.nn.Parameter}  # a subclass may hold no data, or be sharded
+_NUMBERS = {int, float, bool}
 
 
 class Misfit(Exception):
@@ -40,15 +40,19 @@ class Call:
 
 def key_of(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """Calls with equal keys are treated alike. Every call in a block pays for this."""
-    key: list[Any] = [operator, *kwargs]
+    key: tuple[Any, ...] = (
+        (operator, torch.is_grad_enabled(), *kwargs) if kwargs else (operator, torch.is_grad_enabled())
+    )
     for x in (*args, *kwargs.values()) if kwargs else args:
         kind = type(x)
-        if kind in _TENSORS and x.layout is torch.strided:
-            tracked = x.requires_grad and torch.is_grad_enabled()
-            key.append((x.shape, x.dtype, x.device, tracked, x.is_contiguous(), x.data_ptr() & 15))
+        if kind in _TENSORS:
+            try:
+                key += (x.shape, x.dtype, x.device, x.requires_grad, x.is_contiguous(), x.data_ptr() & 15)
+            except RuntimeError:  # it is sparse or nested, or has no memory
+                key += (kind,)
         else:
-            key.append((kind, x) if kind in _NUMBERS else kind)
-    return tuple(key)
+            key += (kind, x) if kind in _NUMBERS else (kind,)
+    return key
 
 
 def read_call(
@@ -125,7 +129,7 @@ def _axes(definition: Definition, inputs: dict[str, Any]) -> dict[str, int]:
         x = inputs[name]
         if type(x) in _NUMBERS and not spec.shape:
             continue
-        if type(x) not in _TENSORS or x.layout is not torch.strided or spec.shape is None:
+        if type(x) not in _TENSORS or not _is_dense(x) or spec.shape is None:
             raise Misfit(f'"{name}" is {"None" if x is None else f"a {type(x).__name__}"}')
         if (
             x.dtype != torch_dtype(spec.dtype)
@@ -136,3 +140,10 @@ def _axes(definition: Definition, inputs: dict[str, Any]) -> dict[str, int]:
         ):
             raise Misfit(f'"{name}" is {dtype_name(x.dtype)}{list(x.shape)}')
     return {axis: sizes[axis] for axis in definition.var_axes if axis in sizes}
+
+
+def _is_dense(x: Tensor) -> bool:
+    try:
+        return x.layout is torch.strided and not x.is_nested and x.data_ptr() >= 0
+    except RuntimeError:  # under a transform such as vmap
+        return False

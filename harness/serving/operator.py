@@ -4,16 +4,18 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 DECLINED = object()  # a block's answer to a call that it leaves to the next block, or to the function
 
 
-class Operator(NamedTuple):
-    name: str
-    function: Callable[..., Any]
+class Operator:
+    """Hashed by identity, which is quickest."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.name, self.function = name, function
 
 
 Block = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
@@ -39,7 +41,7 @@ def operator(name: str) -> Callable[[F], F]:
                 for block in _blocks:
                     if (answer := block(marked, args, kwargs)) is not DECLINED:
                         return answer
-            return function(*args, **kwargs)
+            return function(*args, **kwargs) if kwargs else function(*args)
 
         return cast(F, call)
 

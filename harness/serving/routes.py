@@ -25,7 +25,19 @@ _interpreting = threading.RLock()  # Triton's interpreter keeps its grid in a gl
 
 
 def built(solution: Solution, definition: Definition, device: torch.device) -> Function:
-    """Raises whatever the build does."""
+    """Raises whatever the build does. The builders set variables as if the process were theirs."""
+    before = {name: os.environ.get(name) for name in ("TORCH_EXTENSIONS_DIR", "CUDA_HOME", "PATH")}
+    try:
+        return _built(solution, definition, device)
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _built(solution: Solution, definition: Definition, device: torch.device) -> Function:
     if device.type == "cuda":
         with torch.cuda.device(device):
             function = builders.build(solution, definition, str(device))
@@ -87,7 +99,7 @@ class Route:
             self.conditional = False
         return None
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._as_given:
             values = (*args, *kwargs.values(), *self._defaults)
             args = tuple([values[place] for place in self._places])
@@ -100,7 +112,10 @@ class Route:
         elif self._calls < 2 or self._reuses_outputs:
             outputs = self._copied(args)
         else:
-            outputs = self._listed(self._function(*args))
+            returned = self._function(*args)
+            if self._count == 1 and type(returned) is Tensor:
+                return returned
+            outputs = self._listed(returned)
         return outputs[0] if self._count == 1 else tuple(outputs)
 
     def _listed(self, returned: Any) -> list[Any]:

@@ -78,6 +78,18 @@ def test_each_size_goes_to_the_fastest_that_passed_there(folder, record):
     assert "2 calls went to fast" in str(used) and '"x" is not contiguous' in str(used)
 
 
+@pytest.mark.filterwarnings("ignore:not applied")
+def test_a_call_that_differs_from_the_last_in_any_way_is_not_taken_for_it(folder, record):
+    record("kernel", 2, 10)
+    x = torch.ones(2, 64)
+    others = [(y, 2.0) for y in (x.double(), torch.ones(64, 2).T, x.clone().requires_grad_(), x.to_sparse())]
+    with harness.apply(folder) as used:
+        for arguments in [*others, (x, 3.0), (x, torch.tensor(2.0)), (x.to("meta"), 2.0)] * 2:
+            assert scale(x, 2.0)[0, 0] == 10
+            scale(*arguments)
+    assert used.counts == {"kernel": 14} and used.fallbacks.total() == 14
+
+
 def test_only_current_code_on_the_current_definition_and_workload_counts(folder, record):
     file = record("kernel", 1, 10)
     record("kernel", 2, 10)
