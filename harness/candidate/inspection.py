@@ -15,8 +15,10 @@ from harness.process.messages import Failure
 
 
 class Compiled(Done):
-    kernels: list[CompiledKernel] = Field([])
-    faults: list[CompiledKernel] = Field([])  # those with an error that no autotuner would get round
+    kernels: list[CompiledKernel] = Field(default_factory=list)
+    faults: list[CompiledKernel] = Field(
+        default_factory=list
+    )  # those with an error that no autotuner would get round
     missing_api: str | None = None  # the remedy, if a fault lies with the installed Triton
 
 
@@ -74,7 +76,7 @@ class Inspect(Request[Inspected]):
 class Retuned(Done):
     outputs: list[Tensor]
     findings: list[Finding]
-    configs: list[str] = Field([])
+    configs: list[str] = Field(default_factory=list)
     more: bool = False
     capped: dict[str, int]
 

@@ -65,7 +65,7 @@ def _kinds_in(solution: Solution) -> set[str]:
 
 
 def _names_used(tree: ast.AST) -> set[str]:
-    imported = {}
+    imported: dict[str, str] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             imported |= {alias.asname: alias.name for alias in node.names if alias.asname}

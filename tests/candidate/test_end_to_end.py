@@ -57,6 +57,4 @@ def test_each_language_gets_the_verdict_that_names_whose_fault_it_is(tmp_path):
     assert "main.cpp:1:18: error" in results["misspelt"]["findings"][0]["message"]
     for name in ("bf16", "assembly"):
         compiled = [(k["kernel"], k["target"], k["registers"] > 0) for k in results[name]["compiled"]]
-        assert (
-            compiled == [("scale", "sm_90", True)] * 2 + [("scale", "sm_100", True)] * 2
-        )  # both configurations
+        assert compiled == [("scale", "sm_90", True)] * 2 + [("scale", "sm_100", True)] * 2
