@@ -44,7 +44,7 @@ def lowest() -> dict[str, str]:
 
 
 def check(folder: Path, torch: str | None, arguments: list[str]) -> int:
-    venv.create(folder, with_pip=True)
+    venv.create(folder, symlinks=True, with_pip=True)
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     environment["PATH"] = os.pathsep.join([str(folder / "bin"), os.environ["PATH"]])
 

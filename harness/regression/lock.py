@@ -42,7 +42,7 @@ class Lock(Model):
             raise ValueError(
                 "not a lock file\nName a dataset's folder, or a file from `harness dataset lock`."
             )
-        if str(data.get("version", VERSION)) != str(VERSION):
+        if data.get("version", VERSION) not in (VERSION, str(VERSION)):
             raise ValueError(
                 f"this release reads lock files of version {VERSION} only\nUpgrade kernel-harness."
             )
