@@ -36,8 +36,14 @@ SETTINGS: dict[str, dict[str, Any]] = {
 # The machine that the contest judges on.
 CAPABILITY = (10, 0)
 TARGET = "sm_100"
+PYTHON_VERSION = (3, 12)
+TORCH_VERSION = "2.12"
 TRITON_VERSION = "3.6"
 INSTALL_CONTEST = "Run `pip install 'kernel-harness[contest]'`."
+
+
+def is_contest_gpu(hardware: str) -> bool:
+    return "B200" in hardware.split()
 
 
 def is_contest_triton(version: str) -> bool:

@@ -1,8 +1,10 @@
 """What `init`, `pack` and `submit` did."""
 
-from collections.abc import Iterator
+import platform
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from harness.contest import rules as contest
 from harness.evaluation.evaluate import Evaluation
 from harness.formats.text import counted, shell_command, size
 from harness.render.evaluation import evaluation_blocks
@@ -97,9 +99,16 @@ def _beyond_the_evaluation(submission: Submission, evaluation: Evaluation) -> It
     results, dataset = evaluation.results, evaluation.dataset
     environments = [result.environment for result in results]
     if all(environment.device == "cpu" for environment in environments):
-        yield "speed, and that it builds and runs on a GPU: this ran on the CPU"
-    elif other := {e.hardware for e in environments if "B200" not in e.hardware.split()}:
+        yield "speed, and that it runs on a GPU: this ran on the CPU"
+    elif other := {e.hardware for e in environments if not contest.is_contest_gpu(e.hardware)}:
         yield f"speed and behaviour on the contest's B200: this ran on {', '.join(sorted(other))}"
+    if not all(contest.is_contest_gpu(environment.hardware) for environment in environments):
+        yield (
+            f"that it compiles for {contest.TARGET}, beyond the Triton kernels that it launched "
+            "and CUDA sources that nvcc built here for tvm-ffi"
+        )
+    if versions := _other_versions(environments[0].libs):
+        yield f"behaviour with the contest's versions: {', '.join(versions)}"
     if unjudged := sum(result.verdict != "pass" for result in results):
         yield f"{unjudged} of {counted(len(results), 'workload')}, which could not be judged"
     total = sum(len(dataset.workloads[name]) for name in {result.definition for result in results})
@@ -111,3 +120,16 @@ def _beyond_the_evaluation(submission: Submission, evaluation: Evaluation) -> It
         yield "the contest's own workloads: this ran the bundled samples (see --dataset)"
     if not submission.flags.get("fresh_process"):
         yield "a fresh process for each workload (see --fresh-process)"
+
+
+def _other_versions(libs: Mapping[str, str]) -> list[str]:
+    versions = {
+        "Python": ("{}.{}".format(*contest.PYTHON_VERSION), platform.python_version()),
+        "torch": (contest.TORCH_VERSION, libs.get("torch")),
+        "Triton": (contest.TRITON_VERSION, libs.get("triton")),
+    }
+    return [
+        f"{name} {theirs} (here {ours})"
+        for name, (theirs, ours) in versions.items()
+        if ours and not f"{ours}.".startswith(f"{theirs}.")
+    ]

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
+from harness.contest.rules import PYTHON_VERSION
 from harness.formats.definition import Definition
 from harness.formats.errors import suggest
 from harness.model.problem import Problem, Severity
@@ -14,7 +15,6 @@ from harness.solutions import syntax
 from harness.solutions.entry import Entry
 from harness.solutions.reach import INCLUDE, beside
 
-CONTEST_PYTHON = (3, 12)
 # What --override takes. Under the other rules, the contest cannot pack what was evaluated.
 OVERRIDABLE = (
     "forbidden-library",
@@ -23,6 +23,7 @@ OVERRIDABLE = (
     "broken-import",
     "syntax",
     "signature",
+    "build-flags",
     "root-config",
     "two-entries",
 )
@@ -106,7 +107,7 @@ def _check_syntax(content: str) -> Iterator[Problem]:
     try:
         with warnings.catch_warnings(action="ignore"):
             # As bytes, so that a coding line counts as it will on import.
-            tree = ast.parse(content.encode(), feature_version=min(CONTEST_PYTHON, sys.version_info[:2]))
+            tree = ast.parse(content.encode(), feature_version=min(PYTHON_VERSION, sys.version_info[:2]))
             compile(tree, "", "exec", dont_inherit=True)
     except SyntaxError as error:
         yield Problem("syntax", f"not valid Python: {error.msg}", remedy, line=error.lineno or None)

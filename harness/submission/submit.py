@@ -10,12 +10,9 @@ from typing import Any
 from harness.contest.rules import CONTEST_KERNELS
 from harness.contest.scoring import standing
 from harness.dataset.load import Dataset
-from harness.dataset.sizes import span_sizes, tensor_bytes
-from harness.evaluation import loop
 from harness.evaluation.engine import Engine
 from harness.evaluation.evaluate import Evaluation
 from harness.evaluation.flags import Submit, checked
-from harness.evaluation.plan import plan
 from harness.formats.errors import InputError, suggest
 from harness.formats.text import counted, one_line
 from harness.model.problem import Problem
@@ -23,6 +20,7 @@ from harness.model.source import Named
 from harness.solutions.entry import Entry
 from harness.solutions.pack import PACKED
 from harness.solutions.resolve import resolve_entries, unknown_definition
+from harness.submission.evaluate import check_environment, evaluate
 from harness.submission.layout import Layout, lay_out
 from harness.submission.repository import Repository
 from harness.submission.review import Review, require_one_each, review
@@ -54,6 +52,7 @@ def submit(engine: Engine, arguments: Sequence[Named], given: Mapping[str, Any])
     repository.check_tag(tag, None)
     layout = lay_out(entries, repository, packed=flags.get("packed", False))
     submission = Submission(flags, repository, layout, review(layout, repository, dataset))
+    submission.review.problems += [] if flags["rules_only"] else check_environment(entries)
     _weigh_rules(submission, entries)
     if submission.faults:
         submission.stopped = f"{counted(len(submission.faults), 'fault')} against the contest's rules", 1
@@ -64,7 +63,7 @@ def submit(engine: Engine, arguments: Sequence[Named], given: Mapping[str, Any])
 
     artefacts = submission.review.artefacts
     if not flags["rules_only"]:
-        submission.evaluation = _evaluate(engine, dataset, artefacts, flags)
+        submission.evaluation = evaluate(engine, dataset, artefacts, flags)
         submission.stopped = _obstacle(submission.evaluation, flags.get("allow_unjudged", False))
     if submission.stopped or flags.get("dry_run"):
         return submission
@@ -112,23 +111,6 @@ def _weigh_rules(submission: Submission, entries: Sequence[Entry]) -> None:
             submission.overridden.append(problem)
         else:
             submission.faults.append(problem)
-
-
-def _evaluate(
-    engine: Engine, dataset: Dataset, entries: Sequence[Entry], flags: Mapping[str, Any]
-) -> Evaluation:
-    """Each entry's smallest workload goes first, so that a broken entry does not wait for a sound one."""
-    solutions = [entry.solution for entry in entries]
-    names = [solution.definition for solution in solutions]
-    pairs = span_sizes(dataset.select(names)) if flags.get("quick") else dataset.select(names)
-    by_size = sorted(pairs, key=lambda pair: tensor_bytes(*pair))
-    smallest = [next(pair for pair in by_size if pair[0].name == name) for name in names]
-    jobs = plan(dataset, pairs, solutions, flags=flags)
-    jobs.sort(key=lambda job: (job.definition, job.workload) not in smallest)
-    results = loop.results_of(loop.run(engine, jobs, dataset, entries, fail_fast=True))
-    order = {(definition.name, workload.uuid): place for place, (definition, workload) in enumerate(pairs)}
-    results.sort(key=lambda result: order[result.definition, result.workload])
-    return Evaluation(dataset, results, not_run=len(pairs) - len(results), skipped=dataset.skipped(names))
 
 
 def _obstacle(evaluation: Evaluation, allow_unjudged: bool) -> tuple[str, int] | None:

@@ -18,6 +18,7 @@ from entry_samples import (
 )
 from harness.contest.rules import MOE
 
+CUDA = {"language": "cuda", "entry_point": "k.cu::run"}
 ACCENTED = "def run(x):\n    return x * (ord('é') - 231)\n"
 
 
@@ -119,7 +120,8 @@ def test_every_entrys_smallest_workload_goes_first_and_a_failure_ends_it(
     make_dataset(data, names=("double", "twice"), sizes=(8, 2, 4))
     entries = entry, make_entry(tmp_path / "t", definition="twice")
     assert submit(*entries, "--dry-run").exit_code == 0
-    assert [job.workload.uuid for job in judge.jobs] == ["w2", "w2", "w8", "w4", "w8", "w4"]
+    steps = [job.workload.uuid if job.task == "judge" else job.definition.name for job in judge.jobs]
+    assert steps == ["twice", "w2", "w2", "w8", "w4", "w8", "w4"]
     judge.fields, judge.jobs = {"verdict": "fail"}, []
     done = submit(*entries)
     assert (done.exit_code, len(judge.jobs), "5 not run" in done.stdout) == (1, 1, True)
@@ -148,3 +150,36 @@ def test_a_definition_that_was_skipped_says_why(judge, data, repo, entry, tmp_pa
         'other name.json:1: the definition "double" cannot be read' in done.stderr
         and "float33" in done.stderr
     )
+
+
+def test_a_later_entry_that_does_not_build_is_reported_before_any_reference_runs(
+    bench, data, repo, entry, tmp_path
+):
+    for file in data.glob("definitions/scale/*.json"):
+        file.write_text(file.read_text().replace("return x", f"open('{tmp_path}/ran', 'w'); return x"))
+    broken = make_entry(tmp_path / "t", {"kernel.py": f"{KERNEL}LIMIT = limit\n"}, definition="twice")
+    report = bench.submit(entry, broken, repo=repo, tag="v1", dataset=data)
+    assert (report.exit_status, "NameError" in str(report), (tmp_path / "ran").exists()) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "targets", "builds"),
+    [("CPU: any", [], 0), ("NVIDIA H100 80GB HBM3", ["sm_100"], 1), ("NVIDIA B200", [], 0)],
+)
+def test_another_gpu_is_asked_to_compile_for_the_contests(
+    judge, submit, tmp_path, monkeypatch, hardware, targets, builds
+):
+    monkeypatch.setattr("harness.backends.local.LocalBackend.hardware", hardware)
+    assert submit(make_entry(tmp_path / "e", {"k.cu": "//"}, **CUDA), "--dry-run").exit_code == 0
+    assert [job.task for job in judge.jobs] == ["build"] * builds + ["judge"] * 2
+    assert judge.jobs[-1].compile_for == targets
+
+
+def test_a_target_that_the_contest_does_not_set_stops_a_cuda_entry(
+    judge, submit, entry, tmp_path, monkeypatch
+):
+    cuda = make_entry(tmp_path / "e", {"k.cu": "//"}, **CUDA)
+    for target, solution, status in [("10.0a", cuda, 1), ("10.0", cuda, 0), ("10.0a", entry, 0)]:
+        monkeypatch.setenv("TVM_FFI_CUDA_ARCH_LIST", target)
+        done = submit(solution, "--dry-run")
+        assert (done.exit_code, "--override build-flags" in done.stderr) == (status, bool(status))
