@@ -73,7 +73,8 @@ class Dataset:
         """Why the definition of this name was skipped, if it was."""
         for problem in self.problems:
             path = Path(problem.path or "").absolute()
-            if path.is_relative_to(self.root / "definitions") and name in (problem.definition, path.stem):
+            defines = path.is_relative_to(self.root / "definitions") or path.name == "definition.json"
+            if defines and name in (problem.definition, path.stem):
                 cause = f'the definition "{name}" cannot be read: {problem.message}'
                 return replace(problem, message=cause).as_error()
         return None

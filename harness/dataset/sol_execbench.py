@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from harness.dataset.records import Place, Records
@@ -28,8 +29,10 @@ def read_problems(root: Path) -> Records:
     """Folders may repeat a problem, as when each holds a solution in another language."""
     records = Records()
     for folder in problem_folders(root):
-        with noting(records.problems):
+        owner = folder.name
+        try:
             definition = read_model(path := folder / DEFINITION, SolDefinition).plain()
+            owner = definition.name
             first = records.definitions.setdefault(definition.name, definition)
             place = records.definition_places.setdefault(definition.name, Place(path))
             if first.digest != definition.digest:
@@ -39,6 +42,8 @@ def read_problems(root: Path) -> Records:
             for file in sorted(folder.glob("solution*.json")):
                 _read_solution(file, definition, records)
             _read_workloads(root, folder, definition, records)
+        except InputError as error:
+            records.problems.append(replace(Problem.of("record", error), definition=owner))
     return records
 
 

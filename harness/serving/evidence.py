@@ -1,5 +1,6 @@
 """Which stored solutions may answer a call: those whose current code passed on this hardware at its sizes."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Mapping
@@ -52,6 +53,8 @@ def read_trials(dataset: Dataset) -> dict[str, list[Trial]]:
                         hardware = snapshot.contexts[m.context].hardware
                         passed = result if isinstance(result, Result) and _is_pure(result) else None
                         trials[name].append(Trial(solution, workload, hardware, passed))
+    for problem in store.problems:
+        logging.getLogger("harness").warning(problem)
     return trials
 
 

@@ -39,8 +39,9 @@ def evaluate(
     if other_gpu and (cuda := [job for job in builds if _builds_without_gpu(job.solutions[0])]):
         with closing(Engine(None, ["cpu"], None, None)) as without_gpu:
             results = _run(without_gpu, cuda, dataset, entries)
-    # The first entry's own job starts with its build.
-    results = results or _run(engine, [*builds[1:], *jobs], dataset, entries)
+    if len(builds) > 1:  # the first entry's own job starts with its build
+        results = results or _run(engine, builds[1:], dataset, entries)
+    results = results or _run(engine, jobs, dataset, entries)
     order = {(definition.name, workload.uuid): place for place, (definition, workload) in enumerate(pairs)}
     results.sort(key=lambda result: order[result.definition, result.workload])
     return Evaluation(dataset, results, not_run=len(pairs) - len(results), skipped=dataset.skipped(names))

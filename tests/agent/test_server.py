@@ -98,6 +98,6 @@ def test_an_agent_writes_fixes_and_ranks_a_kernel(project, tmp_path):
                 refused.is_error and said in text(refused) and refused.structured_content["error"]["message"]
             )
         (server,) = [p for p in psutil.Process().children() if "mcp" in p.cmdline()]
-        assert server.net_connections("inet") == []
+        assert server.pid not in {connection.pid for connection in psutil.net_connections("inet")}
 
     serve(project, conversation)

@@ -227,3 +227,12 @@ def test_official_records_gain_no_key():
     assert [
         word for word in ("sol_", "languages", "compile_options", "expression", "custom") if word in text
     ] == []
+
+
+def test_a_broken_problem_in_a_tree_counts_only_against_itself(tmp_path):
+    problem(tmp_path / "halves")
+    problem(tmp_path / "other", {"name": "other"})
+    dataset = open_dataset(str(tmp_path))
+    assert (len(dataset.problems), dataset.skipped(["halves"])) == (1, [])
+    with pytest.raises(InputError, match='the definition "other" cannot be read'):
+        dataset.definition("other")
