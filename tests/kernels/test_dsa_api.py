@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import dsa_oracle as oracle
-from harness.candidate.compile_for import compile_launches, record_launches
+from harness.candidate.compile_for import compile_launches
+from harness.candidate.launches import record_launches
 from harness_kernels.common import nvrtc
 from harness_kernels.dsa import attention_cuda, clusters, indexer_cuda, sparse_attention, topk_indexer
 
