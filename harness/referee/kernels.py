@@ -38,7 +38,8 @@ class Kernels:
     def inspect(self, failure: Failure | None) -> Iterator[Finding]:
         """After the checked calls, which ended in `failure`."""
         job, proxy, replies = self._job, self._proxy, [self._previewed]
-        default = [TARGET] if proxy.device == "cpu" and not job.settings.no_compile else []
+        wanted = proxy.device == "cpu" and job.task != "describe" and not job.settings.no_compile
+        default = [TARGET] if wanted else []
         if proxy.process.built and not proxy.process.child.closed:
             targets = list(dict.fromkeys(job.compile_for + default))
             request = Inspect(targets=targets, resources=bool(job.compile_for), returned=not failure)

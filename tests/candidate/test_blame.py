@@ -244,3 +244,29 @@ def test_cuda_that_compiles_only_for_the_contests_gpu_is_excused(hopper):
     with pytest.raises(Exception, match="needs another GPU") as caught:
         builders.build(make_solution({"main.cu": source}, "cuda"), SCALE, "cuda")
     assert caught.value.verdict == "error"
+
+
+PICKY = """
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+void run(tvm::ffi::TensorView x, double factor, tvm::ffi::TensorView) {
+  if (factor < 0) TVM_FFI_THROW(ValueError) << "this CUDA kernel needs a positive factor";
+  if (x.device().device_type != kDLCUDA) TVM_FFI_THROW(ValueError) << "wrong place";
+}
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, run);
+"""
+
+
+@on_a_cpu
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_cpp_that_asks_for_a_gpu_is_told_from_cpp_that_only_names_one():
+    pytest.importorskip("tvm_ffi")
+    solution, x = make_solution({"main.cpp": PICKY}, "cpp"), torch.ones(4)
+    for factor, verdict in [(1.0, "error"), (-1.0, "fail")]:
+
+        def call(factor=factor):
+            builders.build(solution, SCALE, "cpu")(x, factor, x)
+
+        with pytest.raises(ValueError) as caught:
+            call()
+        assert explain(caught.value, solution, "cpu", call).verdict == verdict

@@ -28,6 +28,7 @@ class _Place(NamedTuple):
     kind: str
     stack: tuple[tuple[str, str, int], ...]  # the solution's own frames: module, function and line
     raiser: tuple[str, str] | None  # module and function
+    text: str  # only compared, and only where compiled code leaves no frame of the solution's
 
 
 _known: dict[_Place, bool] = {}  # a sweep meets the same failure on every workload
@@ -125,4 +126,4 @@ def _place(error: BaseException) -> _Place:
         if not frames.within(module := str(frame.f_globals.get("__name__")), "harness", "torch.overrides")
     ]
     own = tuple(step for step in passed if is_solution_module(step[0]))
-    return _Place(type(error).__name__, own, passed[-1][:2] if passed else None)
+    return _Place(type(error).__name__, own, passed[-1][:2] if passed else None, "" if own else str(error))

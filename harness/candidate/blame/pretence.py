@@ -1,5 +1,6 @@
 """Tells a solution that it is on the contest's GPU, to see whether its failure depends on the machine."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -9,11 +10,14 @@ from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from harness.candidate.builders.cache import is_solution_module
 from harness.contest.rules import CAPABILITY
 
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
+_DLPACK_CUDA = 2
+_pretending = False
 
 
 @contextmanager
@@ -26,6 +30,7 @@ def having_a_gpu() -> Iterator[None]:
         stack.enter_context(mock.patch.object(torch.version, "cuda", torch.version.cuda or "13.0"))
         stack.enter_context(mock.patch.object(torch, "Generator", _on_the_cpu(torch.Generator)))
         stack.enter_context(mock.patch.object(torch, "Stream", _on_the_cpu(torch.Stream)))
+        stack.enter_context(mock.patch(f"{__name__}._pretending", True))
         stack.enter_context(_AsIfOnGpu())
         yield
 
@@ -54,6 +59,47 @@ def having_the_contests_gpu() -> Iterator[None]:
         stack.enter_context(mock.patch.object(torch.cuda, "get_device_properties", Properties))
         stack.enter_context(mock.patch.dict(os.environ, lists))
         yield
+
+
+def for_compiled(function: Callable[..., object], binding: str | None) -> Callable[..., object]:
+    """C++ asks a tensor itself where it is, so while the pretence lasts it is given tensors that lie."""
+    if not _pretending:
+        return function
+    disguise = _LyingTensor if binding == "torch" else _lying_dlpack
+
+    def call(*arguments: object) -> object:
+        with torch._C.DisableTorchFunction():
+            return function(*(disguise(x) if isinstance(x, torch.Tensor) else x for x in arguments))
+
+    return call
+
+
+class _LyingTensor(torch.Tensor):
+    plain: torch.Tensor
+
+    def __new__(cls, plain: torch.Tensor) -> "_LyingTensor":
+        lying = torch.Tensor._make_subclass(cls, plain, dispatch_device=True)  # type: ignore[call-arg]
+        lying.plain = plain
+        return lying
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if function is torch.ops.prim.device.default:
+            return _GPU
+        args, kwargs = tree_map_only(cls, lambda x: x.plain, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _lying_dlpack(plain: torch.Tensor) -> object:
+    import tvm_ffi
+
+    capsule = torch.utils.dlpack.to_dlpack(plain)
+    opened = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = opened(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    ctypes.c_int32.from_address(
+        address + 8
+    ).value = _DLPACK_CUDA  # the device's type follows the data pointer
+    return tvm_ffi.from_dlpack(capsule)
 
 
 def _solution_asks() -> bool:

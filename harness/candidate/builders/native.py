@@ -81,7 +81,7 @@ def load_entry(solution: Solution, device: str) -> Callable[..., object]:
     if not callable(function):
         export = binding.export.format(solution.entry_symbol)
         raise BuildError(f"The library exports no function `{solution.entry_symbol}`. Add {export}")
-    return function
+    return pretence.for_compiled(function, solution.spec.binding)
 
 
 def _prepare_cuda(solution: Solution, device: str) -> list[str]:
