@@ -113,3 +113,9 @@ def test_adding_to_an_output_needs_the_tuner_to_reset_it(judge):
 )
 def test_a_fallback_is_owned_up_to(host, judge):
     assert judge(host=host) == ("pass", ["kernels-not-run"])
+
+
+def test_another_triton_is_mentioned_once_in_a_run(bench, project, monkeypatch, caplog):
+    monkeypatch.setattr("harness.evaluation.loop.is_contest_triton", lambda _: False)
+    assert len(bench.evaluate(project.file(), **project.flags).results) == 3
+    assert caplog.text.count("kernel-harness[contest]") == 1

@@ -123,22 +123,22 @@ def _dot(
 
 
 def _load_block(builder: InterpreterBuilder, block: Any, checks: Any, padding: Any, *_: Any) -> TensorHandle:
-    return _load_padded(builder, block.materialize_pointers(checks), padding)
+    return _load_padded(block.materialize_pointers(checks), padding)
 
 
 def _load_described(
     builder: InterpreterBuilder, descriptor: Any, at: Any, *_: Any, **__: Any
 ) -> TensorHandle:
-    return _load_padded(builder, descriptor.materialize_pointers(at), descriptor.padding)
+    return _load_padded(descriptor.materialize_pointers(at), descriptor.padding)
 
 
-def _load_padded(builder: InterpreterBuilder, block: tuple[TensorHandle, Any], padding: Any) -> TensorHandle:
+def _load_padded(block: tuple[TensorHandle, Any], padding: Any) -> TensorHandle:
     pointers, inside = block
     filler = np.full(pointers.data.shape, np.nan if padding == ir.PADDING_OPTION.PAD_NAN else 0, np.float32)
-    mask = inside if isinstance(inside, TensorHandle) else TensorHandle(inside, tl.int1)
-    return builder.create_masked_load(
-        pointers, mask, _handle(filler, pointers.get_element_ty()), None, None, False
-    )
+    mask = inside.data if isinstance(inside, TensorHandle) else inside
+    dtype = pointers.get_element_ty()
+    other = encode(filler, dtype)
+    return TensorHandle(interpreter._interpreter.load(pointers.data, mask, other, other.dtype), dtype)
 
 
 def _atomic(
