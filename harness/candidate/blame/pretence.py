@@ -124,6 +124,10 @@ def _on_the_cpu(kind: type) -> type:
 class _AsIfOnGpu(TorchFunctionMode):
     _ANSWERS = (("is_cuda", True), ("is_cpu", False), ("device", _GPU), ("get_device", 0))
 
+    def __exit__(self, *error: Any) -> None:
+        if torch._C._len_torch_function_stack():  # a build takes the active modes for the solution's own
+            super().__exit__(*error)
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", None)
         asked = function.__self__.__name__ if name == "__get__" else name
