@@ -86,6 +86,15 @@ class Bench:
         return statistics.report(describe(self._engine, solution, flags), plot)
 
     @as_input_errors()
+    def debug(self, solution: Named = ".", **flags: Unpack[f.Debug]) -> Report:
+        """Why a solution is wrong: the pattern in its error, the smallest sizes, and a script that fails."""
+        self._engine.head_start()
+        from harness.diagnosis.debug import debug
+        from harness.render.debug import report
+
+        return report(debug(self._engine, solution, flags))
+
+    @as_input_errors()
     def tune(self, solution: Named = ".", **flags: Unpack[f.Tune]) -> Report:
         """Find the fastest values for a solution's constants. Each variant is judged before it is timed."""
         self._engine.head_start()

@@ -62,6 +62,13 @@ TOOLS = {
         takes_solution=True,
         hidden=("verbose", "breakdown"),
     ),
+    "debug": Tool(
+        "Why a kernel is wrong: the pattern in its error, and the smallest sizes that fail.",
+        Bench.debug,
+        flags.Debug,
+        takes_solution=True,
+        hidden=("out",),
+    ),
     "tune": Tool(
         "Try values for module-level constants, #define or constexpr, as params: {NAME: [V1, V2]}.",
         Bench.tune,

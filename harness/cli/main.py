@@ -21,6 +21,7 @@ from harness.formats.text import printable
 COMMANDS = {
     "evaluate": ("evaluate", "Judge and time solutions on a dataset's workloads."),
     "stats": ("evaluate", "Print per-token statistics of a workload's outputs."),
+    "debug": ("debug", "Say why a solution is wrong."),
     "tune": ("tune", "Find the fastest values for a solution's constants."),
     "init": ("submit", "Write a starter entry for a definition."),
     "pack": ("submit", "Write a solution as the official JSON."),

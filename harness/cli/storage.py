@@ -45,5 +45,5 @@ def show(**flags: Any) -> None:
 @cache.command()
 @click.argument("parts", nargs=-1)
 def clear(parts: tuple[str, ...]) -> None:
-    """Delete these caches (references, builds, digests), or all of them."""
+    """Delete these caches (references, builds, digests, operators, debug), or all of them."""
     finish(Bench.clear_cache, *parts)

@@ -42,11 +42,13 @@ def resized_pairs(dataset: Dataset, names: Sequence[str], given: Sequence[str]) 
                 key=lambda w: tensor_bytes(definition, w),
                 default=Workload(uuid="-", axes={}, inputs={}),
             )
-            pairs += [(definition, _resized(definition, model, sizes)) for sizes in combinations(own)]
+            pairs += [(definition, resized(definition, model, sizes)) for sizes in combinations(own)]
     return pairs
 
 
-def _resized(definition: Definition, model: Workload, given: Mapping[str, int]) -> Resized:
+def resized(definition: Definition, model: Workload, given: Mapping[str, int]) -> Resized:
+    """A workload like `model`, at other sizes. Raises InputError if no valid one can be made."""
+
     def refusal(cause: str, remedy: str | None) -> InputError:
         return InputError(f"{definition.name} at {axes_text(given)}: {cause}", remedy=remedy)
 

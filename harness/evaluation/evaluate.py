@@ -79,7 +79,7 @@ def evaluate(
     start = monotonic()
     jobs = plan(
         dataset,
-        _select(dataset, names, flags),
+        select(dataset, names, flags),
         [entry.solution for entry in candidates],
         [entry.solution for entry in baselines],
         flags,
@@ -108,7 +108,7 @@ def _targets(given: str | Sequence[str]) -> list[str]:
     return targets
 
 
-def _select(dataset: Dataset, names: list[str], flags: Mapping[str, Any]) -> Pairs:
+def select(dataset: Dataset, names: list[str], flags: Mapping[str, Any]) -> Pairs:
     edges = edge_pairs(map(dataset.definition, names), dataset) if flags.get("edge_cases") else []
     if flags.get("edge_cases") and not edges:
         log.warning("there are no edge cases for these definitions")

@@ -92,6 +92,16 @@ class Evaluate(Selection, Baselines, Running, Operator, total=False):
     verbose: bool
 
 
+class Debug(Selection, Running, Operator, total=False):
+    out: AnyPath
+    normalize_keys: bool
+    atol: Amount
+    rtol: Amount
+    matched_ratio: Annotated[float, Field(ge=0, le=1)]
+    error_limit: Amount
+    trials: Count
+
+
 class Stats(Scope, Running, total=False):
     workload: Required[str]
     normalize_keys: bool

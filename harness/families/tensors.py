@@ -155,6 +155,10 @@ class Family:
         """The official test. A `trusted` sampler (the reference) passes unless it is soon seen to fail."""
         raise NotImplementedError(f"the outputs of {self.definition.name} are not samples")
 
+    def worth(self, case: Case) -> Tensor | None:
+        """Where the output is indices in any order: [rows, indices], each one's score, or NaN if barred."""
+        return None
+
     def boundaries(self, case: Case) -> list[int]:
         """Tokens at which a new sequence starts."""
         starts = case.inputs.get("cu_seqlens", case.inputs.get("qo_indptr"))

@@ -24,7 +24,8 @@ class Job(Record):
     fault: str | None = None  # why the workload's tensors cannot be read; it is reported, not run
     edge_case: str | None = None  # the family makes the inputs; the workload only gives the axes
     resized: bool = False  # made by `--axis`: timed as any other, and scored no more than an edge case
-    task: Literal["judge", "build", "describe", "probe"] = "judge"  # each is a module of `referee.tasks`
+    task: Literal["judge", "build", "describe", "probe", "check", "diagnose"] = "judge"  # see `referee.tasks`
+    tensor_file: str | None = None  # where "check" and "diagnose" leave the tensors of a failure
     per_head: bool = False  # describe each head of each token
     launch_prefix: list[str] = []  # a command, such as a profiler's, that starts each candidate's process
     fresh_process: bool = False

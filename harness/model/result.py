@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from harness.formats.trace import Status
+from harness.model.diagnosis import Diagnosis
 from harness.model.settings import Record, Settings
 
 Verdict = Literal["pass", "fail", "invalid", "error"]
+WRONG_VALUES = frozenset({"mismatch", "token-error", "state-error", "non-finite", "unwritten", "bad-index"})
 
 
 class Finding(Record):
@@ -144,3 +146,4 @@ class Outcome(Record):
     reference: ReferenceReport
     results: list[Result] = []
     statistics: dict[str, list[TokenStatistics]] = {}  # by solution name, when the job asks
+    diagnosis: Diagnosis = Diagnosis()  # of the first solution, when the job asks

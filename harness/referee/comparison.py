@@ -98,6 +98,12 @@ class Comparison:
             with self._contained():
                 self.proxy.ask(requests.Release())
 
+    def call(self, case: Case) -> list[Tensor]:
+        """Its outputs, unjudged, from a process that is built and released. Raises Failure."""
+        self._cases = [case]
+        self._load(0, case)
+        return self.proxy.ask(requests.Call(index=0, writable=list(case.written))).outputs
+
     def time(self, index: int) -> None:
         if not self.passing or self.failure:
             return

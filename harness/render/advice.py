@@ -7,9 +7,10 @@ from statistics import fmean
 from harness.contest.summary import Score
 from harness.evaluation.evaluate import Evaluation
 from harness.formats.text import axes_text, counted, duration, one_line, printable
-from harness.model.result import Finding, Result
+from harness.model.result import WRONG_VALUES, Finding, Result, errors_in
 
 _MESSAGE_CHARACTERS = 900
+_NOT_FOR_DEBUG = r" --(warmup|iterations|judge) \w+| --edge-cases| --no-compile| --seed 0\b"
 _COMPILER_ERROR = re.compile(r"^.*\berror\b[^\n:]*:.*$", re.MULTILINE)
 
 
@@ -20,6 +21,8 @@ def advice(run: Evaluation) -> Iterator[str]:
         name = one_line(f"{score.solution}@{score.digest[:8]} on {score.definition}")
         yield f"{name}: {passed} of {counted(len(group), 'workload')} passed."
         yield from _findings(group, "error")
+        if debug_command(group):
+            yield "Next: `debug` names the pattern in the error, and the smallest sizes that fail."
         yield from _speed(run, [result for result in group if result.latency_ms], score)
         yield from _findings(group, "warning")
     if failed := [result for result in run.in_role("baseline") if result.verdict in ("fail", "error")]:
@@ -27,6 +30,20 @@ def advice(run: Evaluation) -> Iterator[str]:
         yield from _findings(failed, "error")
     if run.not_run:
         yield f"Stopped at the first failure; {run.not_run} not run."
+
+
+def debug_command(group: Sequence[Result]) -> str | None:
+    """For the smallest workload with wrong values: its replay command, less the flags that debug lacks."""
+    wrong = [
+        result
+        for result in group
+        if result.verdict == "fail" and any(f.code in WRONG_VALUES for f in errors_in(result.findings))
+    ]
+    smallest = min(wrong, key=lambda result: sorted(result.axes.values(), reverse=True), default=None)
+    if not smallest or not smallest.replay:
+        return None
+    selection, seed, settings = smallest.replay.removeprefix("harness evaluate").rpartition(" --seed ")
+    return "harness debug" + selection + re.sub(_NOT_FOR_DEBUG, "", seed + settings)
 
 
 def _findings(group: Sequence[Result], severity: str) -> Iterator[str]:

@@ -13,7 +13,7 @@ from harness.evaluation.evaluate import Evaluation
 from harness.formats.text import counted, duration, one_line, printable
 from harness.model.result import Finding, Result, Verdict, errors_in
 from harness.model.settings import Settings
-from harness.render.advice import advice
+from harness.render.advice import advice, debug_command
 from harness.render.report import Block, Report, Styled
 from harness.render.table import Table
 
@@ -230,3 +230,5 @@ def _failures(group: Sequence[Result], verbose: bool) -> Iterator[str]:
             yield f"  replay: {one_line(result.replay)}"
     if not verbose and len(failed) > len(told):
         yield f"\n{len(failed) - len(told)} more did not pass; --verbose or --json shows each."
+    if command := debug_command(failed):
+        yield f"\nTo see why it is wrong: {one_line(command)}"

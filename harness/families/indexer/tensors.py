@@ -109,6 +109,17 @@ class Indexer(Family):
             )
         return verdict
 
+    def worth(self, case: Case) -> Tensor:
+        cache, table, lengths = map(case.tensor, (_CACHE, "block_table", "seq_lens"))
+        page_size = cache.shape[1]
+        tokens = (
+            table.long()[:, :, None] * page_size + torch.arange(page_size, device=table.device)
+        ).flatten(1)
+        listed = torch.arange(tokens.shape[1], device=table.device) < lengths[:, None]
+        scores = self._each_score(case, tokens.where(listed, 0))
+        worth = scores.new_full((len(table), len(cache) * page_size), math.nan)
+        return worth.index_put_((listed.nonzero()[:, 0], tokens[listed]), scores[listed])
+
     def bytes_read(self, case: Case) -> int | None:
         """Only a sequence longer than top-k has to be scored, and sequences may share tokens."""
         cache, table, lengths = map(case.tensor, (_CACHE, "block_table", "seq_lens"))
@@ -168,7 +179,11 @@ class Indexer(Family):
         )
 
     def _scores(self, case: Case, indices: Tensor) -> Tensor:
-        """[rows, top-k], sorted: the sum over heads of weight * relu(q . key), and -inf for padding."""
+        """[rows, top-k], sorted."""
+        return self._each_score(case, indices).sort(dim=1, descending=True).values
+
+    def _each_score(self, case: Case, indices: Tensor) -> Tensor:
+        """The sum over heads of weight * relu(q . key), and -inf for padding."""
         cache = case.tensor(_CACHE)
         page_size, width = cache.shape[1], cache.shape[3] - 4
         packed = cache.flatten(1)
@@ -179,7 +194,7 @@ class Indexer(Family):
         keys = values[page, offset].view(torch.float8_e4m3fn).float() * scales[page, offset, None]
         products = (case.tensor("q_index_fp8").float() @ keys.mT).relu()  # [rows, heads, top-k]
         scores = (products * case.tensor("weights")[:, :, None]).sum(dim=1)
-        return scores.where(indices >= 0, -math.inf).sort(dim=1, descending=True).values
+        return scores.where(indices >= 0, -math.inf)
 
 
 FAMILY = Indexer

@@ -1,5 +1,12 @@
 """What a job can ask for: a module each, whose function takes the job's `Run` and gives its outcome."""
 
-from harness.referee.tasks import build, describe, judge, probe
+from harness.referee.tasks import build, describe, diagnose, judge, probe
 
-TASKS = {"build": build.build, "judge": judge.judge, "describe": describe.describe, "probe": probe.probe}
+TASKS = {
+    "build": build.build,
+    "judge": judge.judge,
+    "describe": describe.describe,
+    "probe": probe.probe,
+    "check": diagnose.check,
+    "diagnose": diagnose.diagnose,
+}
