@@ -3,7 +3,7 @@
     python scripts/bench_dispatch.py [--tensors 2]
 
 The function and the solution take some tensors and a number, and return the first, so that only the dispatch
-is timed. Each figure is the best of 500 runs of 1,000 calls, less that of the plain function.
+is timed. Each figure is the best of 5,000 runs of 100 calls, less that of the plain function.
 The exit status is 1 if a target is missed.
 """
 
@@ -20,7 +20,7 @@ import torch
 
 import harness
 
-CALLS, RUNS, ROUNDS = 1000, 10, 50
+CALLS, RUNS, ROUNDS = 100, 100, 50  # runs short enough to fit between two turns of the scheduler
 TARGETS_US = {"outside the blocks": 0.3, "apply, to a solution": 5.0, "apply, to the function": 5.0}
 
 

@@ -19,6 +19,9 @@ from harness.cli.output import finish
 @options.dataset
 @options.definitions
 @options.workloads
+@options.reference
+@options.inputs
+@options.axes
 @options.devices
 @options.seed
 @click.option(

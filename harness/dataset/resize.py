@@ -54,11 +54,10 @@ def resized(definition: Definition, model: Workload, given: Mapping[str, int]) -
 
     complete = find(definition)[1].complete_axes
     try:
-        sizes = model.axes | (
-            complete(definition, given) if complete else _by_constraints(definition, model, given)
-        )
+        sizes = complete(definition, given) if complete else _by_constraints(definition, model, given)
     except ValueError as error:
         raise refusal(str(error), "Change --axis.") from None
+    sizes = {axis: size for axis, size in model.axes.items() if axis not in definition.output_axes} | sizes
     if unset := [axis for axis in definition.var_axes if axis not in sizes]:
         raise refusal(f'the axis "{unset[0]}" has no size', f"Add --axis {unset[0]}=1,128.")
     axes = {axis: sizes[axis] for axis in definition.var_axes}

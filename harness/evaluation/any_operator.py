@@ -132,10 +132,16 @@ def _probed(
         elif index < len(workloads):
             lines = re.findall(r'/reference", line (\d+)', outcome.reference.log)
             where = f"at {axes_text(job.workload.axes)}, " if job.workload.axes else ""
+            remedy = "Correct the reference, which must stand alone, or --input and --axis."
+            if any(
+                a.dtype.startswith("int") and a.shape and not (a.bounds or a.stored)
+                for a in operator.arguments
+            ):
+                remedy += " For valid indices, write 'ids:i64[M]=randint(0,N)'."
             raise InputError(
                 where + outcome.reference.findings[0].message,
                 path=operator.path,
                 line=int(lines[-1]) if lines else None,
-                remedy="Correct the reference, or --input and --axis. The file must stand alone.",
+                remedy=remedy,
             )
     return operator.completed(seen), workloads

@@ -60,6 +60,7 @@ def _other_sizes(definition: Definition, sample: Workload) -> Iterator[tuple[str
         isinstance(sample.input(name), RandomInput | ScalarInput) and spec.dtype not in ("int32", "int64")
         for name, spec in definition.inputs.items()
     )
+    free = free and not definition.output_axes
     for name, sizes in _SIZES.items() if free and definition.var_axes else ():
         axes = {axis: sizes[min(index, len(sizes) - 1)] for index, axis in enumerate(definition.var_axes)}
         if definition.bind(axes).keys() == definition.axes.keys():  # every expression is a whole number

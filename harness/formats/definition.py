@@ -139,6 +139,15 @@ class Definition(Model):
         return [name for name, axis in self.axes.items() if axis.type == "var"]
 
     @property
+    def output_axes(self) -> list[str]:
+        """The var axes that only outputs have. Nothing but a run of the reference tells their sizes."""
+        shown, used = (
+            {axis for spec in specs.values() for axis in spec.shape or ()}
+            for specs in (self.inputs, self.outputs)
+        )
+        return [axis for axis in self.var_axes if axis in used - shown]
+
+    @property
     def beyond_official(self) -> str | None:
         """What it uses that flashinfer-bench's format lacks."""
         specs = [*self.inputs.values(), *self.outputs.values()]

@@ -13,6 +13,7 @@ from time import monotonic
 from typing import Any
 
 from harness.dataset.load import Dataset, Pairs
+from harness.dataset.resize import resized_pairs
 from harness.dataset.sizes import Pair, span_sizes, tensor_bytes
 from harness.evaluation import loop
 from harness.evaluation.any_operator import dataset_of
@@ -105,7 +106,9 @@ def tune(engine: Engine, argument: Named, given: Mapping[str, Any]) -> Tuning:
     if flags.get("write"):
         constants.require_writable(entry)
     name = entry.solution.definition
-    if not (pairs := dataset.select([name], flags["workloads"])):
+    pairs = resized_pairs(dataset, [name], flags["axes"])
+    pairs += dataset.select([name], flags["workloads"]) if flags["workloads"] or not pairs else []
+    if not pairs:
         raise dataset.without_workloads([name], f"no workloads for {name}")
 
     def settings(values: Mapping[str, str]) -> dict[constants.Constant, str]:

@@ -10,7 +10,7 @@ import toys
 from harness import InputError
 from harness.dataset.load import open_dataset
 from harness.dataset.resize import resized_pairs
-from harness.evaluation.plan import plan
+from harness.evaluation.plan import edge_pairs, plan
 from harness.families.tensors import family_of
 from harness.referee.inputs import InputMaker
 
@@ -89,6 +89,14 @@ def test_other_operators_keep_their_weights_follow_constraints_and_guess_no_inde
     assert workload.inputs == {name: model.inputs[name] for name in ("gain", "w")}
     with pytest.raises(InputError, match='"w" holds stored integers'):
         resized_pairs(dataset, ["toy"], ["k=5"])
+
+
+def test_the_size_of_an_output_alone_is_never_guessed(tmp_path):
+    definition = toys.definition("def run(x): ...", {"x": ("float32", "n")}, {"y": ("float32", "twice")})
+    dataset = open_dataset(str(toys.write_dataset(tmp_path, definition, toys.workload(n=2, twice=4))))
+    with pytest.raises(InputError, match="Add --axis twice="):
+        resized_pairs(dataset, ["toy"], ["n=9"])
+    assert {workload.axes["n"] for _, workload in edge_pairs([definition], dataset)} == {2}
 
 
 def test_sparse_indices_are_distinct_rows_of_the_cache():
