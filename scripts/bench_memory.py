@@ -1,6 +1,6 @@
 """Peak memory, over all processes, of `harness evaluate` on y = 2x on a CPU. Linux only.
 
-python scripts/bench_memory.py [--megabytes 102 1020]
+python scripts/bench_memory.py [--megabytes 102 1020] [--trials 3]
 """
 
 import argparse
@@ -47,12 +47,12 @@ def resident_bytes(root: psutil.Process) -> int:
     return total
 
 
-def peak_gb(megabytes: float) -> float:
+def peak_gb(megabytes: float, trials: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         write_project(Path(folder), max(1, round(megabytes * 1e6 / (4 * WIDTH))))
-        flags = ["--dataset", ".", "--definition", "double", "--device", "cpu"]
+        flags = ["--dataset", ".", "--definition", "double", "--device", "cpu", "--timeout", "3600"]
         run = psutil.Popen(
-            [sys.executable, "-m", "harness", "evaluate", "kernel.py", *flags],
+            [sys.executable, "-m", "harness", "evaluate", "kernel.py", *flags, f"--trials={trials}"],
             cwd=folder,
             env=os.environ | {"HARNESS_HOME": f"{folder}/home"},
             stdout=subprocess.DEVNULL,
@@ -60,7 +60,7 @@ def peak_gb(megabytes: float) -> float:
         peak = 0
         while run.poll() is None:
             peak = max(peak, resident_bytes(run))
-            time.sleep(0.01)
+            time.sleep(max(0.01, megabytes / 5000))  # less than it takes to fill a copy
     if run.returncode:
         sys.exit(f"evaluate exited with status {run.returncode}")
     return peak / 1e9
@@ -69,11 +69,12 @@ def peak_gb(megabytes: float) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, nargs="+", default=[102, 1020])
-    sizes = parser.parse_args().megabytes
-    idle_gb, met = peak_gb(0), True
+    parser.add_argument("--trials", type=int, default=3)
+    arguments = parser.parse_args()
+    idle_gb, met = peak_gb(0, arguments.trials), True
     print(f"{'no':>7} input: {idle_gb:.2f} GB", flush=True)
-    for megabytes in sizes:
-        peak = peak_gb(megabytes)
+    for megabytes in arguments.megabytes:
+        peak = peak_gb(megabytes, arguments.trials)
         copies = (peak - idle_gb) * 1e3 / megabytes
         print(f"{megabytes:4.0f} MB input: {peak:.2f} GB, which adds {copies:.1f} copies of it", flush=True)
         met &= peak <= LIMIT_GB * max(1, megabytes / 102)

@@ -63,12 +63,14 @@ def outside_tolerance(actual: Tensor, expected: Tensor, settings: Settings) -> t
 def measure_errors(actual: Tensor, expected: Tensor, settings: Settings) -> Errors:
     if expected.numel() == 0:
         return Errors(0.0, 0.0, 1.0)
+    # Plain numbers, since small tensors kept between large ones would fragment the heap.
     parts, count = [], 0
     for x, y in flat_slices(actual, expected):
         bad, absolute, relative = outside_tolerance(as_numbers(x), as_numbers(y), settings)
-        parts.append(torch.stack([absolute.max().double(), relative.max().double(), bad.sum().double()]))
+        figures = [absolute.max().double(), relative.max().double(), bad.sum().double()]
+        parts.append(torch.stack(figures).tolist())
         count += bad.numel()
-    table = torch.stack(parts).cpu()
+    table = torch.tensor(parts, dtype=torch.float64)
     return Errors(table[:, 0].max().item(), table[:, 1].max().item(), 1.0 - table[:, 2].sum().item() / count)
 
 

@@ -46,8 +46,9 @@ def check_output(layout: Layout, actual: Tensor, expected: Tensor, settings: Set
     if expected.numel() == 0:
         return Strict()
     pair = _Pair(layout, actual, expected)
-    parts = (_faults(x, y, settings) for x, y in flat_slices(pair.actual, pair.expected))
-    totals = torch.stack([mask.sum() for masks in parts for mask in masks]).view(-1, 3).sum(dim=0)
+    totals = torch.zeros(3, dtype=torch.long, device=expected.device)
+    for x, y in flat_slices(pair.actual, pair.expected):
+        totals += torch.stack([mask.sum() for mask in _faults(x, y, settings)])
     unwritten, nonfinite, mismatched = totals.tolist()
     errors = row_errors(pair.actual, pair.expected, row_floor(pair.expected))
     worst = errors.max().item()

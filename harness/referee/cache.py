@@ -97,6 +97,8 @@ def fingerprint(values: Mapping[str, Value]) -> str:
             padded = torch.cat([part, part.new_zeros(-len(part) % (4 * width))])
             if len(padded):
                 sums.append((padded.view(torch.int32).view(-1, 1, width) * weights[:, :width]).sum(dim=2))
+            if sums and value.is_cpu:  # small tensors kept between large ones would fragment the heap
+                digest.update(sums.pop().numpy().tobytes())
     if sums:
         digest.update(torch.cat(sums).cpu().numpy().tobytes())
     return digest.hexdigest()
