@@ -81,6 +81,15 @@ def compile_choices(
     }
 
 
+def error_for(source: ASTSource, options: Any, target: str) -> str | None:
+    """Why a kernel that a solution compiled itself would not compile for `target`, or not fit it."""
+    gpu = _gpu(target)
+    chosen = {name: getattr(options, name) for name in ("num_warps", "num_stages", "num_ctas", "maxnreg")}
+    work = functools.partial(_compile, source, gpu, make_backend(gpu).parse_options(chosen), {}, False)
+    (outcome,) = in_forks([work])
+    return "Triton's compiler crashed" if isinstance(outcome, Died) else outcome.row["error"]
+
+
 def _plan(
     launch: KernelLaunch, target: str, resources: bool, twins: Twins, work: dict[Hashable, Any]
 ) -> Hashable:

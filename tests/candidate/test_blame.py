@@ -16,6 +16,7 @@ from harness.candidate.blame import other_gpu, triton_api
 from harness.candidate.blame.explain import explain
 from harness.candidate.builders import toolchain
 from harness.contest.rules import is_contest_triton
+from harness.gpu.targets import SHARED_KIB
 from harness.process.health import out_of_memory
 from toys import DEVICE
 
@@ -235,6 +236,40 @@ def kernel(x):
 @pytest.mark.parametrize(("instruction", "verdict"), [(FENCE, "error"), ("nonsense;", "fail")])
 def test_triton_for_the_contests_gpu_is_excused_on_another(instruction, verdict, hopper):
     assert failure_of("kernel[1,](x)", TRITON % instruction).verdict == verdict
+
+
+AHEAD = """
+import triton, triton.language as tl
+from triton.backends.compiler import GPUTarget
+@triton.runtime.jit.JITFunction
+def kernel(x, ASM: tl.constexpr):
+    values = tl.inline_asm_elementwise(ASM, "=r,r", [tl.load(x + tl.arange(0, 256))], tl.float32, False, 1)
+    tl.store(x + tl.arange(0, 32), tl.histogram(values.to(tl.int32), 32))  # needs shared memory
+def ahead(instruction):
+    constants = {"ASM": instruction + " mov.b32 $0, $1;"}
+    source = triton.compiler.ASTSource(kernel, {"x": "*fp32", "ASM": "constexpr"}, constants)
+    return triton.compile(source, GPUTarget("cuda", 90, 32))
+"""
+
+
+@on_a_cpu
+@pytest.mark.parametrize(
+    ("body", "without_shared_memory", "verdict"),
+    [
+        (f"ahead({FENCE!r})", [], "error"),
+        ("ahead('nonsense;')", [], "fail"),
+        ("ahead('').run", [90], "error"),
+        ("ahead('').run", [90, 100], "fail"),
+    ],
+)
+def test_triton_compiled_ahead_is_excused_if_it_fits_the_contests_gpu(
+    body, without_shared_memory, verdict, hopper, monkeypatch
+):
+    for architecture in without_shared_memory:
+        monkeypatch.setitem(SHARED_KIB, architecture, 0)
+    vars(triton.runtime.driver.active).update(get_current_device=lambda: 0, launcher_cls=lambda *_: None)
+    monkeypatch.setattr(sys.modules["triton.compiler.compiler"], "max_shared_mem", lambda _: 0)
+    assert failure_of(body, AHEAD, "cuda").verdict == verdict
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -104,10 +104,32 @@ def _for_another_gpu(
             return f"{local[0]['kernel']} compiles for {TARGET}, but not here ({local[0]['error'][-600:]})."
         if local is not None:
             return None
-    if evidence := other_gpu.in_exception(error, here) or other_gpu.in_libraries(here):
+    if evidence := (
+        other_gpu.in_exception(error, here) or other_gpu.in_libraries(here) or _compiled_ahead(error, here)
+    ):
         return evidence
     if again and depends_on_machine(error, device, again):
         return f"told that this is an {TARGET}, it gets past this error ({describe_error(error)})."
+    return None
+
+
+def _compiled_ahead(error: BaseException, here: tuple[int, int]) -> str | None:
+    """For a kernel from `triton.compile` or `warmup`, which no launch of ours has seen."""
+    for frame, _ in (step for link in frames.causes(error) for step in traceback.walk_tb(link.__traceback__)):
+        if frame.f_globals.get("__name__") != "triton.compiler.compiler":
+            continue
+        from harness.candidate.compile_for import error_for
+
+        values = frame.f_locals
+        if frame.f_code.co_name == "_init_handles":
+            source, options = values["self"].src, values["self"].metadata
+        elif frame.f_code.co_name == "compile" and hasattr(values["options"], "num_warps"):
+            source, options = values["src"], values["options"]
+        else:
+            continue
+        local = error_for(source, options, f"sm_{here[0]}{here[1]}")
+        if local and not error_for(source, options, TARGET):
+            return f"{source.name} compiles for {TARGET}, but not here ({local[-600:]})."
     return None
 
 
