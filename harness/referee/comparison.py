@@ -107,8 +107,10 @@ class Comparison:
     def time(self, index: int) -> None:
         if not self.passing or self.failure:
             return
-        # Chosen afresh, not from the seed, so that a solution cannot know which call is sent back.
         last = index == len(self._cases) - 1
+        if self.proxy.slowly_interpreted and not last:  # such a time ranks nothing, and one call is checked
+            return
+        # Chosen afresh, not from the seed, so that a solution cannot know which call is sent back.
         sample = random.SystemRandom().randint(1, self.job.settings.iterations) if last else None
         with self._contained():
             request = requests.Time(

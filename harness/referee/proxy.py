@@ -16,6 +16,7 @@ from harness.process.messages import Failure
 from harness.referee.pool import Process
 
 _EXAMINING_S = 300
+_SLOW_S = 0.25
 
 
 class Proxy:
@@ -30,6 +31,10 @@ class Proxy:
         self._timeout_s = self._left_s = timeout_s
         process.arena = process.arena or Arena(process.descriptor, device)
         process.arena.reserve()  # while a new process is still starting
+
+    @property
+    def slowly_interpreted(self) -> bool:
+        return self._interpreted_s > _SLOW_S
 
     def build(self, request: Build) -> None:
         process = self.process
