@@ -18,7 +18,7 @@ from harness.formats.workload import Workload
 from harness.model.problem import Problem
 from harness.model.result import Digests, Result, Verdict
 from harness.store.convert import context_of, figures_of, identity_of
-from harness.store.database import connect, transaction
+from harness.store.database import connect, fetch_many, transaction
 from harness.store.records import Context, Measurement, Snapshot, Subject, Version
 
 T = TypeVar("T")
@@ -30,8 +30,9 @@ _UNSOUND_RESULTS = f"""SELECT id FROM results
     WHERE verdict NOT IN {get_args(Verdict)} OR official NOT IN {get_args(Status)}
        OR latency_ms NOT BETWEEN 0 AND 1e15 OR spread_ms NOT BETWEEN 0 AND 1e15
        OR floor_ms NOT BETWEEN 0 AND 1e15 OR reference_latency_ms NOT BETWEEN 0 AND 1e15
-       OR typeof(timestamp) != 'text' OR typeof(edge_case) = 'blob'
-       OR solution NOT IN (SELECT id FROM solutions) OR workload NOT IN (SELECT id FROM workloads)
+       OR typeof(timestamp) != 'text' OR typeof(edge_case) = 'blob'"""
+_ORPHANED_RESULTS = """SELECT id FROM results
+    WHERE solution NOT IN (SELECT id FROM solutions) OR workload NOT IN (SELECT id FROM workloads)
        OR context NOT IN (SELECT id FROM contexts)"""
 
 
@@ -136,19 +137,18 @@ class Store:
             contexts = self._rows(
                 "contexts", ["body"], lambda row: Context.model_validate(json.loads(row[0]))
             )
-            rows = self._sql.execute(f"SELECT {', '.join(Measurement._fields)} FROM results ORDER BY id")
-            measurements = list(map(Measurement._make, rows))
+            rows = fetch_many(self._sql, f"SELECT {', '.join(Measurement._fields)} FROM results ORDER BY id")
+            whole = [
+                row for row in rows if row[1] in solutions and row[2] in workloads and row[3] in contexts
+            ]
+            for (number,) in self._sql.execute(_ORPHANED_RESULTS) if len(whole) < len(rows) else ():
+                self._note("results", number, "a row that it needs is gone")
             unsound = {number for (number,) in self._sql.execute(_UNSOUND_RESULTS)}
         for number in sorted(unsound):
-            self._note("results", number, "a figure or a verdict is not one, or a row that it needs is gone")
-        sound = [
-            m
-            for m in measurements
-            if m.solution in solutions
-            and m.workload in workloads
-            and m.context in contexts
-            and m.id not in unsound
-        ]
+            self._note("results", number, "a time or a verdict in it is not one")
+        sound = list(
+            map(Measurement._make, (row for row in whole if row[0] not in unsound) if unsound else whole)
+        )
         return Snapshot(solutions, workloads, contexts, sound)
 
     def details(self, result_id: int) -> Result | Trace | None:

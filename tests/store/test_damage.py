@@ -29,6 +29,7 @@ DAMAGE = [
         for change in ("verdict = 'ok'", "official = 3", "context = 9")
     ),
     *(f"UPDATE results SET latency_ms = {junk} WHERE id = 1" for junk in ("'fast'", "-1", "9e999", "x'00'")),
+    "UPDATE results SET verdict = CAST(x'70ff' AS TEXT) WHERE id = 1",
     "UPDATE results SET timestamp = x'00' WHERE id = 1",
     *(f"DELETE FROM {table} WHERE rowid = 1" for table in ("solutions", "workloads", "contexts", "details")),
 ]
