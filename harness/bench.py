@@ -122,8 +122,6 @@ class Bench:
     @as_input_errors()
     def submit(self, *solutions: Named, **flags: Unpack[f.Submit]) -> Report:
         """Check the contest's rules, evaluate, commit and tag. A failure leaves the repository alone."""
-        if not flags.get("rules_only"):
-            self._engine.head_start()
         from harness.render.submission import submission_report
         from harness.submission.submit import submit
 

@@ -109,10 +109,16 @@ class Hub:
 
     def _open_cached(self) -> bool:
         try:
-            options = {"revision": self._revision, "allow_patterns": RECORDS, "local_files_only": True}
-            self.commit = Path(str(snapshot_download(self.repo, repo_type="dataset", **options))).name
+            folder = snapshot_download(
+                self.repo,
+                repo_type="dataset",
+                revision=self._revision,
+                allow_patterns=RECORDS,
+                local_files_only=True,
+            )
         except errors.LocalEntryNotFoundError:
             return False
+        self.commit = Path(folder).name
         vars(self).pop("_files", None)  # they may be another commit's
         return self._cache.known_listing(self.commit) is None or not self._lacking(RECORDS)
 

@@ -23,6 +23,7 @@ def evaluate(
     engine: Engine, dataset: Dataset, entries: Sequence[Entry], flags: Mapping[str, Any]
 ) -> Evaluation:
     """Every entry is built before any reference runs, and then each one's smallest workload goes first."""
+    engine.head_start()
     solutions = [entry.solution for entry in entries]
     names = [solution.definition for solution in solutions]
     pairs = span_sizes(dataset.select(names)) if flags.get("quick") else dataset.select(names)
