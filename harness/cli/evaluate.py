@@ -52,7 +52,7 @@ from harness.cli.output import finish, open_bench, show
 @click.option(
     "--compile-for",
     metavar="sm_90,sm_100",
-    help="Compile the Triton kernels for these GPUs and report their resources.",
+    help="Compile the Triton or CUDA kernels for these GPUs and report their resources.",
 )
 @click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster; `local` starts one here.")
 @flag("--breakdown", "Show each launch of a call, and the gaps between them.")

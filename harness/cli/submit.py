@@ -16,11 +16,12 @@ from harness.cli.output import finish
 @options.dataset
 @click.option("--name", help="The solution's name. Default: AUTHOR-DEFINITION.")
 @click.option("--author", help="Your team. Default: git's user.name.")
-@click.option("--language", type=click.Choice(["triton", "python"]), help="Default: triton.")
+@click.option("--language", type=click.Choice(["triton", "cuda", "python"]), help="Default: triton.")
 def init(**flags: Any) -> None:
     """Write a starter entry for DEFINITION into FOLDER (default: ./DEFINITION).
 
-    It is laid out as the contest's starter kit is, and passes `harness evaluate` as written.
+    It is laid out as the contest's starter kit is, and passes `harness evaluate` as written. The contest's
+    definitions get a plain kernel in Triton or CUDA; others, and --language python, get the reference.
     No file is ever overwritten.
     """
     finish(Bench.init, **flags)

@@ -129,7 +129,7 @@ class Init(TypedDict, total=False):
     dataset: AnyPath
     name: str
     author: str
-    language: Literal["triton", "python"]
+    language: Literal["triton", "cuda", "python"]
 
 
 class Pack(Scope, total=False):

@@ -19,6 +19,8 @@ class Spec:
     # From the axes that `--axis` gives to all of them; ValueError if no valid input has those sizes.
     # Where it is set, no stored tensor is kept: `Family.resized_inputs` makes them all.
     complete_axes: Callable[[Definition, Mapping[str, int]], dict[str, int]] | None = None
+    # By a definition's name, the stem of its .py and .cu files in the family's `starters/`, for `init`.
+    starters: Mapping[str, str] = field(default_factory=dict)
 
 
 def edge_workload(

@@ -65,6 +65,9 @@ class Comparison:
             self.proxy.build(
                 requests.Build(solution=self.solution, definition=definition, fewest_outputs=fewest)
             )
+        if not self.failure or self.failure.verdict == "error":
+            with self._contained(contest_would_see=False):
+                self.note(self.kernels.native(self.solution))
 
     def check(self, cases: Sequence[Case], first_trial: int = 0) -> None:
         """`cases` has one per trial; trials with equal inputs share one."""

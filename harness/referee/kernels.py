@@ -6,9 +6,12 @@ from time import monotonic
 
 from torch import Tensor
 
+from harness.candidate.builders import MissingTool
+from harness.candidate.builders.resources import cuda_resources
 from harness.candidate.inspection import Compiled, Inspect, Inspected, Preview, Retune
 from harness.candidate.journal import MOST_CONFIGS
 from harness.contest.rules import TARGET
+from harness.formats.solution import Solution
 from harness.judge.strict import reworded
 from harness.model.job import Job
 from harness.model.result import CompiledKernel, Finding, errors_in
@@ -26,12 +29,27 @@ class Kernels:
         self._job = job
         self._proxy = proxy
         self._writable = writable
+        self._native = False
         self._previewed = Compiled()
         self._inspected: Inspected | None = None
 
+    def native(self, solution: Solution) -> Iterator[Finding]:
+        """A C++ or CUDA solution's. It need not have been loaded, which on a CPU it cannot be."""
+        self._native = solution.spec.language in ("cpp", "cuda")
+        if not self._native or not self._job.compile_for:
+            return
+        try:
+            self.compiled = cuda_resources(solution, self._job.compile_for, self._job.settings.timeout_s)
+        except MissingTool as error:
+            raise Failure("missing-tool", str(error), "error") from None
+        self._previewed = Compiled(kernels=self.compiled)
+        if fault := next((kernel for kernel in self.compiled if kernel.error), None):
+            message = f"{fault.kernel} does not compile for {fault.target}: {fault.error}"
+            yield Finding(code="does-not-compile", message=message)
+
     def preview(self) -> None:
         """Before any call, so that a workload too large for the interpreter still gives its resources."""
-        if self._job.compile_for:
+        if self._job.compile_for and not self._native:
             self._previewed = self._proxy.ask(Preview(targets=self._job.compile_for))
             self.compiled = self._previewed.kernels
 

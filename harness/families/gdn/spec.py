@@ -84,4 +84,10 @@ def complete_axes(definition: Definition, given: Mapping[str, int]) -> dict[str,
     return sizes
 
 
-SPEC = Spec(matches, dense=True, edge_workloads=edge_workloads, complete_axes=complete_axes)
+SPEC = Spec(
+    matches,
+    dense=True,
+    edge_workloads=edge_workloads,
+    complete_axes=complete_axes,
+    starters={f"gdn_{stage}_qk4_v8_d128_k_last": stage for stage in ("decode", "prefill")},
+)

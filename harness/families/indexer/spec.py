@@ -56,4 +56,5 @@ SPEC = Spec(
     counts_reads=True,
     edge_workloads=edge_workloads,
     complete_axes=complete_axes,
+    starters={"dsa_topk_indexer_fp8_h64_d128_topk2048_ps64": "indexer"},
 )

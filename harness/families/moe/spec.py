@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from harness.contest.rules import MOE
 from harness.families.spec import Spec, edge_workload
 from harness.formats.definition import Definition
 from harness.formats.workload import Workload
@@ -46,4 +47,5 @@ SPEC = Spec(
     # One e4m3 rounding of the activations alone costs a relative error of 0.027.
     limits={"error_limit": 0.1, "matched_ratio": 0.95},
     edge_workloads=edge_workloads,
+    starters={MOE: "experts"},
 )

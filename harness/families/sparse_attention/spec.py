@@ -63,4 +63,5 @@ SPEC = Spec(
     counts_reads=True,
     edge_workloads=edge_workloads,
     complete_axes=complete_axes,
+    starters={"dsa_sparse_attention_h16_ckv512_kpe64_topk2048_ps64": "attention"},
 )
