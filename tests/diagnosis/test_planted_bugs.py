@@ -8,6 +8,8 @@ from harness.dataset.resize import resized
 from harness.families import edge_workloads
 
 ALL = planted_bugs.BUGS | planted_bugs.SHAPELESS
+# The interpreter is slow on a recurrence, so the script alone runs the other bugs of that family.
+QUICK = [name for name in ALL if not name.startswith("prefill") or "between chunks" in name]
 
 
 def diagnosed(worker, kernel, source):
@@ -18,7 +20,7 @@ def diagnosed(worker, kernel, source):
     return worker.run(job.model_copy(update={"task": "diagnose", "resized": True}))
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", QUICK)
 def test_a_bug_gets_its_pattern_and_no_other(worker, name):
     outcome = diagnosed(worker, ALL[name].kernel, ALL[name].source)
     assert outcome.results[0].verdict == "fail" and outcome.diagnosis.maps

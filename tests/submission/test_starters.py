@@ -5,6 +5,7 @@ import torch
 
 import harness
 import toys
+from harness.candidate.builders.toolchain import cuda_home
 from harness.contest.rules import CONTEST_KERNELS, MOE
 from harness.dataset.load import open_dataset
 from harness.solutions.pack import pack_config
@@ -99,6 +100,7 @@ def test_a_starter_keeps_the_rules(tmp_path, name, language):
 @needs_nvcc
 def test_the_contests_builder_builds_a_cuda_starter(tmp_path, monkeypatch):
     monkeypatch.setenv("FIB_CACHE_PATH", str(tmp_path / "fib"))
+    monkeypatch.setenv("CUDA_HOME", str(cuda_home()))
     monkeypatch.setenv("TVM_FFI_CUDA_ARCH_LIST", "10.0")
     official = pytest.importorskip("flashinfer_bench.data")
     builders = pytest.importorskip("flashinfer_bench.compile.builders")
