@@ -104,6 +104,23 @@ class Bench:
         return report(tune(self._engine, solution, flags))
 
     @as_input_errors()
+    def sanitize(self, *solutions: Named, **flags: Unpack[f.Sanitize]) -> Report:
+        """Each bad access, race and uninitialised read, with its kernel and line. Outputs are not judged."""
+        from harness.diagnosis.sanitize import sanitize
+        from harness.render.sanitize import report
+
+        return report(sanitize(self._engine, solutions, flags))
+
+    @as_input_errors()
+    def profile(self, solution: Named = ".", **flags: Unpack[f.Profile]) -> Report:
+        """What bounds each of a solution's launches on one workload, by Nsight Compute."""
+        self._engine.head_start()
+        from harness.diagnosis.profile import profile
+        from harness.render.profile import report
+
+        return report(profile(self._engine, solution, flags))
+
+    @as_input_errors()
     def init(self, definition: str, folder: AnyPath | None = None, **flags: Unpack[f.Init]) -> Report:
         """Write a starter entry. No file is overwritten."""
         from harness.render.submission import starter_report

@@ -76,6 +76,19 @@ TOOLS = {
         takes_solution=True,
         hidden=("write",),
     ),
+    "sanitize": Tool(
+        "Find out-of-bounds accesses, races and uninitialised reads, each with its kernel and line.",
+        Bench.sanitize,
+        flags.Sanitize,
+        takes_solution=True,
+    ),
+    "profile": Tool(
+        "Say what bounds each launch of a kernel: throughput, occupancy, spills and stalls.",
+        Bench.profile,
+        flags.Profile,
+        takes_solution=True,
+        hidden=("out",),
+    ),
     "leaderboard": Tool(
         "Every version evaluated so far, ranked by the contest's formula.",
         Bench.leaderboard,

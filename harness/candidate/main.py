@@ -1,13 +1,15 @@
 """The candidate's process, until its libraries are loaded."""
 
+import os
 from contextlib import suppress
 
+from harness.model import UNDER_TOOL
 from harness.process.child import Parent
 from harness.process.start_up import warming_up
 
 
 def main(socket: str, arena: str, device: str) -> None:
-    with warming_up(device, judges=False):
+    with warming_up("cpu" if UNDER_TOOL in os.environ else device, judges=False):
         from harness.candidate import interpreter, own_kernels, server
 
         with suppress(ImportError):  # Triton exists only on Linux; a solution that needs it is told so

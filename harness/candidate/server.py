@@ -1,6 +1,7 @@
 """Answers the referee until the process is killed."""
 
 import functools
+import os
 
 import torch
 
@@ -8,18 +9,24 @@ from harness.candidate import journal, notes
 from harness.candidate.blame.explain import explain
 from harness.candidate.guards import Instruments
 from harness.candidate.inspection import INSPECTIONS
+from harness.candidate.instrumented import BareCall
 from harness.candidate.requests import REQUESTS, Build, Done, Failed, Load, Release, Request, Session
 from harness.candidate.trial import Trial
 from harness.gpu.cupti import open_tracer
+from harness.model import UNDER_TOOL
 from harness.process.arena import Arena
 from harness.process.child import Parent, decode, encode
 from harness.process.messages import Failure
 
 
 def serve(parent: Parent, descriptor: int, device: str) -> None:
-    if device != "cpu":
+    # A tool cannot share a process with CUPTI, and a profiler would save pinned memory for every launch.
+    own_device = "cpu" if UNDER_TOOL in os.environ else device
+    if own_device != "cpu":
         open_tracer()
-    session, arena, instruments = Session(device), Arena(descriptor, device), Instruments()
+    elif device != "cpu":
+        torch.cuda.synchronize()  # creates the context, as the warm-up would have
+    session, arena, instruments = Session(device), Arena(descriptor, own_device), Instruments()
     parent.send(encode(Done()))
     notes.send_to(lambda note: parent.send(encode(note)))
     build: Build | None = None
@@ -27,7 +34,7 @@ def serve(parent: Parent, descriptor: int, device: str) -> None:
         request: Request | None = None
         with torch.no_grad():
             try:
-                request = decode(line, (*REQUESTS, *INSPECTIONS), arena)
+                request = decode(line, (*REQUESTS, *INSPECTIONS, BareCall), arena)
                 build = request if isinstance(request, Build) else build
                 if isinstance(request, Release):
                     journal.clear()

@@ -23,6 +23,8 @@ COMMANDS = {
     "stats": ("evaluate", "Print per-token statistics of a workload's outputs."),
     "debug": ("debug", "Say why a solution is wrong."),
     "tune": ("tune", "Find the fastest values for a solution's constants."),
+    "sanitize": ("instrument", "Find bad accesses and races, with kernel and line."),
+    "profile": ("instrument", "Say what bounds each launch, by Nsight Compute."),
     "init": ("submit", "Write a starter entry for a definition."),
     "pack": ("submit", "Write a solution as the official JSON."),
     "submit": ("submit", "Check, evaluate, commit and tag entries for the contest."),

@@ -24,7 +24,17 @@ Amount = Annotated[float, Field(ge=0)]
 Solution = Annotated[Named, SkipValidation, WithJsonSchema({"type": "string"})]
 Count = Annotated[int, Field(ge=1)]
 
-_REPEATABLE = ("params", "definitions", "workloads", "baselines", "solutions", "inputs", "axes", "overrides")
+_REPEATABLE = (
+    "params",
+    "definitions",
+    "workloads",
+    "baselines",
+    "solutions",
+    "inputs",
+    "axes",
+    "overrides",
+    "tools",
+)
 _FILES = ("out", "repo", "plot", "html", "markdown", "junit")
 
 
@@ -118,6 +128,23 @@ class Tune(Selection, Running, Operator, total=False):
     params: Sequence[str] | Mapping[str, list[Any]]
     budget: Annotated[float, Field(gt=0)]
     write: bool
+
+
+SanitizerTool = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
+
+
+class Sanitize(Selection, Running, Operator, total=False):
+    tool: SanitizerTool
+    tools: Sequence[SanitizerTool]
+    edge_cases: bool
+    normalize_keys: bool
+
+
+class Profile(Scope, Running, Operator, total=False):
+    workload: str
+    baseline: Solution
+    out: AnyPath
+    normalize_keys: bool
 
 
 class Describe(TypedDict, total=False):

@@ -24,7 +24,7 @@ _BUFFER_BYTES = 8 << 20
 _ZEROED_BUFFERS = 5  # CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER
 
 _KIND = struct.Struct("I")
-_KERNEL_RECORD = struct.Struct("16xQQ16xI40xI8xQ")  # start, end, stream, correlation, name
+_KERNEL_RECORD = struct.Struct("6xH8xQQ16xI40xI8xQ")  # registers, start, end, stream, correlation, name
 _TRANSFER_RECORD = struct.Struct("4xIQQQ8xII")  # direction or value, bytes, start, end, stream, correlation
 _API_RECORD = struct.Struct("4xIQ16xI")  # function, start, correlation
 
@@ -121,16 +121,16 @@ class Tracer:
                 launched[correlation] = start
                 self._api_calls.append((start, kind, function))
             elif kind == _KERNEL:
-                start, end, stream, correlation, name = _KERNEL_RECORD.unpack_from(memory, offset)
+                registers, start, end, stream, correlation, name = _KERNEL_RECORD.unpack_from(memory, offset)
                 if name not in self._names:
                     self._names[name] = ctypes.string_at(name).decode(errors="replace") if name else "kernel"
-                work.append((self._names[name], start, end, stream, correlation))
+                work.append((self._names[name], start, end, stream, correlation, registers))
             elif kind in (_MEMCPY, _MEMSET):
                 detail, count, start, end, stream, correlation = _TRANSFER_RECORD.unpack_from(memory, offset)
-                work.append((_transfer_name(kind, detail, count), start, end, stream, correlation))
+                work.append((_transfer_name(kind, detail, count), start, end, stream, correlation, 0))
         activities = [
-            Activity(label, start, end, stream, launched.get(correlation, start))
-            for label, start, end, stream, correlation in work
+            Activity(label, start, end, stream, launched.get(correlation, start), registers)
+            for label, start, end, stream, correlation, registers in work
         ]
         return sorted(activities, key=lambda activity: (activity.launched, activity.start))
 

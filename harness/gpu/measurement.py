@@ -15,6 +15,7 @@ class Activity(NamedTuple):
     end: int
     stream: int = 0
     launched: int = 0  # when the host asked for it, by `Tracer.now`
+    registers: int = 0  # of a kernel, per thread
 
 
 @dataclass

@@ -44,7 +44,8 @@ def breakdown(trials: Sequence[Measurement]) -> list[Launch]:
         duration = statistics.median(a.end - a.start for a in activities)
         gap = statistics.median(a.start - until for a, until in zip(activities, busy_until, strict=True))
         busy_until = [max(a.end, until) for a, until in zip(activities, busy_until, strict=True)]
-        launches.append(Launch(name=name, duration_ms=duration / 1e6, gap_ms=gap / 1e6))
+        registers = activities[0].registers or None
+        launches.append(Launch(name=name, duration_ms=duration / 1e6, gap_ms=gap / 1e6, registers=registers))
     return launches
 
 

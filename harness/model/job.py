@@ -24,10 +24,13 @@ class Job(Record):
     fault: str | None = None  # why the workload's tensors cannot be read; it is reported, not run
     edge_case: str | None = None  # the family makes the inputs; the workload only gives the axes
     resized: bool = False  # made by `--axis`: timed as any other, and scored no more than an edge case
-    task: Literal["judge", "build", "describe", "probe", "check", "diagnose"] = "judge"  # see `referee.tasks`
+    # See `referee.tasks`.
+    task: Literal["judge", "build", "describe", "probe", "check", "diagnose", "instrument"] = "judge"
     tensor_file: str | None = None  # where "check" and "diagnose" leave the tensors of a failure
     per_head: bool = False  # describe each head of each token
     launch_prefix: list[str] = []  # a command, such as a profiler's, that starts each candidate's process
+    launch_options: list[list[str]] = []  # more words of that command, for each entrant
+    profiled: bool = False  # an instrumented call follows a warm-up, and lies in the profiler's range
     fresh_process: bool = False
     time_reference: bool = False
     use_cache: bool = True
@@ -37,6 +40,9 @@ class Job(Record):
     def entrants(self) -> list[Solution]:
         """The solutions, then the baseline."""
         return [*self.solutions, self.baseline] if self.baseline else list(self.solutions)
+
+    def prefix_of(self, entrant: int) -> list[str]:
+        return self.launch_prefix + (self.launch_options[entrant] if self.launch_options else [])
 
     def unjudged(self, solution: Solution, reference: ReferenceReport, environment: Environment) -> Result:
         """A result that holds only the reference's verdict and findings."""

@@ -53,6 +53,7 @@ class Launch(Record):
     name: str
     duration_ms: float
     gap_ms: float  # since the end of everything before it; negative when they overlap
+    registers: int | None = None  # of a kernel, per thread
 
 
 class CompiledKernel(Record):

@@ -156,6 +156,18 @@ class Child:
             log[LOG_BYTES:LOG_BYTES] = f"\n[{dropped} bytes cut]\n".encode()
         return log.decode(errors="replace")
 
+    def finish(self, timeout_s: float) -> None:
+        """Close it, having let it exit by itself: a tool that it runs under writes its report only then."""
+        if self.closed:
+            return
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+        deadline = monotonic() + timeout_s
+        while self._process.poll() is None and monotonic() < deadline:
+            self._read_log()
+            sleep(0.01)
+        self.close()
+
     def kill(self) -> None:
         """Safe from any thread: a waiting `receive` raises ChildDied."""
         if self.closed:

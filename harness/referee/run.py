@@ -34,9 +34,11 @@ class Run:
         self.pool = pool
         self.environment = environment
         # A process per entrant, even where two are the same solution.
-        digests = [f"{job.definition.digest} {s.digest} {job.launch_prefix}" for s in job.entrants]
+        digests = [
+            f"{job.definition.digest} {s.digest} {job.prefix_of(n)}" for n, s in enumerate(job.entrants)
+        ]
         self._keys = [f"{digest} {digests[:index].count(digest)}" for index, digest in enumerate(digests)]
-        self._proxies = [self._proxy(key) for key in self._keys]  # they start while inputs are read
+        self.proxies = [self._proxy(key) for key in self._keys]  # they start while inputs are read
         self.family = family_of(job.definition, job.settings)
         self.reference = Reference(job, self.family, environment, announce)
         self.maker = InputMaker(job, self.family, pool.device, self.reference.custom_inputs)
@@ -44,7 +46,7 @@ class Run:
         self.comparisons: list[Comparison] = []
         self.cases: list[Case] = []
         self.report = ReferenceReport(verdict="pass")  # until it has run
-        self._warm = [proxy.process.built for proxy in self._proxies]
+        self._warm = [proxy.process.built for proxy in self.proxies]
         self._reference_ms: float | None = None
         self._bytes_moved: int | None = None
 
@@ -59,7 +61,7 @@ class Run:
     def build(self) -> None:
         """Sets `comparisons`. It comes first, since a reference can take much longer than a failed build."""
         if not self.comparisons:
-            self.comparisons = list(map(self._built, self.job.entrants, self._proxies))
+            self.comparisons = list(map(self._built, self.job.entrants, self.proxies))
 
     def check(self, trials: int, first_trial: int = 0) -> None:
         """Sets `cases` and `report`. Raises Failure if the reference gives no outputs.
@@ -106,13 +108,13 @@ class Run:
         return Outcome(reference=self.report, results=results)
 
     def release(self) -> None:
-        for comparison, key in zip(self.comparisons, self._keys, strict=True):
+        for comparison, key in zip(self.comparisons, self._keys, strict=False):  # a task may compare none
             comparison.proxy.release()
             if self.job.fresh_process:
                 self.pool.retire(key)
 
     def _proxy(self, key: str) -> Proxy:
-        prefix = self.job.launch_prefix
+        prefix = self.job.prefix_of(self._keys.index(key))
         if prefix and not shutil.which(prefix[0]):
             raise Failure(
                 "missing-tool", f"`{prefix[0]}` was not found; install it, or add it to PATH", "error"

@@ -8,6 +8,7 @@ from harness.contest.summary import Score
 from harness.evaluation.evaluate import Evaluation
 from harness.formats.text import axes_text, counted, duration, one_line, printable
 from harness.model.result import WRONG_VALUES, Finding, Result, errors_in
+from harness.render.next_step import next_steps
 
 _MESSAGE_CHARACTERS = 900
 _NOT_FOR_DEBUG = r" --(warmup|iterations|judge) \w+| --edge-cases| --no-compile| --seed 0\b"
@@ -24,6 +25,7 @@ def advice(run: Evaluation) -> Iterator[str]:
         if debug_command(group):
             yield "Next: `debug` names the pattern in the error, and the smallest sizes that fail."
         yield from _speed(run, [result for result in group if result.latency_ms], score)
+        yield from next_steps(group)
         yield from _findings(group, "warning")
     if failed := [result for result in run.in_role("baseline") if result.verdict in ("fail", "error")]:
         yield "The baseline did not pass, so some speedups are missing."

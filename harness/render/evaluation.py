@@ -14,6 +14,7 @@ from harness.formats.text import counted, duration, one_line, printable
 from harness.model.result import Finding, Result, Verdict, errors_in
 from harness.model.settings import Settings
 from harness.render.advice import advice, debug_command
+from harness.render.next_step import next_steps
 from harness.render.report import Block, Report, Styled
 from harness.render.table import Table
 
@@ -56,6 +57,7 @@ def evaluation_blocks(run: Evaluation, verbose: bool = False, breakdown: bool = 
             *_compiled(group),
         )
         yield from map(Styled, (*_warnings(group), *_failures(group, verbose)))
+        yield from next_steps(group)
     for group in by_solution(run.in_role("baseline")):
         if any(result.verdict in ("fail", "error") for result in group):
             yield from (

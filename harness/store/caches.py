@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import home
 from harness.formats.errors import InputError
 
-PARTS = ("references", "builds", "digests", "operators", "debug")
+PARTS = ("references", "builds", "digests", "operators", "debug", "profiles")
 _DEFAULT_CAP_GB = 16.0
 _unclaimed: dict[tuple[Path, int], int] = {}  # by folder and cap: bytes to add before it is listed again
 

@@ -17,7 +17,7 @@ from harness.process.messages import Failure
 
 
 def explain(
-    error: BaseException, solution: Solution | None, device: str, again: Callable[[], object]
+    error: BaseException, solution: Solution | None, device: str, again: Callable[[], object] | None
 ) -> Failure:
     """`solution` is None if no code of its own was running. `again` builds it afresh and calls it."""
     if own := next((link for link in frames.causes(error) if isinstance(link, Failure)), None):

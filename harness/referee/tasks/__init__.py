@@ -1,6 +1,6 @@
 """What a job can ask for: a module each, whose function takes the job's `Run` and gives its outcome."""
 
-from harness.referee.tasks import build, describe, diagnose, judge, probe
+from harness.referee.tasks import build, describe, diagnose, instrument, judge, probe
 
 TASKS = {
     "build": build.build,
@@ -9,4 +9,5 @@ TASKS = {
     "probe": probe.probe,
     "check": diagnose.check,
     "diagnose": diagnose.diagnose,
+    "instrument": instrument.instrument,
 }
