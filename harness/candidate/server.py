@@ -18,6 +18,8 @@ from harness.process.arena import Arena
 from harness.process.child import Parent, decode, encode
 from harness.process.messages import Failure
 
+_KINDS: tuple[type[Request], ...] = (*REQUESTS, *INSPECTIONS, BareCall)
+
 
 def serve(parent: Parent, descriptor: int, device: str) -> None:
     # A tool cannot share a process with CUPTI, and a profiler would save pinned memory for every launch.
@@ -34,7 +36,7 @@ def serve(parent: Parent, descriptor: int, device: str) -> None:
         request: Request | None = None
         with torch.no_grad():
             try:
-                request = decode(line, (*REQUESTS, *INSPECTIONS, BareCall), arena)
+                request = decode(line, _KINDS, arena)
                 build = request if isinstance(request, Build) else build
                 if isinstance(request, Release):
                     journal.clear()

@@ -220,9 +220,8 @@ def _collected(solution: Solution, found: Found) -> Sanitized:
         sanitized.checks.append(check)
         for fault in faults:
             lines = solution.contents.get(fault.file or "", "").split("\n")
-            fault.source = (
-                lines[fault.line - 1].strip() or None if 0 < (fault.line or 0) <= len(lines) else None
-            )
+            if fault.line and fault.line <= len(lines):
+                fault.source = lines[fault.line - 1].strip() or None
             fault.workloads = [check.workload]
         sanitized.faults = sanitize_log.merged(sanitized.faults + faults)
     return sanitized

@@ -114,7 +114,7 @@ def _call(result: Result) -> str:
 def _launches(result: Result) -> Table:
     """As timed with no profiler; where nothing was timed on a GPU, as compiled."""
     if not result.launches:
-        columns = ("kernel", "target", "registers", "spill bytes", "shared bytes")
+        columns: tuple[str, ...] = ("kernel", "target", "registers", "spill bytes", "shared bytes")
         table = Table(columns, columns[2:])
         for k in result.compiled[:MOST_LAUNCHES]:
             table.add([k.kernel, k.target, *map(_count, (k.registers, k.spill_bytes, k.shared_bytes))])
