@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-KEYS = 64  # in each tile
+KEYS = 32  # in each tile
 WARPS = 8
 
 
