@@ -53,8 +53,8 @@ def _familiar(d: Difference, factor: float) -> str:
         if size > 2 and axis not in d.varying:
             for name, value in ((axis, size), (f"sqrt({axis})", size**0.5)):
                 known |= {name: value, f"1 / {name}": 1 / value}
-    name = next((name for name, value in known.items() if abs(factor / value - 1) < 0.003), None)
-    return f", which is {name}" if name else ""
+    match = next((name for name, value in known.items() if abs(factor / value - 1) < 0.003), None)
+    return f", which is {match}" if match else ""
 
 
 def _transposed(d: Difference) -> str | None:
