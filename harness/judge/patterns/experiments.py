@@ -64,7 +64,7 @@ def ignored_inputs(wrong: Sequence[Difference], trials: Trials) -> list[Pattern]
             elif does:
                 used[d.layout.name] += 1
     return [
-        d.pattern("ignores-input", f"it does not change with {' or '.join(names)}, as the reference does")
+        d.pattern("ignores-input", f"it does not change with {' or '.join(names)}, though it should")
         for d in wrong
         if (names := ignored[d.layout.name]) and len(names) <= used[d.layout.name] + 1
     ]
