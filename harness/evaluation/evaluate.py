@@ -68,12 +68,6 @@ def evaluate(
     names = list(dict.fromkeys(entry.solution.definition for entry in candidates))
     baselines = resolve_baselines(flags["baselines"], dataset, names)
     warn_about([*candidates, *baselines])
-    for entry in candidates if targets else ():
-        if entry.solution.spec.language in ("cpp", "cuda"):
-            log.warning(
-                f"--compile-for covers only Triton kernels; to build {entry.solution.name} for another GPU, "
-                "set TVM_FFI_CUDA_ARCH_LIST or TORCH_CUDA_ARCH_LIST"
-            )
     if not engine.ray:
         engine.backend.start(len(candidates) + len(baselines))
     start = monotonic()
