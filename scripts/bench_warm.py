@@ -80,7 +80,7 @@ def growth(_dataset: str, work: Path) -> None:
             source = harness.Source(
                 f"import os, time\ndef run(x):  # {number}\n    {body}\n", definition="double"
             )
-            report = bench.evaluate(source, trials=1, timeout=1 if "sleep" in body else None)
+            report = bench.evaluate(source, trials=1, timeout=1 if "sleep" in body else 300)
             if report.passed != (body == "return x + x"):
                 sys.exit(f"a wrong verdict:\n{report}")
             if number % 100 == 0 or number == 50:
