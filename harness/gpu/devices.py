@@ -21,7 +21,7 @@ def driver() -> ctypes.CDLL:
 
 def gpu_count() -> int:
     """The GPUs that the installed torch can use."""
-    return len(_gpus()) if _torch_has_cuda() else 0
+    return len(_gpus()) if _torch_cuda() else 0
 
 
 def choose_devices(names: Sequence[str] = ()) -> list[str]:
@@ -41,7 +41,25 @@ def choose_devices(names: Sequence[str] = ()) -> list[str]:
         chosen += [f"cuda:{i}" for i in (range(count) if name == "all" else [index])]
     if "cpu" in chosen and set(chosen) != {"cpu"}:
         raise InputError("one run cannot mix the CPU with GPUs", remedy="Their times do not compare.")
-    return list(dict.fromkeys(chosen)) or ["cuda:0" if gpu_count() else "cpu"]
+    chosen = list(dict.fromkeys(chosen)) or ["cuda:0" if gpu_count() else "cpu"]
+    if chosen != ["cpu"]:
+        _check_driver()
+    return chosen
+
+
+def _check_driver() -> None:
+    """A driver runs any CUDA of its own major version, and older ones."""
+    import pynvml
+
+    wanted, newest = _torch_cuda(), 0
+    with suppress(pynvml.NVMLError):
+        newest = pynvml.nvmlSystemGetCudaDriverVersion_v2()  # libcuda's, so cuda-compat counts
+    if newest and newest // 1000 < int(wanted.partition(".")[0]):
+        supported = f"{newest // 1000}.{newest % 1000 // 10}"
+        raise InputError(
+            f"torch is built for CUDA {wanted}, and the NVIDIA driver supports only CUDA {supported}",
+            remedy=f"Update the driver, install a torch for CUDA {newest // 1000}, or use --device cpu.",
+        )
 
 
 def hardware_name(device: str) -> str:
@@ -113,8 +131,10 @@ def _gpus() -> list[_Gpu]:
     return gpus
 
 
-def _torch_has_cuda() -> bool:
+def _torch_cuda() -> str:
+    """The CUDA version that the installed torch is built for, or "" for a build without."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
-        return False
-    return not re.search(r"^cuda\b.*= None$", Path(spec.origin).with_name("version.py").read_text(), re.M)
+        return ""
+    versions = Path(spec.origin).with_name("version.py").read_text()
+    return found[1] if (found := re.search(r"^cuda\b.*= ['\"](\d[\d.]*)", versions, re.M)) else ""

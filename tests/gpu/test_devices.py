@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from harness import InputError
 from harness.gpu import devices
+from harness.gpu.devices import _torch_cuda
 
 UUIDS = ["GPU-aa11-0000", "GPU-aa22-0000"]
 
@@ -15,6 +17,7 @@ UUIDS = ["GPU-aa11-0000", "GPU-aa22-0000"]
 def two_cards(monkeypatch):
     for name, function in {
         "nvmlInit": lambda: None,
+        "nvmlSystemGetCudaDriverVersion_v2": lambda: 13000,
         "nvmlDeviceGetCount": lambda: 2,
         "nvmlDeviceGetHandleByIndex": lambda index: index,
         "nvmlDeviceGetHandleByUUID": {"MIG-bb": 7}.get,
@@ -22,11 +25,26 @@ def two_cards(monkeypatch):
         "nvmlDeviceGetName": "Card {}".format,
     }.items():
         monkeypatch.setattr(pynvml, name, function)
-    monkeypatch.setattr(devices, "_torch_has_cuda", lambda: True)
+    monkeypatch.setattr(devices, "_torch_cuda", lambda: "13.2")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     devices._gpus.cache_clear()
     yield
     devices._gpus.cache_clear()
+
+
+@pytest.mark.parametrize("names", [(), ["cuda:1"]])
+def test_a_driver_older_than_torch_is_named(monkeypatch, names):
+    monkeypatch.setattr(pynvml, "nvmlSystemGetCudaDriverVersion_v2", lambda: 12080)
+    with pytest.raises(InputError, match=r"built for CUDA 13\.2.*only CUDA 12\.8"):
+        devices.choose_devices(names)
+    assert devices.choose_devices(["cpu"]) == ["cpu"]
+
+
+@pytest.mark.parametrize(("written", "version"), [("'13.0'", "13.0"), ("None", "")])
+def test_torchs_cuda_is_read_without_importing_it(monkeypatch, tmp_path, written, version):
+    (tmp_path / "version.py").write_text(f"__version__ = '2.11.0'\ncuda: Optional[str] = {written}\n")
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: SimpleNamespace(origin=tmp_path / "torch.py"))
+    assert _torch_cuda() == version
 
 
 def test_every_gpu_is_listed():
