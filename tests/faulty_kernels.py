@@ -17,9 +17,6 @@ def run(x):
 CLEAN = _TRITON.format("tl.store(y + at, values, at < n)")
 OVERRUN = _TRITON.format("tl.store(y + at, values)  # the fault")
 UNINITIALISED = _TRITON.format("tl.store(y + at, values + tl.load(extra + at, at < n), at < n)  # the fault")
-BOTH = _TRITON.format(
-    "values += tl.load(extra + at, at < n)  # unset\n    tl.store(y + at, values)  # overrun"
-)
 
 # Triton places its own barriers, so a race takes CUDA.
 RACE_CU = """\

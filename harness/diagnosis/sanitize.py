@@ -133,7 +133,15 @@ def _on_gpu(engine: Engine, dataset: Dataset, work: Sequence[tuple[Job, list[str
         doubtful = not explained and any(result.verdict == "fail" for result in outcome.results)
         alone = loop.results_of(loop.run(engine, [plain], dataset))[0] if doubtful else None
         for (tool, log), result in zip(parsed.items(), outcome.results, strict=True):
-            yield _concluded(job, tool, log, result, alone), log.faults
+            check = _concluded(job, tool, log, result, alone)
+            if check.status == "clean" and any(_is_bad_access(fault) for fault in faults):
+                # initcheck has passed over an unset read in a kernel that also wrote out of bounds.
+                check = _check(job, tool, "unchecked", "Mend what memcheck found: it can hide other faults.")
+            yield check, log.faults
+
+
+def _is_bad_access(fault: Fault) -> bool:
+    return fault.tool == "memcheck" and fault.severity == "error"
 
 
 def _under(program: str, job: Job, logs: Mapping[str, Path], compiled: Path) -> Job:

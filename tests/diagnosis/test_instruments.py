@@ -92,7 +92,8 @@ def test_each_tool_watches_a_bare_call_to_its_end(bench, project, install, tmp_p
     solution = tmp_path / "overrun.py"
     solution.write_text(faulty.OVERRUN.replace("values)", "values, at < n)"))  # only the log has a fault
     report = bench.sanitize(solution, workload="w2", tools=["memcheck", "initcheck"], **project.flags)
-    assert statuses(report) == [("w2", "memcheck", "faults"), ("w2", "initcheck", "clean")]
+    assert statuses(report) == [("w2", "memcheck", "faults"), ("w2", "initcheck", "unchecked")]
+    assert "can hide other faults" in str(report)
     (fault,) = report.to_dict()["faults"]
     assert report.exit_status == 1 and "the fault" in fault["source"]
     for call in calls():

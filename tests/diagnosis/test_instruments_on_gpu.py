@@ -91,12 +91,15 @@ def test_our_entries_are_clean(definition):
     assert len({check["tool"] for check in report.to_dict()["checks"] if check["status"] == "clean"}) == 4
 
 
-def test_an_overrun_and_an_unset_read_in_triton_are_each_named_once_with_their_line(project):
-    report = sanitized(Source(faulty.BOTH), workload="w2", tools=["memcheck", "initcheck"], **project.flags)
-    assert [(fault["code"], fault["kernel"], fault["line"]) for fault in report.to_dict()["faults"]] == [
-        ("out-of-bounds-write", "double", faulty.line_of(faulty.BOTH, "# overrun")),
-        ("uninitialized-read", "double", faulty.line_of(faulty.BOTH, "# unset")),
-    ]
+@pytest.mark.parametrize(
+    ("source", "code"),
+    [(faulty.OVERRUN, "out-of-bounds-write"), (faulty.UNINITIALISED, "uninitialized-read")],
+    ids=["overrun", "unset"],
+)
+def test_a_fault_in_triton_is_named_once_with_its_line(project, source, code):
+    report = sanitized(Source(source), workload="w2", tools=["memcheck", "initcheck"], **project.flags)
+    (fault,) = report.to_dict()["faults"]
+    assert (fault["code"], fault["kernel"], fault["line"]) == (code, "double", faulty.line_of(source))
     assert report.exit_status == 1
 
 
