@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ from harness import Bench
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any test module is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell's background job starts with Ctrl-C ignored, and would hand that to the processes that we interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

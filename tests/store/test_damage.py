@@ -88,6 +88,7 @@ def test_resuming_takes_no_earlier_result_for_a_damaged_one(data):
         assert store.find(digests, "H100", "a", "w2") is None
 
 
+@pytest.mark.timeout(60)
 def test_a_locked_store_is_waited_for_but_not_past_ctrl_c_or_the_limit(data, monkeypatch):
     with closing(sqlite3.connect(store_path(), isolation_level=None, check_same_thread=False)) as holder:
         holder.execute("BEGIN EXCLUSIVE")
