@@ -12,8 +12,9 @@ if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any test module is imported.
     os.environ["TRITON_INTERPRET"] = "1"
 
-# A shell's background job starts with Ctrl-C ignored, and would hand that to the processes that we interrupt.
+# A background job or nohup starts with these ignored, and would hand that to the processes that we signal.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_collection_modifyitems(items):
