@@ -102,7 +102,7 @@ def test_check_runs_the_references_on_request(tmp_path):
         "reference-nan": "x * float('nan')",
         "reference-error": "x.nothing",
         "reference-fails-itself": "x + torch.randn_like(x)",
-        "weak-workload": "x * 1e-4",
+        "weak-workload": "x * scale * 1e-4",
     }
     for code, body in bodies.items():
         write(

@@ -45,7 +45,8 @@ def test_without_the_key_the_whole_folder_is_packed_as_it_is(tmp_path):
 
 
 def test_a_broken_rule_names_the_file_that_the_user_edits(tmp_path):
-    (problem,) = check_entry(pack(tmp_path), None)
+    entry = {"a/entry.py": LIBRARY["a/entry.py"] + "def run(x): ...\n"}
+    (problem,) = check_entry(pack(tmp_path, entry), None)
     assert (problem.path, problem.line) == (str(tmp_path / "solution/python/common/more.py"), 2)
 
 
