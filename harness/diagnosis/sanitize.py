@@ -129,19 +129,12 @@ def _on_gpu(engine: Engine, dataset: Dataset, work: Sequence[tuple[Job, list[str
         faults = [fault for log in parsed.values() for fault in log.faults]
         allow_for_tma(faults, [*assembly, *sources.values()])
         explained = any(fault.severity == "error" for fault in faults)
+        bad_access = any(fault.severity == "error" and fault.tool == "memcheck" for fault in faults)
         # A solution is blamed for a failed call only if it fails without the tool too.
         doubtful = not explained and any(result.verdict == "fail" for result in outcome.results)
         alone = loop.results_of(loop.run(engine, [plain], dataset))[0] if doubtful else None
         for (tool, log), result in zip(parsed.items(), outcome.results, strict=True):
-            check = _concluded(job, tool, log, result, alone)
-            if check.status == "clean" and any(_is_bad_access(fault) for fault in faults):
-                # initcheck has passed over an unset read in a kernel that also wrote out of bounds.
-                check = _check(job, tool, "unchecked", "Mend what memcheck found: it can hide other faults.")
-            yield check, log.faults
-
-
-def _is_bad_access(fault: Fault) -> bool:
-    return fault.tool == "memcheck" and fault.severity == "error"
+            yield _concluded(job, tool, log, result, alone, bad_access=bad_access), log.faults
 
 
 def _under(program: str, job: Job, logs: Mapping[str, Path], compiled: Path) -> Job:
@@ -172,7 +165,9 @@ def allow_for_tma(faults: Sequence[Fault], code: Sequence[str]) -> None:
             fault.message += ". Memory that only a TMA store has written looks unset too"
 
 
-def _concluded(job: Job, tool: str, log: sanitize_log.Log, result: Result, alone: Result | None) -> Check:
+def _concluded(
+    job: Job, tool: str, log: sanitize_log.Log, result: Result, alone: Result | None, *, bad_access: bool
+) -> Check:
     """`alone` is the result without any tool. Only a run that the tool saw through to its end is clean."""
     if any(fault.severity == "error" for fault in log.faults):
         more = f"{log.unprinted} more reports were not printed, and may hide another fault"
@@ -189,6 +184,8 @@ def _concluded(job: Job, tool: str, log: sanitize_log.Log, result: Result, alone
         reasons.append(lead + _causes(result.findings))
     elif not log.complete:
         reasons.append(f"{_PROGRAM} did not finish its report")
+    if bad_access and not reasons:  # initcheck can miss an unset read in a kernel that also overruns
+        reasons.append("Mend what memcheck found: it can hide other faults.")
     return (
         _check(job, tool, "unchecked", "\n".join(reasons), result.log)
         if reasons
