@@ -71,6 +71,8 @@ def fits(job: Prefill) -> bool:
         job.q.dtype in (torch.bfloat16, torch.float16)
         and job.q.dtype == job.k.dtype == job.v.dtype == job.out.dtype
         and job.k.shape[2] == job.v.shape[2] == 128
+        and job.q.shape[1] == job.k.shape[1]
+        and job.checkpoints is None
         and 0 < job.v.shape[0] < 2**30
         and all(state.stride(2) == 128 for state in states)
         and all(map(_has_aligned_rows, (job.q, job.k, job.v, job.out, *states)))
