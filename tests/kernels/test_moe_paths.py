@@ -1,0 +1,94 @@
+"""Each path of the MoE gives the oracle's result, for any sizes and any routing."""
+
+import pytest
+import torch
+
+import moe_oracle as oracle
+from harness_kernels.moe import fp8_block_scale_moe
+
+
+@pytest.fixture
+def run():
+    def call(x):
+        output = torch.full(x.hidden_states.shape, torch.nan, dtype=torch.bfloat16, device=oracle.DEVICE)
+        assert fp8_block_scale_moe(**vars(x), output=output) is output
+        return output
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"tokens": 1, "local": 32},
+        {"tokens": 9, "experts": 256, "local": 32, "offset": 224, "hidden": 128},
+        {"tokens": 70, "local": 2},
+        {"tokens": 5, "hidden": 384, "intermediate": 256, "local": 3},
+        {"tokens": 7, "experts": 15, "n_group": 3, "topk_group": 2, "top_k": 3, "local": 5, "offset": 4},
+        {"tokens": 6, "experts": 96, "n_group": 1, "topk_group": 1, "top_k": 40, "local": 3},
+        {"tokens": 6, "experts": 4, "n_group": 2, "topk_group": 1, "top_k": 1, "local": 4, "offset": 0},
+    ],
+    ids=lambda sizes: "-".join(map(str, sizes.values())),
+)
+def test_any_sizes(run, sizes):
+    x = oracle.inputs(**sizes)
+    output = run(x)
+    assert output.any()
+    oracle.assert_right(x, output)
+
+
+@pytest.mark.parametrize("tokens", [35, 130])
+def test_one_expert_takes_every_token(run, tokens):
+    x = oracle.inputs(tokens, local=3)
+    oracle.local_bias(x)[1] += 3
+    assert oracle.routing_weights(x)[:, 9].all()
+    oracle.assert_right(x, run(x))
+
+
+def test_every_choice_is_local(run):
+    x = oracle.inputs(18, hidden=128)
+    oracle.local_bias(x).add_(3)
+    assert oracle.routing_weights(x)[:, 8:16].all()
+    oracle.assert_right(x, run(x))
+
+
+def test_no_local_expert_gives_zeros(run):
+    x = oracle.inputs(5)
+    oracle.local_bias(x).sub_(3)
+    assert not run(x).any()
+
+
+@pytest.mark.parametrize("offset", [-2, 62, 64, -(2**40), 2**40])
+def test_local_experts_past_either_end_get_no_tokens(run, offset):
+    x = oracle.inputs(12, hidden=128, local=4, offset=offset)
+    oracle.assert_right(x, run(x))
+
+
+def test_equal_scores_go_to_the_lower_index(run):
+    x = oracle.inputs(2, hidden=128, local=4, offset=6)
+    x.routing_logits.zero_()
+    x.routing_bias.fill_(-1)  # and every score is negative
+    assert oracle.routing_weights(x)[:, :8].all()
+    oracle.assert_right(x, run(x))
+
+
+def test_a_token_with_nan_logits_spoils_no_other(run):
+    x = oracle.inputs(4, hidden=128, offset=0)
+    wanted = oracle.expected(x)
+    x.routing_logits[0] = torch.nan
+    assert oracle.token_errors(run(x), wanted)[1:].max() < 0.06
+
+
+@pytest.mark.parametrize("scale", [0, 1e-6, 1e6])
+def test_values_far_outside_fp16(run, scale):
+    x = oracle.inputs(4, local=4)
+    oracle.local_bias(x)[:2] += 3
+    x.hidden_states_scale *= scale
+    oracle.assert_right(x, run(x))
+
+
+def test_other_types_and_strides(run):
+    x = oracle.inputs(4, local=4)
+    x.routing_logits, x.routing_bias = x.routing_logits.bfloat16(), x.routing_bias.float()
+    x.hidden_states_scale = x.hidden_states_scale.T.contiguous().T
+    oracle.assert_right(x, run(x))
