@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # processes start before these are loaded
     from pydantic import BaseModel
 
     from harness.process.arena import Arena
-    from harness.process.fork_server import Forked, ForkServer
+    from harness.process.fork_server import Forked, ForkServer, ThisProcess
 
 Message = TypeVar("Message", bound="BaseModel")
 
@@ -78,7 +78,7 @@ class Child:
         environment: Mapping[str, str] | None = None,
         descriptors: Sequence[int] = (),
         prefix: Sequence[str] = (),
-        fork_server: "ForkServer | None" = None,
+        fork_server: "ForkServer | ThisProcess | None" = None,
     ) -> None:
         self._scratch = scratch.new_name()
         self._sweeper = scratch.start_sweeper(self._scratch)

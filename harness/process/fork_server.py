@@ -11,6 +11,7 @@ import threading
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from time import monotonic, sleep
 
 from harness.process.child import Child, kill_group_on_close, readable
@@ -21,10 +22,12 @@ _START_TIMEOUT_S = 300
 class ForkServer:
     """`preload` is a module whose import starts no thread that matters and touches no GPU."""
 
-    def __init__(self, preload: str) -> None:
+    def __init__(self, preload: str, *, copy: bool = False) -> None:
+        """With `copy` it is forked from this process, which must so far have done nothing but import."""
         self._requests, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         with theirs:
-            self.child = Child(__name__, [preload], descriptors=[theirs.fileno()])
+            origin = ThisProcess() if copy else None
+            self.child = Child(__name__, [preload], descriptors=[theirs.fileno()], fork_server=origin)
 
     def fork(
         self, module: str, arguments: Sequence[str], variables: Mapping[str, str], descriptors: Sequence[int]
@@ -34,6 +37,23 @@ class ForkServer:
         with theirs, suppress(OSError):  # the process is then found dead
             request = json.dumps([module, arguments, variables]).encode()
             socket.send_fds(self._requests, [request], [theirs.fileno(), *descriptors])
+        return Forked(ours)
+
+
+class ThisProcess:
+    """Forks as a server does, with no server."""
+
+    def fork(
+        self, module: str, arguments: Sequence[str], variables: Mapping[str, str], descriptors: Sequence[int]
+    ) -> "Forked":
+        ours, theirs = socket.socketpair()
+        news = theirs.detach()
+        if (pid := os.fork()) == 0:
+            # A copy of a socket or a lifeline would hide its owner's death.
+            for low, high in pairwise([2, *sorted([news, *descriptors]), os.sysconf("SC_OPEN_MAX")]):
+                os.closerange(low + 1, high)
+            _become(module, arguments, variables, news, *descriptors)
+        threading.Thread(target=_report, args=(pid, news), daemon=True).start()
         return Forked(ours)
 
 
@@ -98,8 +118,8 @@ def main(_parent: str, descriptor: str, preload: str) -> None:
 
 def _become(
     module: str,
-    arguments: list[str],
-    variables: dict[str, str],
+    arguments: Sequence[str],
+    variables: Mapping[str, str],
     news: int,
     output: int,
     lifeline: int,

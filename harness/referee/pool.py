@@ -1,5 +1,6 @@
 """The candidate processes of one referee. No torch or pydantic here: they start while those load."""
 
+import importlib
 import os
 import tempfile
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from harness.process.child import Child, ChildDied, ChildTimeout
 from harness.process.fork_server import ForkServer
 
 _START_TIMEOUT_S = 300
+_PRELOAD = "harness.candidate.preload"
 
 
 class Process:
@@ -56,6 +58,9 @@ class ProcessPool:
         self._assigned: dict[str, Process] = {}  # least recently used first
         self._used = False
         self._fork_server: ForkServer | None = None
+        if device == "cpu":  # there is no context to create meanwhile, so one import of torch serves all
+            importlib.import_module("harness.candidate.server")
+            self._fork_server = ForkServer(_PRELOAD, copy=True)
         self.reset(spares)
 
     def reset(self, spares: int) -> None:
@@ -82,10 +87,10 @@ class ProcessPool:
                 spare.wait_until_ready()
 
     def _new(self, prefix: Sequence[str] = ()) -> Process:
-        """A command's first processes are all that it needs. Later ones are worth a fork server."""
-        if prefix or not self._used or (self._fork_server and not self._fork_server.child.alive):
+        """A command's first processes are all that it needs. Later ones are worth starting a fork server."""
+        if prefix or not (self._fork_server.child.alive if self._fork_server else self._used):
             return Process(self.device, prefix)
-        self._fork_server = self._fork_server or ForkServer("harness.candidate.preload")
+        self._fork_server = self._fork_server or ForkServer(_PRELOAD)
         return Process(self.device, fork_server=self._fork_server)
 
     def _spare(self) -> Process | None:

@@ -1,14 +1,18 @@
 """The order of timed calls, the audit's allowance for rounding, and what a referee keeps between runs."""
 
 import itertools
-import select
-from contextlib import closing
+import queue
+import socket
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import toys
-from harness.backends.worker import Worker
+from harness.process.child import encode
+from harness.process.messages import Reset
+from harness.referee import main, server
 from toys import codes
 
 DOUBLING = toys.doubling()
@@ -65,13 +69,24 @@ def test_a_prefix_that_is_not_installed_is_the_machines_fault(worker):
     assert (result.verdict, codes(result)) == ("error", ["missing-tool"])
 
 
-def test_more_spares_start_while_the_referee_is_still_loading():
-    with closing(Worker(toys.DEVICE)) as worker:
-        worker.reset(1)
-        referee = worker._referee
-        while not psutil.Process(referee._process.pid).children():
-            assert not select.select([referee._socket], [], [], 0.01)[0], "it had finished loading"
-        assert worker.run(job()).reference.verdict == "pass"
+def test_more_spares_start_while_the_referee_is_still_loading(monkeypatch):
+    asked, served = queue.SimpleQueue(), []
+
+    @contextmanager
+    def loading(device, judges):
+        assert asked.get(timeout=60) == 3
+        yield
+
+    monkeypatch.setattr(
+        main, "ProcessPool", lambda *_: SimpleNamespace(reset=lambda spares: asked.put(spares))
+    )
+    monkeypatch.setattr(main, "warming_up", loading)
+    monkeypatch.setattr(server, "serve", lambda parent, first_job, *_: served.append(first_job()))
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.sendall(encode(Reset(spares=3)) + encode(job()))
+        main.main(str(theirs.detach()), "cuda", "a GPU", "1")
+    assert served == [encode(job())]
 
 
 def test_a_solution_that_does_not_build_is_reported_before_the_reference_runs(worker, tmp_path):
