@@ -19,8 +19,10 @@ from harness.gpu.measurement import Measurement
 from harness.judge.tensors import Inputs, tiled
 from harness.model.result import Finding
 from harness.model.settings import Settings
+from harness.process.arena import Arena
 from harness.process.health import share_memory
 from harness.process.messages import Failure
+from harness.process.window import open_window
 
 _CPU_BUDGET_S = 0.25  # an interpreted kernel takes seconds, and its wall time ranks nothing
 _UNTIMED_CALLS = 6  # the official timer's own, before the warm-ups
@@ -30,6 +32,7 @@ class Session:
     """What the process keeps between requests."""
 
     program: Program
+    arena: Arena
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -70,6 +73,23 @@ class Build(Request[Done]):
         fewest = None if passing else self.fewest_outputs
         session.program = Program(function, passing, session.device, fewest, self.definition.sol_execbench)
         return Done()
+
+
+class Shared(Done):
+    opened: bool
+
+
+class Share(Request[Shared]):
+    """From now on, tensors cross in this window of the referee's, if it can be opened."""
+
+    handle: str
+    size: int
+
+    def answer(self, session: Session) -> Shared:
+        window = None if session.arena.device == "cpu" else open_window(self.handle, self.size)
+        if window:
+            session.arena.use(window)
+        return Shared(opened=bool(window))
 
 
 class Load(Request[Done]):
@@ -196,7 +216,7 @@ class Release(Request[Done]):
         return Done()
 
 
-REQUESTS: tuple[type[Request], ...] = (Build, Load, Call, Time, Audit, Sample, Release)
+REQUESTS: tuple[type[Request], ...] = (Build, Share, Load, Call, Time, Audit, Sample, Release)
 
 
 def _side_stream(trial: Trial) -> list[Finding]:

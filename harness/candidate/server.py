@@ -10,7 +10,7 @@ from harness.candidate.blame.explain import explain
 from harness.candidate.guards import Instruments
 from harness.candidate.inspection import INSPECTIONS
 from harness.candidate.instrumented import BareCall
-from harness.candidate.requests import REQUESTS, Build, Done, Failed, Load, Release, Request, Session
+from harness.candidate.requests import REQUESTS, Build, Done, Failed, Load, Release, Request, Session, Share
 from harness.candidate.trial import Trial
 from harness.gpu.cupti import open_tracer
 from harness.model import UNDER_TOOL
@@ -29,6 +29,7 @@ def serve(parent: Parent, descriptor: int, device: str) -> None:
     elif device != "cpu":
         torch.cuda.synchronize()  # creates the context, as the warm-up would have
     session, arena, instruments = Session(device), Arena(descriptor, own_device), Instruments()
+    session.arena = arena
     parent.send(encode(Done()))
     notes.send_to(lambda note: parent.send(encode(note)))
     build: Build | None = None
@@ -42,7 +43,7 @@ def serve(parent: Parent, descriptor: int, device: str) -> None:
                     journal.clear()
                 reply = encode(request.answer(session), arena)
             except BaseException as error:  # a solution may raise SystemExit too
-                solution = None if isinstance(request, Load | Release | None) else session.solution
+                solution = None if isinstance(request, Share | Load | Release | None) else session.solution
                 again = functools.partial(_again, build, session)
                 reply = encode(Failed(failure=explain(error, solution, device, again)))
         if finding := instruments.tampering():

@@ -165,6 +165,8 @@ class Comparison:
             )
             for (name, spec), x in zip(definition.outputs.items(), case.expected, strict=True)
         ]
+        sent = sum(x.nbytes for x in new.values() if isinstance(x, Tensor))
+        self.proxy.make_room(max(sent, 2 * sum(x.nbytes for x in case.expected)))  # two timed calls are kept
         self.proxy.ask(requests.Load(inputs=new, outputs=outputs))
 
     def _check_trial(self, index: int, case: Case) -> None:

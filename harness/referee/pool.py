@@ -30,6 +30,7 @@ class Process:
             fork_server=fork_server,
         )
         self.arena: Any = None  # mapped on first use
+        self.shares_memory = device != "cpu" and not prefix  # on the GPU, until that is seen to fail
         self.built = False
         self.build_failure: Any = None  # remembered, so that a bad build is not tried on every workload
         self._ready = False

@@ -1,22 +1,28 @@
 """The referee's handle on a candidate's process, for one workload."""
 
 import dataclasses
+import functools
 from contextlib import suppress
 from time import monotonic
-from typing import get_type_hints
+from typing import Any, get_type_hints
+
+import torch
 
 from harness.candidate.blame import other_gpu
 from harness.candidate.inspection import Excuse
 from harness.candidate.notes import Activity, Note
-from harness.candidate.requests import Build, Failed, Release, Reply, Request
+from harness.candidate.requests import Build, Failed, Release, Reply, Request, Share
 from harness.model.result import Finding
 from harness.process.arena import Arena
 from harness.process.child import LOG_BYTES, ChildDied, ChildTimeout
 from harness.process.messages import Failure
+from harness.process.window import create_window
 from harness.referee.pool import Process
 
 _EXAMINING_S = 300
 _SLOW_S = 0.25
+_WINDOW_STEP_BYTES = 128 << 20
+_WINDOW_SHARE_OF_GPU = 1 / 32  # what does not fit goes through the host
 
 
 class Proxy:
@@ -30,7 +36,6 @@ class Proxy:
         self._interpreted_s = 0.0
         self._timeout_s = self._left_s = timeout_s
         process.arena = process.arena or Arena(process.descriptor, device)
-        process.arena.reserve()  # while a new process is still starting
 
     @property
     def slowly_interpreted(self) -> bool:
@@ -57,9 +62,25 @@ class Proxy:
             raise
         process.built = True
 
+    def make_room(self, size: int) -> None:
+        """For messages of this many bytes to stay on the GPU."""
+        process = self.process
+        if not process.shares_memory or size <= process.arena.window_bytes:
+            return
+        most = int(_WINDOW_SHARE_OF_GPU * torch.cuda.get_device_properties(0).total_memory)
+        size = min(size // _WINDOW_STEP_BYTES + 1, most // _WINDOW_STEP_BYTES) * _WINDOW_STEP_BYTES
+        if size <= process.arena.window_bytes:
+            return
+        process.shares_memory = False
+        if window := create_window(size):
+            try:
+                process.shares_memory = self.ask(Share(handle=window.handle, size=size)).opened
+            finally:
+                process.arena.use(window) if process.shares_memory else window.close()
+
     def ask(self, request: Request[Reply]) -> Reply:
         child, arena = self.process.child, self.process.arena
-        kinds = get_type_hints(request.answer)["return"], Failed, Note
+        kinds = _reply_to(type(request)), Failed, Note
         activity: Activity = "running"
         suspected, start = None, monotonic()
         try:
@@ -125,3 +146,8 @@ class Proxy:
         self.log += self.process.child.take_log()
         if len(self.log) > 3 * LOG_BYTES:
             self.log = f"{self.log[:LOG_BYTES]}\n[cut]\n{self.log[-LOG_BYTES:]}"
+
+
+@functools.cache
+def _reply_to(kind: type[Request]) -> Any:
+    return get_type_hints(kind.answer)["return"]
