@@ -7,6 +7,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain, compress, count
+from operator import attrgetter, is_not
 from types import FrameType
 from typing import Any
 
@@ -97,8 +99,8 @@ class OwnModes:
         return any(type(mode) is not DeviceContext for mode in self._function_modes + self._dispatch_modes)
 
     def _set_aside(self) -> None:
-        count = torch._C._len_torch_function_stack()
-        self._function_modes = [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+        depth = torch._C._len_torch_function_stack()
+        self._function_modes = [torch._C._pop_torch_function_stack() for _ in range(depth)][::-1]
         self._dispatch_modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())][::-1]
 
 
@@ -137,23 +139,33 @@ class Instruments:
             (BaseModel, "model_dump"),
             (torch, "equal"),
             (torch.cuda, "synchronize Event"),
+            (torch._C, "_cuda_synchronize"),
             (torch.cuda.Event, "record synchronize elapsed_time"),
             (Tensor, "zero_ fill_ copy_ clone"),
         ):
             watched += [(owner, name) for name in names.split()]
         # An inherited method is recorded as None, so overriding it shows too.
-        found = [(owner, name, vars(owner).get(name)) for owner, name in watched]
-        self._originals = [
-            (owner, name, value, value.__code__ if inspect.isfunction(value) else None)
-            for owner, name, value in found
-        ]
+        self._names = watched
+        self._places = [(vars(owner), name) for owner, name in watched]
+        self._values = self._current()
+        self._functions = {i: x for i, x in enumerate(self._values) if inspect.isfunction(x)}
+        self._code = [function.__code__ for function in self._functions.values()]
 
     def tampering(self) -> Finding | None:
-        for owner, name, value, code in self._originals:
-            if owner.__dict__.get(name) is not value or (code and value.__code__ is not code):
-                message = f"{owner.__name__}.{name} was replaced, so times and checks cannot be trusted"
-                return Finding(code="patched-timer", message=message)
-        return None
+        """Asked after every request, so the thousand or so comparisons run in C."""
+        code = map(attrgetter("__code__"), self._functions.values())
+        replaced = chain(
+            compress(count(), map(is_not, self._current(), self._values)),
+            compress(self._functions, map(is_not, code, self._code)),
+        )
+        if (index := next(replaced, None)) is None:
+            return None
+        owner, name = self._names[index]
+        message = f"{owner.__name__}.{name} was replaced, so times and checks cannot be trusted"
+        return Finding(code="patched-timer", message=message)
+
+    def _current(self) -> list[object]:
+        return [members.get(name) for members, name in self._places]
 
 
 class NewThreads:

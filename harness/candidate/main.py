@@ -9,11 +9,16 @@ from harness.process.start_up import warming_up
 
 
 def main(socket: str, arena: str, device: str) -> None:
-    with warming_up("cpu" if UNDER_TOOL in os.environ else device, judges=False):
+    with warming_up("cpu" if UNDER_TOOL in os.environ else device, judges=False) as threads:
+        with suppress(ImportError):  # Triton exists only on Linux; a solution that needs it is told so
+            from triton.runtime.cache import triton_key
+
+            if device != "cpu":
+                threads.submit(triton_key)  # hashing the compiler would add 0.5 s to the first launch
         from harness.candidate import interpreter, own_kernels, server
 
-        with suppress(ImportError):  # Triton exists only on Linux; a solution that needs it is told so
-            import triton  # while the referee is still starting
+        with suppress(ImportError):
+            import triton
 
             interpreter.patch()
             if device != "cpu":

@@ -26,6 +26,7 @@ from harness.process.window import open_window
 
 _CPU_BUDGET_S = 0.25  # an interpreted kernel takes seconds, and its wall time ranks nothing
 _UNTIMED_CALLS = 6  # the official timer's own, before the warm-ups
+_WATCHED_BYTES = 128 << 20
 
 
 class Session:
@@ -148,9 +149,11 @@ class Time(Request[Timed]):
 
     def answer(self, session: Session) -> Timed:
         trial = session.trials[self.index]
-        watch = Watch(trial, self.sample)
+        room_bytes = 0 if session.device == "cpu" else _WATCHED_BYTES
+        watch = Watch(trial, self.sample, self.settings.iterations, room_bytes)
         warmup = 0 if session.device == "cpu" else _UNTIMED_CALLS + self.settings.warmup
         measurement = trial.measure(warmup, self.settings.iterations, watch.look, _CPU_BUDGET_S)
+        watch.finish()
         findings = trial.side_effects(trial.outputs(), self.writable) + _escapes(session, trial, measurement)
         trial.forget_outputs()
         kept = list(dict(watch.kept.values()).items())

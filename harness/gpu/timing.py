@@ -95,15 +95,16 @@ def unordered_work(call: Call) -> Unordered:
 
 def _with_cupti(tracer: Tracer, call: Call, iterations: int, before: Call, after: Call) -> Measurement:
     windows = []
+    synchronize = torch._C._cuda_synchronize  # the public one makes several more calls for CUPTI to record
     with tracer.recording() as activities:
         for _ in range(iterations):
             before()
             flush_l2()
-            torch.cuda.synchronize()
+            synchronize()
             start = tracer.now()
             call()
             returned = tracer.now()
-            torch.cuda.synchronize()
+            synchronize()
             windows.append((start, returned, tracer.now()))
             after()
     return attribute(activities, windows)

@@ -45,6 +45,8 @@ def check_output(layout: Layout, actual: Tensor, expected: Tensor, settings: Set
         return Strict([finding])
     if expected.numel() == 0:
         return Strict()
+    if actual is expected:
+        return Strict(max_row_error=0.0)
     pair = _Pair(layout, actual, expected)
     totals = torch.zeros(3, dtype=torch.long, device=expected.device)
     for x, y in flat_slices(pair.actual, pair.expected):

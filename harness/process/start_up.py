@@ -27,7 +27,7 @@ _CHECKS_USE: list[Callable[[Any], object]] = [
 
 
 @contextmanager
-def warming_up(device: str, *, judges: bool) -> Iterator[None]:
+def warming_up(device: str, *, judges: bool) -> Iterator[ThreadPoolExecutor]:
     """Take the GPU while torch loads, then load kernels while the block runs.
 
     Errors are dropped: the real work will meet them, and report them better.
@@ -42,7 +42,7 @@ def warming_up(device: str, *, judges: bool) -> Iterator[None]:
         operations = [lambda x: torch.cat([x, x]), *(_CHECKS_USE if judges else _CHECKS_USE[1:4])]
         if device != "cpu":
             threads.map(lambda operation: operation(torch.empty(8, device="cuda")), operations)
-        yield
+        yield threads
 
 
 def _create_context() -> None:

@@ -22,7 +22,7 @@ from harness.store.caches import make_room, reference_folder
 
 _FORMAT = 1
 _BLOCK_WORDS = 1 << 18
-_BLOCKS_AT_ONCE = 16  # on a GPU
+_BLOCKS_AT_ONCE = 64  # on a GPU
 _LOAD_S = 0.002
 _LOAD_BYTES_PER_S = 2e9
 
@@ -94,7 +94,9 @@ def fingerprint(values: Mapping[str, Value]) -> str:
         weights = _weights(value.device)
         for part in as_bytes(value).split(4 * _BLOCK_WORDS * (1 if value.is_cpu else _BLOCKS_AT_ONCE)):
             width = min(_BLOCK_WORDS, len(part) // 4 + 1)
-            padded = torch.cat([part, part.new_zeros(-len(part) % (4 * width))])
+            lacking = -len(part) % (4 * width)
+            whole = not lacking and not part.storage_offset() % 4
+            padded = part if whole else torch.cat([part, part.new_zeros(lacking)])
             if len(padded):
                 sums.append((padded.view(torch.int32).view(-1, 1, width) * weights[:, :width]).sum(dim=2))
             if sums and value.is_cpu:  # small tensors kept between large ones would fragment the heap

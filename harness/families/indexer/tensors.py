@@ -134,16 +134,20 @@ class Indexer(Family):
 
     @cached_property
     def _scored(self) -> WeakTensorKeyDictionary:
-        """Valid indices, with their inputs and scores. Both judges ask for the same ones."""
+        """Valid indices, with their inputs and scores. The order of a row changes neither."""
         return WeakTensorKeyDictionary()
 
     def _checked_scores(self, case: Case, indices: Tensor) -> Tensor | Finding:
         inputs, scores = self._scored.get(indices, (None, None))
-        if inputs is not case.inputs:
+        if inputs is case.inputs:
+            return scores
+        expected = case.expected[0]
+        inputs, scores = self._scored.get(expected, (None, None))
+        if inputs is not case.inputs or not indices.sort().values.equal(expected.sort().values):
             if finding := self._check_indices(case, indices):
                 return finding
             scores = self._scores(case, indices)
-            self._scored[indices] = case.inputs, scores
+        self._scored[indices] = case.inputs, scores
         return scores
 
     def _expected_scores(self, case: Case) -> Tensor:
