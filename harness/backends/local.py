@@ -35,7 +35,8 @@ class LocalBackend:
         for worker in self._workers:
             worker.reset(spares)
         for device in self._devices[len(self._workers) :]:
-            if programs := other_programs(device):  # asked before our own processes take it
+            timed = self._devices.count(device) == 1  # lanes that share a device time nothing
+            if timed and (programs := other_programs(device)):  # asked before our own processes take it
                 log.warning(f"{device} is in use by {', '.join(programs[:3])}; times will be long and noisy")
             self._workers.append(Worker(device, spares))
 
