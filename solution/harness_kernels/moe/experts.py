@@ -1,4 +1,4 @@
-"""The FP8 MoE: the library function, and the entry for moe_fp8_block_scale_ds_routing_*."""
+"""The FP8 MoE as a library function: its argument checks, and the choice of a path."""
 
 import torch
 from torch import Tensor
