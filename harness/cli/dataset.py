@@ -56,9 +56,7 @@ def list_(**flags: Any) -> None:
 @dataset.command()
 @click.argument("folder")
 @click.option("--name", metavar="NAME", help="The definition's. Default: that of the reference's file.")
-@options.reference
-@options.inputs
-@options.axes
+@options.any_operator
 @options.devices
 @options.timeout
 @options.as_json

@@ -11,24 +11,12 @@ from harness.cli.output import finish
 
 @click.command()
 @click.argument("solution", default=".")
-@options.dataset
-@options.definitions
-@options.workloads
-@options.reference
-@options.inputs
-@options.axes
-@options.devices
+@options.selection
 @click.option(
     "--out", metavar="FOLDER", help="For the script, tensors and picture. Default: a new one in the cache."
 )
-@options.seed
-@options.timeout
-@options.normalize_keys
-@click.option("--atol", type=float, help="This and the next four override the track's settings.")
-@click.option("--rtol", type=float)
-@click.option("--matched-ratio", type=float)
-@click.option("--error-limit", type=float)
-@click.option("--trials", type=int)
+@options.running
+@options.limits
 @options.as_json
 def debug(solution: str, **flags: Any) -> None:
     """Say why SOLUTION is wrong.

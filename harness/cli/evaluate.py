@@ -12,13 +12,7 @@ from harness.cli.output import finish, open_bench, show
 
 @click.command()
 @options.solutions
-@options.dataset
-@options.definitions
-@options.workloads
-@options.reference
-@options.inputs
-@options.axes
-@options.devices
+@options.selection
 @options.repeatable(
     "--baseline",
     "SOLUTION",
@@ -35,16 +29,10 @@ from harness.cli.output import finish, open_bench, show
 @flag("--fail-fast", "Stop at the first failure.")
 @flag("--resume", "Reuse stored results whose code, data and settings are unchanged.")
 @flag("--watch", "Run again whenever a source file is saved.")
-@options.seed
-@options.timeout
-@options.normalize_keys
-@click.option("--atol", type=float, help="This and the next six override the track's settings.")
-@click.option("--rtol", type=float)
-@click.option("--matched-ratio", type=float, help="Share of elements that must be within them.")
-@click.option("--error-limit", type=float, help="Relative L2 error allowed per token and per state.")
-@click.option("--trials", type=int)
-@click.option("--warmup", type=int)
-@click.option("--iterations", type=int)
+@options.running
+@options.limits
+@click.option("--warmup", type=int, help="Untimed calls in each trial.")
+@click.option("--iterations", type=int, help="Timed calls in each trial.")
 @options.fresh_process
 @flag("--no-cache", "Run the reference even if its outputs are cached.")
 @flag("--time-reference", "Time the reference too.")
@@ -90,9 +78,7 @@ def evaluate(solutions: tuple[str, ...], watch: bool, **flags: Any) -> None:
 @flag("--nonfinite", "Add the count of NaNs and infinities.")
 @flag("--per-head", "A row for each token and head.")
 @click.option("--plot", type=click.Path(dir_okay=False), help="Also draw them, on a log scale.")
-@options.seed
-@options.timeout
-@options.normalize_keys
+@options.running
 def stats(**flags: Any) -> None:
     """Print the reference's output as CSV: a row a token, with its standard deviation.
 

@@ -18,17 +18,9 @@ from harness.cli.output import finish
     multiple=True,
     help="Only this tool. Default: all four; on a CPU, memcheck.",
 )
-@options.dataset
-@options.definitions
-@options.workloads
-@options.reference
-@options.inputs
-@options.axes
-@options.devices
+@options.selection
 @options.flag("--edge-cases", "Also check valid inputs that the dataset lacks.")
-@options.seed
-@options.timeout
-@options.normalize_keys
+@options.running
 @options.as_json
 def sanitize(solutions: tuple[str, ...], **flags: Any) -> None:
     """Run SOLUTION under compute-sanitizer, and give each fault once, with its kernel and line.
@@ -46,13 +38,9 @@ def sanitize(solutions: tuple[str, ...], **flags: Any) -> None:
 @click.option("--out", metavar="FILE.ncu-rep", help="A new file for the report. Default: one in the cache.")
 @options.dataset
 @options.definitions
-@options.reference
-@options.inputs
-@options.axes
+@options.any_operator
 @options.devices
-@options.seed
-@options.timeout
-@options.normalize_keys
+@options.running
 @options.as_json
 def profile(solution: str, **flags: Any) -> None:
     """Run SOLUTION's own launches under Nsight Compute, and say what bounds each.

@@ -1,5 +1,6 @@
 """Options that several commands share. Their values are checked by the Bench."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,10 +34,12 @@ def form(name: str) -> Decorator:
     return click.option(f"--{name}", is_flag=True, expose_value=False, callback=choose, help=_FORMS[name])
 
 
-def table_forms(command: Callable[..., Any]) -> Callable[..., Any]:
-    return form("json")(form("csv")(form("markdown")(command)))
+def together(*members: Decorator) -> Decorator:
+    """In the order that --help lists them."""
+    return lambda command: functools.reduce(lambda done, add: add(done), reversed(members), command)
 
 
+table_forms = together(form("json"), form("csv"), form("markdown"))
 as_json = form("json")
 solutions = click.argument("solutions", metavar="[SOLUTION]...", nargs=-1)
 dataset = click.option(
@@ -75,3 +78,14 @@ normalize_keys = flag(
 )
 fresh_process = flag("--fresh-process", "A new process for each workload, as in the contest.")
 verbose = click.option("--verbose", "-v", is_flag=True, help="Leave nothing out.")
+
+any_operator = together(reference, inputs, axes)
+selection = together(dataset, definitions, workloads, any_operator, devices)
+running = together(seed, timeout, normalize_keys)
+limits = together(
+    click.option("--atol", type=float, help="Absolute tolerance. Default, here and below: the track's."),
+    click.option("--rtol", type=float, help="Relative tolerance."),
+    click.option("--matched-ratio", type=float, help="Share of elements that must be within one of them."),
+    click.option("--error-limit", type=float, help="Relative L2 error allowed per token and per state."),
+    click.option("--trials", type=int, help="Sets of random inputs."),
+)

@@ -16,13 +16,7 @@ from harness.cli.output import finish
 )
 @click.option("--budget", type=float, metavar="S", help="Seconds for the whole search.")
 @options.flag("--write", "Put the best values into the source files.")
-@options.dataset
-@options.definitions
-@options.workloads
-@options.reference
-@options.inputs
-@options.axes
-@options.devices
+@options.selection
 @options.seed
 @click.option(
     "--timeout",

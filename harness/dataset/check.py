@@ -51,7 +51,9 @@ class Checked:
         for finding in report.findings:
             if finding.message not in known:
                 severity: Severity = finding.severity if report.verdict == "invalid" else "warning"
-                problem = Problem(finding.code, finding.message, severity=severity)
+                named = not finding.output or f"`{finding.output}`" in finding.message
+                about = "" if named else f"{finding.output}: "
+                problem = Problem(finding.code, about + finding.message, severity=severity)
                 self.faults.append(dataset.placed(problem, definition, workload))
 
 

@@ -61,7 +61,7 @@ def idle_inputs(
     for name, idle in zip(names, known.expected[0].tolist(), strict=True):
         how = "another value gives" if name in numbers else "zeros give"
         if idle:
-            message = f"this input makes no difference: {how} the same outputs, within the limits"
+            message = f"the input `{name}` makes no difference: {how} the same outputs, within the limits"
             findings.append(weak(name, message + ("; --edge-cases varies it" if name in numbers else "")))
     return findings
 

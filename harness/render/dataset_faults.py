@@ -1,5 +1,6 @@
 """A dataset's faults, for `dataset check`."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -40,8 +41,7 @@ def faults_json(dataset: Dataset, checked: Checked) -> dict[str, Any]:
 def fault_lines(dataset: Dataset, checked: Checked, verbose: bool) -> Iterator[str]:
     groups: dict[object, list[Problem]] = defaultdict(list)
     for fault in sorted(checked.faults, key=lambda f: (f.severity, f.path or "", f.line or 0)):
-        # Unreadable records have all sorts of causes, so only equal ones are folded.
-        groups[fault.severity, fault.path, fault.code, fault.code == "record" and fault.message].append(fault)
+        groups[fault.severity, fault.path, fault.code, _cause(fault)].append(fault)
     for faults in groups.values():
         shown = len(faults) if verbose else _SHOWN[faults[0].severity]
         for fault in faults[:shown]:
@@ -63,6 +63,13 @@ def fault_lines(dataset: Dataset, checked: Checked, verbose: bool) -> Iterator[s
     else:
         unjudged = f"; {checked.not_judged} could not be judged here" if checked.not_judged else ""
         yield f"The reference was run on {counted(checked.references_run, 'workload')}{unjudged}."
+
+
+def _cause(fault: Problem) -> str:
+    """What faults must share to be folded, where one code covers several causes."""
+    if fault.code == "weak-workload":
+        return re.sub(r"(?<!\w)-?\d[\d.e+-]*", "", fault.message)  # its figures differ by workload
+    return fault.message if fault.code == "record" else ""
 
 
 def _runs(numbers: list[int]) -> list[str]:

@@ -45,6 +45,13 @@ def test_an_input_that_makes_no_difference_is_named(worker, share, eps, scale, i
     assert weak(worker.run(job).reference) == idle
 
 
+def test_dataset_check_shows_each_weakness_once_and_names_its_input(bench, tmp_path):
+    workloads = [toys.workload(f"w{n}", n=n, scalars={"eps": 1e-6, "scale": 1.0}) for n in (4, 5)]
+    text = str(bench.check_dataset(dataset=toys.write_dataset(tmp_path, norm(), *workloads), run=True))
+    assert text.count("the input `eps` makes no difference") == text.count("scale: it is 1") == 1
+    assert text.count("And 1 more like it") == 2
+
+
 def test_inputs_are_tried_once_and_then_remembered(worker, tmp_path):
     log = tmp_path / "runs"
     counting = NORM.replace("        return", f"        open({str(log)!r}, 'a').write('.')\n        return")
