@@ -1,7 +1,7 @@
 """Write the bundled dataset, or a full-size suite of the same operators.
 
 python scripts/make_dataset.py                 # definitions/, workloads/ and blob/ of this checkout
-python scripts/make_dataset.py --full FOLDER   # sizes worth timing on a GPU, about 170 MB
+python scripts/make_dataset.py --full FOLDER   # sizes worth timing on a GPU, about 190 MB
 """
 
 import argparse
@@ -14,13 +14,19 @@ import dsa_definitions
 import dsa_workloads
 import gdn_definitions
 import gdn_workloads
+import moe_definitions
+import moe_workloads
 import numpy as np
 from definition_parts import Json
 from safetensors.torch import save_file
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 
-FAMILIES = ((gdn_definitions, gdn_workloads), (dsa_definitions, dsa_workloads))
+FAMILIES = (
+    (gdn_definitions, gdn_workloads),
+    (dsa_definitions, dsa_workloads),
+    (moe_definitions, moe_workloads),
+)
 
 
 def write_workload(root: Path, definition: Json, family: ModuleType, case: object, seed: int) -> Json:
@@ -51,6 +57,8 @@ def write_dataset(root: Path, full: bool, seed: int) -> int:
         for definition in operators.definitions():
             name, op_type = definition["name"], definition["op_type"]
             lines = [write_workload(root, definition, family, c, seed) for c in cases if c.definition == name]
+            if not lines:
+                continue
             files = {
                 root / f"definitions/{op_type}/{name}.json": json.dumps(definition, indent=2) + "\n",
                 root / f"workloads/{op_type}/{name}.jsonl": "".join(json.dumps(x) + "\n" for x in lines),

@@ -54,6 +54,10 @@ def idle(solution: Solution, device: str) -> bool:
     return bool(kinds)
 
 
+def has_triton_kernels(solution: Solution) -> bool:
+    return not _kinds_in(solution).isdisjoint(_TRITON)
+
+
 def _kinds_in(solution: Solution) -> set[str]:
     """The ways of making a kernel that its code names, whether or not that code was imported."""
     used = set()

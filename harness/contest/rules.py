@@ -3,6 +3,9 @@
 from typing import Any
 
 MOE = "moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e32_h7168_i2048"
+SMALL_MOE = "moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e4_h256_i128"
+# The bundled dataset has these in place of definitions that are too large for a CPU.
+SCALED_DOWN = {MOE: SMALL_MOE}
 
 # Track (an op_type) -> its kernels. A track's score is the sum of theirs divided by their number.
 TRACKS: dict[str, tuple[str, ...]] = {
@@ -29,7 +32,7 @@ TRACK_NAMES = TRACKS | {
 }
 
 SETTINGS: dict[str, dict[str, Any]] = {
-    MOE: {"atol": 1.0, "rtol": 0.3, "matched_ratio": 0.9},
+    **{name: {"atol": 1.0, "rtol": 0.3, "matched_ratio": 0.9} for name in (MOE, SMALL_MOE)},
     "gdn_prefill_qk4_v8_d128_k_last": {"warmup": 1, "iterations": 5},
 }
 

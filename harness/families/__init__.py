@@ -27,7 +27,9 @@ def find(definition: Definition) -> tuple[str, Spec]:
         spec = import_module(f"{package}.spec").SPEC
         if spec.matches(definition):
             return package, spec
-    return __name__, Spec(dense=definition.op_type in ("gemm", "rmsnorm"))
+    return __name__, Spec(
+        dense=definition.op_type in ("gemm", "rmsnorm"), counts_flops=definition.op_type == "gemm"
+    )
 
 
 def settings_for(definition: Definition, workload: Workload | None = None, **flags: Any) -> Settings:

@@ -15,6 +15,7 @@ class Spec:
     limits: Mapping[str, float] = field(default_factory=dict)  # settings that differ from the defaults
     dense: bool = False  # every byte of every input must be read
     counts_reads: bool = False  # its `bytes_read` follows the indices, and no kernel can read less
+    counts_flops: bool = False  # its `arithmetic` gives them
     edge_workloads: Callable[[Definition], dict[str, Workload]] = lambda _: {}  # their axes, by case name
     # From the axes that `--axis` gives to all of them; ValueError if no valid input has those sizes.
     # Where it is set, no stored tensor is kept: `Family.resized_inputs` makes them all.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -45,6 +46,11 @@ class Case:
         value = self.inputs[name]
         assert isinstance(value, Tensor), name
         return value
+
+
+class Arithmetic(NamedTuple):
+    flops: int
+    dtype: torch.dtype  # of the operands
 
 
 class Family:
@@ -175,6 +181,17 @@ class Family:
         ]
         indexed = not all(x.is_floating_point() for x in tensors)
         return None if indexed and not self.spec.dense else sum(x.nbytes for x in tensors)
+
+    def arithmetic(self, case: Case) -> Arithmetic | None:
+        """The matrix products that a call cannot do without, where they are known."""
+        operands = [x for x in case.inputs.values() if isinstance(x, Tensor)]
+        ranks = [x.ndim for x in operands], [x.ndim for x in case.expected]
+        if not self.spec.counts_flops or ranks != ([2, 2], [2]):
+            return None
+        (a, b), (c,) = operands, case.expected
+        inner = a.numel() // max(len(c), 1)
+        is_product = a.dtype == b.dtype and (a.numel(), b.numel()) == (len(c) * inner, inner * c.shape[1])
+        return Arithmetic(2 * c.numel() * inner, a.dtype) if is_product else None
 
 
 FAMILY = Family  # each family's `tensors.py` names its subclass so

@@ -16,6 +16,7 @@ from harness.gpu.measurement import Measurement, Unordered, attribute, unordered
 Call = Callable[[], object]
 
 _PERSISTING_L2_LIMIT = 6  # CU_LIMIT_PERSISTING_L2_CACHE_SIZE
+_MATMUL_SIDE = 8192
 
 
 def nothing() -> None:
@@ -65,13 +66,38 @@ def copy_bandwidth_gb_s() -> float:
     """Bytes read plus bytes written per second, in a copy far larger than the L2."""
     source = torch.randint(0, 256, (5 * _flush_buffer().numel(),), dtype=torch.uint8, device="cuda")
     target = torch.empty_like(source)
+    return 2 * source.numel() / _queued_ms(lambda: target.copy_(source)) / 1e6
+
+
+@functools.cache
+def matmul_tflop_s(dtype: torch.dtype) -> float | None:
+    """cuBLAS's rate on a large product. None unless the tensor cores take the type as it is."""
+    if dtype not in (torch.float16, torch.bfloat16, torch.float8_e4m3fn):
+        return None
+    try:
+        return 2 * _MATMUL_SIDE**3 / _queued_ms(square_product(_MATMUL_SIDE, dtype, "cuda")) / 1e9
+    except RuntimeError:  # no FP8 on this GPU, or no memory to spare
+        return None
+
+
+def square_product(side: int, dtype: torch.dtype, device: str) -> Callable[[], torch.Tensor]:
+    """Of random values, since a GPU multiplies zeros faster."""
+    a, one = (
+        torch.randn(side, side, dtype=torch.bfloat16, device=device).to(dtype),
+        torch.ones((), device=device),
+    )
+    if dtype.itemsize > 1:
+        return lambda: a @ a.T
+    return lambda: torch._scaled_mm(a, a.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
+def _queued_ms(call: Call) -> float:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]  # CUPTI is slow to start
     for event in events:  # queued behind one another, so that no interval includes a launch
-        target.copy_(source)
+        call()
         event.record()
     events[-1].synchronize()
-    median_ms = statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
-    return 2 * source.numel() / median_ms / 1e6
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
 
 
 def unordered_work(call: Call) -> Unordered:

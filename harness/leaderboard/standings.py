@@ -42,6 +42,7 @@ class Row:
     noise: float | None = None
     geomean: float | None = None
     mean_latency_ms: float | None = None
+    tflop_s: float | None = None  # on its largest workload, if arithmetic is the bound there
     passed: int = 0
     failures: list[int] = field(default_factory=list)
     verdict: str | None = None

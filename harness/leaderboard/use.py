@@ -13,6 +13,7 @@ from harness.evaluation import flags as f
 from harness.evaluation import loop
 from harness.evaluation.engine import Engine
 from harness.evaluation.evaluate import warn_about
+from harness.families import find
 from harness.formats.errors import InputError
 from harness.formats.files import AnyPath
 from harness.formats.writing import require_report_target
@@ -57,7 +58,17 @@ def ranked(engine: Engine, arguments: Sequence[Named], given: Mapping[str, Any])
             baselines=[entry.solution for entry in baselines],
             expected=[entry.solution for entry in (*entries, *baselines)],
         )
+        _add_rates(leaderboard, history)
         yield Ranking(dataset, history, leaderboard, status)
+
+
+def _add_rates(leaderboard: Leaderboard, history: History) -> None:
+    """Rates are among a result's details, which are slow to read, so each row gives one."""
+    boards = (board for board in leaderboard.boards if find(board.definition)[1].counts_flops)
+    for row in (row for board in boards for row in board.rows if row.times and not row.failures):
+        largest = max((row.cells[position] for position in row.times), key=lambda cell: cell.floor_ms or 0)
+        if largest.floor_ms and (result := history.result(largest.id)) and result.bound == "arithmetic":
+            row.tflop_s = result.tflop_s
 
 
 def compared(

@@ -93,7 +93,11 @@ class Result(Record):
     bytes_moved: int | None = None  # the fewest that the operator must read and write
     bandwidth_gb_s: float | None = None
     copy_share: float | None = None  # bandwidth over that of a measured copy
-    floor_ms: float | None = None  # bytes_moved at the speed of that copy
+    flops: int | None = None  # of the matrix products that the operator cannot do without
+    tflop_s: float | None = None
+    matmul_share: float | None = None  # that rate over a measured large product's, in the same type
+    floor_ms: float | None = None  # the longer of bytes_moved and flops, each at that measured speed
+    bound: Literal["memory", "arithmetic"] | None = None  # which of the two it is
     max_absolute_error: float | None = None  # as the official judge reports them
     max_relative_error: float | None = None
     extra: dict[str, Any] | None = None

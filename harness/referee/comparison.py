@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 from harness.candidate import requests
@@ -14,7 +15,7 @@ from harness.gpu.measurement import Measurement
 from harness.judge import strict, times
 from harness.judge.official import Official, rejected
 from harness.judge.strict import Layout, Strict, reworded
-from harness.judge.tensors import same_bits
+from harness.judge.tensors import Inputs, same_bits
 from harness.model.job import Job
 from harness.model.result import Finding, errors_in
 from harness.process.messages import Failure
@@ -68,6 +69,16 @@ class Comparison:
         if not self.failure or self.failure.verdict == "error":
             with self._contained(contest_would_see=False):
                 self.note(self.kernels.native(self.solution))
+
+    def decline(self, failure: Failure, inputs: Inputs | None) -> None:
+        """It is never called. With `inputs`, the kernels that it would launch on them are still compiled."""
+        with self._contained():
+            if inputs:
+                self._cases = [Case(inputs, [torch.empty(0)] * len(self.job.definition.outputs))]
+                self._load(0, self._cases[0])
+                self.kernels.preview()
+                self.note(self.kernels.inspect(failure))
+            raise failure
 
     def check(self, cases: Sequence[Case], first_trial: int = 0) -> None:
         """`cases` has one per trial; trials with equal inputs share one."""

@@ -14,11 +14,12 @@ from harness.process.health import share_memory
 from harness.process.messages import Failure
 from harness.referee.comparison import Comparison
 from harness.referee.inputs import InputMaker
+from harness.referee.oversize import too_large
 from harness.referee.pool import ProcessPool
 from harness.referee.proxy import Proxy
 from harness.referee.reference import Reference
 from harness.referee.rounding import StrictJudge
-from harness.referee.verdict import result_of
+from harness.referee.verdict import Work, result_of
 
 _LARGE_ON_HOST_BYTES = 32 << 20
 _LARGE_SHARE_OF_GPU = 1 / 24
@@ -48,7 +49,7 @@ class Run:
         self.report = ReferenceReport(verdict="pass")  # until it has run
         self._warm = [proxy.process.built for proxy in self.proxies]
         self._reference_ms: float | None = None
-        self._bytes_moved: int | None = None
+        self._work = Work()
 
     @property
     def large(self) -> bool:
@@ -91,18 +92,27 @@ class Run:
         if not first_trial:
             self.report = reference.judge(self.cases if self.maker.varies else [first])
             self._reference_ms = reference.latency_ms(first.inputs) if self.job.time_reference else None
-            read = self.family.bytes_read(first) if self.report.verdict == "pass" else None
-            self._bytes_moved = None if read is None else read + sum(x.nbytes for x in first.expected)
+            if self.report.verdict == "pass":
+                read = self.family.bytes_read(first)
+                moved = None if read is None else read + sum(x.nbytes for x in first.expected)
+                self._work = Work(moved, self.family.arithmetic(first))
         elif self.maker.varies:
             self.report = reference.judge(self.cases, self.report)
 
     def _built(self, solution: Solution, proxy: Proxy) -> Comparison:
         comparison = Comparison(self.job, solution, self.family, self.strict, proxy)
         comparison.build()
+        if (
+            self.pool.device == "cpu"
+            and not comparison.failure
+            and (failure := too_large(self.job, solution))
+        ):
+            previewed = self.job.compile_for and self.job.task != "build"
+            comparison.decline(failure, self.maker.trial(0) if previewed else None)
         return comparison
 
     def outcome(self) -> Outcome:
-        results = [result_of(c, self.report, self.environment, self._bytes_moved) for c in self.comparisons]
+        results = [result_of(c, self.report, self.environment, self._work) for c in self.comparisons]
         for result in results:
             result.reference_latency_ms = self._reference_ms
         return Outcome(reference=self.report, results=results)

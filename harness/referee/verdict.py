@@ -1,13 +1,24 @@
 """A finished comparison, as a result."""
 
+from typing import NamedTuple
+
+from harness.families.tensors import Arithmetic
+from harness.gpu import timing
 from harness.gpu.measurement import Measurement
 from harness.judge import times
 from harness.model.result import Environment, Finding, ReferenceReport, Result, errors_in
 from harness.referee.comparison import Comparison
 
 
+class Work(NamedTuple):
+    """The least that a call must do, where it is known."""
+
+    bytes_moved: int | None = None
+    arithmetic: Arithmetic | None = None
+
+
 def result_of(
-    comparison: Comparison, reference: ReferenceReport, environment: Environment, bytes_moved: int | None
+    comparison: Comparison, reference: ReferenceReport, environment: Environment, work: Work
 ) -> Result:
     result = comparison.job.unjudged(comparison.solution, reference, environment)
     result.log = comparison.proxy.log
@@ -34,21 +45,32 @@ def result_of(
             message = f"the outputs are right, but the contest would record {result.official}"
             findings.insert(0, Finding(code="official-rejects", message=message, severity="warning"))
         if comparison.timed:
-            _add_times(result, comparison.timed, bytes_moved)
+            _add_times(result, comparison.timed)
+            add_rates(result, work)
     result.findings = sorted(findings, key=lambda finding: finding.severity != "error")
     return result
 
 
-def _add_times(result: Result, timed: list[Measurement], bytes_moved: int | None) -> None:
+def _add_times(result: Result, timed: list[Measurement]) -> None:
     result.timer = timed[0].timer
     result.latency_ms = times.latency_ms(timed)
     result.spread_ms = times.spread_ms(timed)
     result.wall_ms = times.wall_ms(timed)
     result.launches = times.breakdown(timed)
-    result.bytes_moved = bytes_moved
-    copy_gb_s = result.environment.copy_gb_s
-    if bytes_moved and result.latency_ms:
-        result.bandwidth_gb_s = bytes_moved / result.latency_ms / 1e6
+
+
+def add_rates(result: Result, work: Work) -> None:
+    """Shares and a floor only on a GPU, where a copy has been measured."""
+    result.bytes_moved, result.flops = work.bytes_moved, work.arithmetic.flops if work.arithmetic else None
+    time_ms, copy_gb_s = result.latency_ms, result.environment.copy_gb_s
+    if work.bytes_moved and time_ms:
+        result.bandwidth_gb_s = work.bytes_moved / time_ms / 1e6
         if copy_gb_s:
             result.copy_share = result.bandwidth_gb_s / copy_gb_s
-            result.floor_ms = bytes_moved / copy_gb_s / 1e6
+            result.floor_ms, result.bound = work.bytes_moved / copy_gb_s / 1e6, "memory"
+    if work.arithmetic and time_ms:
+        result.tflop_s = work.arithmetic.flops / time_ms / 1e9
+        if copy_gb_s and (matmul_tflop_s := timing.matmul_tflop_s(work.arithmetic.dtype)):
+            result.matmul_share = result.tflop_s / matmul_tflop_s
+            if result.matmul_share > (result.copy_share or 0):
+                result.floor_ms, result.bound = result.matmul_share * time_ms, "arithmetic"

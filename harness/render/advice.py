@@ -83,6 +83,10 @@ def _speed(run: Evaluation, timed: Sequence[Result], score: Score) -> Iterator[s
     if all(result.floor_ms for result in timed):
         floor_ms = fmean(result.floor_ms or 0 for result in timed)
         parts.append(f"{mean_ms / floor_ms:.2f}x the floor of {duration(floor_ms)}")
+    if rates := [result.tflop_s or 0 for result in timed if result.bound == "arithmetic"]:
+        parts.append(
+            f"{fmean(rates):.0f} TFLOP/s on the {counted(len(rates), 'workload')} bound by arithmetic"
+        )
     if score.score:
         parts.append(f"mean speedup {score.score:.3f} over {score.baseline}")
     from harness.leaderboard.best import best_so_far  # a command never asks

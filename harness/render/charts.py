@@ -69,7 +69,7 @@ def latency_chart(board: Board) -> Chart | None:
     floors = {
         p: cell.floor_ms for row in board.rows[:COLOURS] for p, cell in row.cells.items() if cell.floor_ms
     }
-    drawn.append(series("floor: a copy of the same bytes", "floor", floors))
+    drawn.append(series("floor: the same bytes or flops, at full speed", "floor", floors))
     return _chart("Latency against size", axis or "workload", drawn, (960, 340), duration, log_x=bool(axis))
 
 

@@ -132,6 +132,8 @@ def _table(title: str, group: Sequence[Result], breakdown: bool) -> Table:
         "reference": lambda r: duration(r.reference_latency_ms),
         "GB/s": lambda r: _number(r.copy_share and r.bandwidth_gb_s, ".0f"),
         "of copy": lambda r: _number(r.copy_share, ".0%"),
+        "TFLOP/s": lambda r: _number(r.tflop_s if r.bound == "arithmetic" else None, ".0f"),
+        "of matmul": lambda r: _number(r.matmul_share if r.bound == "arithmetic" else None, ".0%"),
     }
     cells = {name: [cell(result) for result in ordered] for name, cell in columns.items()}
     cells = {name: column for name, column in cells.items() if set(column) != {"-"}}

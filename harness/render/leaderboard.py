@@ -13,7 +13,7 @@ from harness.render.report import TableReport
 from harness.render.table import Table, csv_text
 
 _SCORE_FIELDS = ("rank", "tie", "status", "score", "noise", "geomean", "provisional_score", "mean_latency_ms")
-_ROW_FIELDS = (*_SCORE_FIELDS, "covered", "passed", "verdict", "official", "notes")
+_ROW_FIELDS = (*_SCORE_FIELDS, "covered", "passed", "verdict", "official", "notes", "tflop_s")
 _CSV_COLUMNS = ("kind", "definition", *Bench._fields, "denominator", "solution", "digest", "author")
 _NO_BASELINE = " With no baseline measured, this is not the contest's score."
 _STYLES = {"complete": "", "failed": "red", "partial": "yellow", "custom": "yellow", "stale": "dim"}
@@ -154,7 +154,8 @@ def as_csv(leaderboard: Leaderboard) -> str:
 
 
 def _board_table(board: Board, top: int) -> Table:
-    numbers = ["score", "±", "geomean", "mean time", "passed"]
+    rated = any(row.tflop_s for row in board.rows[:top])
+    numbers = ["score", "±", "geomean", "mean time", *["TFLOP/s"] * rated, "passed"]
     columns = ["#", "solution", "author", *numbers, "verdict", "official", "status"]
     caption = [bench_text(board.bench), denominator_text(board.denominator)]
     optional = ("author", "±", "mean time")
@@ -169,7 +170,8 @@ def _board_table(board: Board, top: int) -> Table:
             noise,
             ratio_text(row.geomean),
         ]
-        cells += [duration(row.mean_latency_ms), f"{row.passed}/{len(board.workloads)}"]
+        cells += [duration(row.mean_latency_ms), *[ratio_text(row.tflop_s)] * rated]
+        cells += [f"{row.passed}/{len(board.workloads)}"]
         table.add([*cells, verdict_text(row), row.official or "-", row.status], _STYLES[row.status])
         table.notes += [f"{row.label}: {note}" for note in row.notes]
     table.notes += more_text(len(board.rows), top)

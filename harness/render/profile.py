@@ -106,6 +106,8 @@ def _call(result: Result) -> str:
     parts = [f"{duration(result.latency_ms)} a call"]
     if result.floor_ms:
         parts.append(f"{result.latency_ms / result.floor_ms:.1f}x the floor of {duration(result.floor_ms)}")
+    if result.bound == "arithmetic":
+        parts.append(f"{result.tflop_s:.0f} TFLOP/s")
     if result.speedup:
         parts.append(f"speedup {result.speedup:.2f}")
     return ", ".join(parts)

@@ -116,6 +116,8 @@ def _beyond_the_evaluation(submission: Submission, evaluation: Evaluation) -> It
         yield f"{total - len(results)} of {counted(total, 'workload')}, which --quick left out"
     if evaluation.skipped:
         yield f"{counted(len(evaluation.skipped), 'record')} of the dataset, which could not be read"
+    for name in submission.scaled_down:
+        yield f"{name} at its own sizes: this dataset has it only scaled down"
     if dataset.spec == "bundled":
         yield "the contest's own workloads: this ran the bundled samples (see --dataset)"
     if not submission.flags.get("fresh_process"):

@@ -2,9 +2,10 @@
 
 import getpass
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from harness.formats.config import ConfigFile
 from harness.formats.errors import InputError
@@ -33,6 +34,10 @@ class Entry:
     @property
     def licence(self) -> str | None:
         return (self.config and self.config.config.solution.license) or declared_licence(self.solution)
+
+    def for_definition(self, name: str) -> Self:
+        """The same code, to be judged as a solution of another definition."""
+        return replace(self, solution=self.solution.model_copy(update={"definition": name}))
 
     def place(self, source: str) -> Path | str:
         """Where to send the user for one of its sources."""

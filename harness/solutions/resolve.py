@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness import home
-from harness.contest.rules import CONTEST_KERNELS, TRACK_NAMES
+from harness.contest.rules import CONTEST_KERNELS, SCALED_DOWN, TRACK_NAMES
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError, suggest
 from harness.formats.files import missing_path, read_solution
@@ -88,6 +88,10 @@ def unknown_definition(name: str, dataset: Dataset, entry: Entry | None = None) 
     remedy = "Pass --dataset with one that has it; `harness dataset list` shows what a dataset holds."
     if name in TRACK_NAMES:
         cause, remedy = f'"{name}" is a track, not a definition', f"Use {' or '.join(TRACK_NAMES[name])}."
+    elif SCALED_DOWN.get(name) in dataset.definitions:
+        remedy = (
+            f"Pass --dataset with the contest's, or use {SCALED_DOWN[name]}, which is the same scaled down."
+        )
     elif name not in CONTEST_KERNELS:
         remedy = suggest(name, [*dataset.definitions, *CONTEST_KERNELS], remedy)
     return entry.error("solution", "definition", cause, remedy) if entry else InputError(cause, remedy=remedy)
@@ -114,7 +118,7 @@ def _resolve(given: Named, dataset: Dataset, definitions: Sequence[str]) -> list
         return _code(given, dataset, definitions)
     argument = os.fspath(given)
     if argument == "bundled" or argument.startswith("bundled:"):
-        return _bundled(argument.partition(":")[2], dataset)
+        return _bundled(argument.partition(":")[2], dataset, definitions)
     if argument in of_reference.WRAPPERS and not _is_entry(Path(argument)):
         return [
             of_reference.entry_of(argument, dataset.definition(n)) for n in definitions or dataset.definitions
@@ -176,8 +180,8 @@ def _folder(folder: Path) -> list[Entry]:
     return entries
 
 
-def _bundled(peer: str, dataset: Dataset) -> list[Entry]:
-    """Our entries (FAMILY_*.toml), or a baseline's (PEER_*.toml), for definitions that the dataset has."""
+def _bundled(peer: str, dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:
+    """Our entries (FAMILY_*.toml) or a baseline's (PEER_*.toml), for known or named definitions."""
     root = home.bundled_folder() / "solution"
     argument = f"bundled:{peer}" if peer else "bundled"
     prefixes = {path: path.stem.replace("-", "_").partition("_")[0] for path in sorted(root.rglob("*.toml"))}
@@ -186,7 +190,8 @@ def _bundled(peer: str, dataset: Dataset) -> list[Entry]:
         choices = ", ".join(f"bundled:{name}" for name in sorted(set(peers.values())) if name)
         raise InputError(f"there is no {argument}", remedy=f"Use one of: bundled, {choices}.")
     entries = [replace(pack_config(path), argument=argument) for path in peers if peers[path] == peer]
-    known = [entry for entry in entries if entry.solution.definition in dataset.definitions]
+    entries += [e.for_definition(small) for e in entries if (small := SCALED_DOWN.get(e.solution.definition))]
+    known = [entry for entry in entries if entry.solution.definition in (*dataset.definitions, *definitions)]
     if not known:
         names = ", ".join(entry.solution.definition for entry in entries)
         cause = f"the dataset {dataset.label} has no definition that {argument} implements"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.contest.rules import CONTEST_KERNELS
+from harness.contest.rules import CONTEST_KERNELS, SCALED_DOWN
 from harness.contest.scoring import standing
 from harness.dataset.load import Dataset
 from harness.evaluation.engine import Engine
@@ -40,6 +40,7 @@ class Submission:
     evaluation: Evaluation | None = None
     stopped: tuple[str, int] | None = None  # why, and the exit status
     commit: str | None = None
+    scaled_down: dict[str, str] = field(default_factory=dict)  # a definition -> the one it was judged on
 
 
 def submit(engine: Engine, arguments: Sequence[Named], given: Mapping[str, Any]) -> Submission:
@@ -47,7 +48,8 @@ def submit(engine: Engine, arguments: Sequence[Named], given: Mapping[str, Any])
     flags = checked(Submit, given, remote="origin", rules_only=False)
     _require_known_rules(flags["overrides"])
     dataset, tag = engine.dataset(flags), flags["tag"]
-    entries = _entries(arguments, dataset, flags)
+    stand_ins = _stand_ins(arguments, dataset)
+    entries = _entries(arguments, dataset, flags, stand_ins)
     repository = Repository(flags["repo"])
     repository.check_tag(tag, None)
     layout = lay_out(entries, repository, packed=flags.get("packed", False))
@@ -63,7 +65,10 @@ def submit(engine: Engine, arguments: Sequence[Named], given: Mapping[str, Any])
 
     artefacts = submission.review.artefacts
     if not flags["rules_only"]:
-        submission.evaluation = evaluate(engine, dataset, artefacts, flags)
+        names = [entry.solution.definition for entry in artefacts]
+        submission.scaled_down = {name: stand_ins[name] for name in names if name in stand_ins}
+        judged = [e.for_definition(stand_ins.get(n, n)) for e, n in zip(artefacts, names, strict=True)]
+        submission.evaluation = evaluate(engine, dataset, judged, flags)
         submission.stopped = _obstacle(submission.evaluation, flags.get("allow_unjudged", False))
     if submission.stopped or flags.get("dry_run"):
         return submission
@@ -83,15 +88,32 @@ def _require_known_rules(names: Sequence[str]) -> None:
             raise InputError(f'"{name}" is not a rule that can be overridden', remedy=remedy)
 
 
-def _entries(arguments: Sequence[Named], dataset: Dataset, flags: Mapping[str, Any]) -> list[Entry]:
+def _stand_ins(arguments: Sequence[Named], dataset: Dataset) -> dict[str, str]:
+    """Only for our own entries, which are general in their sizes. Others may rightly fix the contest's."""
+    lacking = SCALED_DOWN.keys() - dataset.definitions.keys() if "bundled" in arguments else ()
+    return {name: SCALED_DOWN[name] for name in lacking if SCALED_DOWN[name] in dataset.definitions}
+
+
+def _entries(
+    arguments: Sequence[Named], dataset: Dataset, flags: Mapping[str, Any], stand_ins: Mapping[str, str]
+) -> list[Entry]:
     """With nothing to evaluate, the dataset need not hold the contest's definitions."""
     known = {*dataset.definitions, *(CONTEST_KERNELS if flags["rules_only"] else ())}
-    definitions = [name if name in known else dataset.definition(name).name for name in flags["definitions"]]
+    definitions = [
+        name if name in (*known, *stand_ins) else dataset.definition(name).name
+        for name in flags["definitions"]
+    ]
     entries = resolve_entries(arguments, dataset, definitions, require_known=False)
-    in_contest = [e for e in entries if e.argument != "bundled" or e.solution.definition in CONTEST_KERNELS]
-    entries = entries if definitions else in_contest or entries
+    if not definitions:
+        entries += (
+            resolve_entries(["bundled"], dataset, [*stand_ins], require_known=False) if stand_ins else []
+        )
+        chosen = [e for e in entries if e.argument != "bundled" or e.solution.definition in CONTEST_KERNELS]
+        entries = chosen or entries
     for entry in entries:
-        if (name := entry.solution.definition) not in known:
+        name = entry.solution.definition
+        name = stand_ins.get(name, name) if entry.argument == "bundled" else name
+        if name not in known:
             raise unknown_definition(name, dataset, entry)
         if not flags["rules_only"] and not dataset.workloads[name]:
             raise dataset.without_workloads([name], f"no workloads to evaluate {name} on")
@@ -129,7 +151,9 @@ def _message(submission: Submission) -> Iterator[str]:
     yield from (f"Submit {submission.flags['tag']}", "")
     for solution in (entry.solution for entry in submission.review.artefacts):
         yield f"{solution.definition}: {solution.name}, source digest {solution.digest[:12]}"
-        yield f"  {_extent(submission.evaluation, solution.definition)}"
+        small = submission.scaled_down.get(solution.definition)
+        extent = _extent(submission.evaluation, small or solution.definition)
+        yield f"  only scaled down, as {small}: {extent}" if small else f"  {extent}"
     for rule, count in Counter(problem.code for problem in submission.overridden).items():
         yield f"Overridden: {rule}, in {counted(count, 'place')}"
 

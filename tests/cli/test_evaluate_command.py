@@ -24,7 +24,7 @@ def test_the_bundled_entries_pass_from_any_folder(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.startswith("Dataset: bundled\n") and done.stdout.endswith("\n12 pass\n")
+    assert done.stdout.startswith("Dataset: bundled\n") and done.stdout.endswith("\n14 pass\n")
     assert ("wall clock on a CPU" if toys.DEVICE == "cpu" else "CUPTI, cold L2") in done.stdout
 
 

@@ -116,7 +116,7 @@ def test_page_tables_hold_each_sequence_and_repeat_no_page():
 
 
 def test_the_references_of_the_bundled_families_pass_at_new_sizes(bench):
-    axes = {"batch_size": 3, "num_tokens": 3, "total_seq_len": 9, "num_seqs": 2}
+    axes = {"batch_size": 3, "num_tokens": 3, "total_seq_len": 9, "num_seqs": 2, "seq_len": 2}
     report = bench.evaluate("reference", axes=axes, trials=1, iterations=1)
     assert {r.definition: r.verdict for r in report.results} == dict.fromkeys(
         open_dataset("bundled").definitions, "pass"

@@ -54,6 +54,9 @@ def test_the_moes_edge_cases_route_as_they_promise():
     assert local_loads("no-local-expert").sum() == 0
     assert local_loads("strong-bias")[:12].sum() == 0 and local_loads("strong-bias").sum() == 17 * 8
     assert all(local_loads(name).sum() > 0 for name in ("one-token", "last-experts", "other-scaling"))
+    assert local_loads("one-expert").tolist() == [0] * 31 + [130]
+    tail = local_loads("heavy-tailed")
+    assert tail[0] == 150 and 35 < tail[1] < 70 and 0 < tail[16:].sum() < tail[1]
     assert edge(MOE, "last-experts")[1]["local_expert_offset"] == 224
     assert edge(MOE, "other-scaling")[1]["routed_scaling_factor"] == 0.75
 

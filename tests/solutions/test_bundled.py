@@ -7,10 +7,15 @@ import torch
 
 import dsa_oracle
 import gdn_oracle
+import toys
 from dsa_oracle import ATTENTION, INDEXER
 from entry_samples import DECODE, PREFILL, config, git, harness, pack_officially, write
 from harness import home
+from harness.contest.rules import CONTEST_KERNELS, MOE, SMALL_MOE
 from harness.dataset.load import open_dataset
+from harness.families import edge_workloads
+from harness.families.tensors import family_of
+from harness.referee.inputs import InputMaker
 from harness.solutions.resolve import resolve_entries
 from harness.submission.layout import lay_out
 from harness.submission.repository import Repository
@@ -23,7 +28,7 @@ def tag(tmp_path_factory):
     """A clone of one tag that holds our contest entries."""
     root = tmp_path_factory.mktemp("tag")
     repository = Repository(root / "repo")
-    entries = resolve_entries(["bundled"], open_dataset("bundled"), [DECODE, PREFILL, ATTENTION, INDEXER])
+    entries = resolve_entries(["bundled"], open_dataset("bundled"), CONTEST_KERNELS, require_known=False)
     layout = lay_out(entries, repository, packed=False)
     repository.commit_and_tag(layout.changes, layout.written, "v1", "Submit", "team")
     git(root, "clone", "--branch", "v1", "repo", "clone")
@@ -78,6 +83,30 @@ def test_the_official_packer_and_builder_take_the_dsa_entries_too(tag, tmp_path,
     built(ATTENTION)(*vars(x).values(), output, lse)
     dsa_oracle.assert_chooses(y, x.sparse_indices)
     dsa_oracle.assert_attends(x, output, lse)
+
+
+def test_the_official_packer_and_builder_take_the_moe_too(tag, tmp_path, monkeypatch):
+    monkeypatch.setenv("FIB_CACHE_PATH", str(tmp_path / "fib"))
+    official = pytest.importorskip("flashinfer_bench.data")
+    builders = pytest.importorskip("flashinfer_bench.compile.builders")
+    if dsa_oracle.DEVICE == "cpu":
+        pytest.importorskip("harness.candidate.interpreter").patch()
+    small = open_dataset("bundled").definitions[SMALL_MOE]
+    definition = official.Definition.model_validate(small.model_dump(mode="json") | {"name": MOE})
+    job = toys.job(small, edge_workloads(small)["one-token"]).model_copy(update={"edge_case": "one-token"})
+    inputs = InputMaker(job, family_of(small, job.settings), dsa_oracle.DEVICE).trial(0)
+    scope = {}
+    exec(small.reference, scope)
+    expected = scope["run"](**inputs)
+    output = torch.full_like(expected, torch.nan)
+    builders.TritonBuilder().build(definition, pack_officially(tag / MOE))(*inputs.values(), output)
+    assert (output.float() - expected).norm() < 0.1 * expected.float().norm()
+
+
+def test_bundled_is_the_same_moe_at_both_sizes():
+    full, small = resolve_entries(["bundled"], open_dataset("bundled"), [MOE, SMALL_MOE], require_known=False)
+    assert (full.solution.definition, small.solution.definition) == (MOE, SMALL_MOE)
+    assert (full.solution.spec, full.solution.sources) == (small.solution.spec, small.solution.sources)
 
 
 def test_bundled_finds_a_family_by_its_folder(tmp_path, monkeypatch):

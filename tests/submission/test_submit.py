@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from dsa_oracle import ATTENTION, INDEXER
 from entry_samples import (
     DECODE,
     KERNEL,
@@ -18,10 +17,11 @@ from entry_samples import (
     tagged,
     write,
 )
+from harness.contest.rules import CONTEST_KERNELS, MOE, SMALL_MOE
 from harness.dataset.load import open_dataset
 from harness.formats.files import read_solution
 from harness.solutions.pack import find_configs, pack_config
-from harness.solutions.resolve import resolve_solutions
+from harness.solutions.resolve import resolve_entries
 
 SOURCE = "double/solution/python/kernel.py"
 
@@ -54,12 +54,22 @@ def test_bundled_yields_the_contest_entries_as_they_were_evaluated(judge, tmp_pa
     assert (done.exit_code, done.stderr) == (0, "")
     git(tmp_path, "clone", "--branch", "v1", "new/repo", "clone")
     packed = [pack_config(path, subfolders=False).solution for path in find_configs(tmp_path / "clone")]
-    assert packed == resolve_solutions(
-        ["bundled"], open_dataset("bundled"), [ATTENTION, INDEXER, DECODE, PREFILL]
-    )
-    assert {job.solutions[0].digest for job in judge.jobs} == {solution.digest for solution in packed}
+    ours = resolve_entries(["bundled"], open_dataset("bundled"), CONTEST_KERNELS, require_known=False)
+    assert len(packed) == 5 and packed == [entry.solution for entry in ours]
+    judged = [*packed[:4], packed[4].model_copy(update={"definition": SMALL_MOE})]
+    assert {job.solutions[0].digest for job in judge.jobs} == {solution.digest for solution in judged}
+    assert f"{MOE} at its own sizes" in done.stdout
+    assert f"only scaled down, as {SMALL_MOE}: passed 2 of 2" in git(tmp_path / "clone", "tag", "-n99")
     assert all(job.fresh_process for job in judge.jobs)
     assert {job.settings.iterations for job in judge.jobs if job.definition.name == PREFILL} == {5}
+
+
+def test_only_our_own_moe_is_judged_scaled_down(judge, repo, tmp_path):
+    flags = ["--repo", repo, "--tag", "v1", "--dry-run"]
+    assert harness("submit", "bundled", "--definition", MOE, *flags).exit_code == 0
+    assert {job.definition.name for job in judge.jobs} == {SMALL_MOE}
+    done = harness("submit", make_entry(tmp_path / "e", definition=MOE), *flags)
+    assert (done.exit_code, f"or use {SMALL_MOE}" in done.stderr) == (2, True)
 
 
 def test_half_a_track_is_a_warning_until_the_other_half_joins(judge, repo):

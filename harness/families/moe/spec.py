@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.contest.rules import MOE
+from harness.contest.rules import MOE, SMALL_MOE
 from harness.families.spec import Spec, edge_workload
 from harness.formats.definition import Definition
 from harness.formats.workload import Workload
@@ -10,11 +10,13 @@ LOW_BIT = "moe_fp8_block_scale"
 
 _ROUTING = {"routing_logits", "routing_bias", "local_expert_offset", "routed_scaling_factor"}
 
+Routing = Literal["mixed", "crowded", "single", "heavy-tailed", "elsewhere", "by-bias", "pairs", "negative"]
+
 
 @dataclass(frozen=True)
 class EdgeCase:
     tokens: int
-    routing: Literal["mixed", "crowded", "elsewhere", "by-bias"] = "mixed"
+    routing: Routing = "mixed"
     place: float = 0.0  # of the local experts among all: 0 is first and 1 last
     scaling: float = 2.5
 
@@ -24,8 +26,12 @@ EDGE_CASES = {
     "other-scaling": EdgeCase(19, place=0.5, scaling=0.75),
     "last-experts": EdgeCase(33, place=1.0),
     "crowded-experts": EdgeCase(257, "crowded"),
+    "one-expert": EdgeCase(130, "single", place=0.5),
+    "heavy-tailed": EdgeCase(150, "heavy-tailed"),
     "no-local-expert": EdgeCase(5, "elsewhere"),
     "strong-bias": EdgeCase(17, "by-bias"),
+    "tied-scores": EdgeCase(18, "pairs"),
+    "negative-scores": EdgeCase(9, "negative"),
 }
 
 
@@ -46,6 +52,7 @@ SPEC = Spec(
     matches=lambda definition: definition.op_type == "moe" or LOW_BIT in definition.name,
     # One e4m3 rounding of the activations alone costs a relative error of 0.027.
     limits={"error_limit": 0.1, "matched_ratio": 0.95},
+    counts_flops=True,
     edge_workloads=edge_workloads,
-    starters={MOE: "experts"},
+    starters={MOE: "experts", SMALL_MOE: "experts"},
 )

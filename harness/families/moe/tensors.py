@@ -1,19 +1,18 @@
-import math
-import re
 from collections.abc import Sequence
 
 import torch
 from torch import Generator, Tensor
 
+from harness.families.moe.routing import group_count, route
 from harness.families.moe.spec import EDGE_CASES, LOW_BIT
-from harness.families.tensors import Case, Family
+from harness.families.tensors import Arithmetic, Case, Family
 from harness.judge.official import Official, judge_outputs
 from harness.judge.strict import Strict, check_form
 from harness.judge.tensors import Inputs
 from harness.model.result import Finding, errors_in
 
-_GROUPED_ROUTING = re.compile(r"ds_routing_topk(\d+)_ng(\d+)_kg(\d+)")
-_TIE = 4 * torch.finfo(torch.float32).eps  # as a share of the score; a fast sigmoid is off by less
+_TOKENS = ("hidden_states", "hidden_states_scale")
+_EXPERTS = ("gemm1_weights", "gemm1_weights_scale", "gemm2_weights", "gemm2_weights_scale")
 
 
 class MixtureOfExperts(Family):
@@ -25,10 +24,26 @@ class MixtureOfExperts(Family):
         logits, bias = drawn.tensor("routing_logits").clone(), drawn.tensor("routing_bias") / 64
         first = int(inputs["local_expert_offset"] or 0)
         local = slice(first, first + self.definition.bind({})["num_local_experts"])
-        if routing == "mixed":
-            logits[:, local] += 1  # so that every token has work here
+        if routing in ("mixed", "pairs", "negative"):
+            logits[:, local] += 1  # so that most tokens have work here
+            logits[0, local][:2] += 4
+            if routing == "negative":  # a dropped group that is masked with 0 would now win
+                bias -= 2
+            elif routing == "pairs":  # ties among a group's best two and among the chosen, never at the cut
+                if groups := group_count(self.definition.name):  # the first pair alone must keep its group
+                    logits[::2, : len(bias) // groups] -= 6
+                    logits[::2, 0] = 4
+                logits[:, 1::2], bias[1::2] = logits[:, :-1:2], bias[:-1:2]
         elif routing == "crowded":
             bias[local][:2] += 2
+        elif routing == "single":
+            bias[local] -= 2
+            bias[local][-1] += 8  # enough to keep its group
+        elif routing == "heavy-tailed":  # the nth expert has n^-1.5 of the tokens
+            shares = torch.arange(1, len(bias[local]) + 1, device=bias.device) ** -1.5
+            draws = torch.rand(logits[:, local].shape, generator=generator, device=bias.device)
+            logits[:, local] += torch.where(draws < shares, 8, -8)
+            bias[first] += 2
         elif routing == "elsewhere":
             bias[local] -= 2
         else:  # it decides the choice, and must stay out of the weights
@@ -45,9 +60,11 @@ class MixtureOfExperts(Family):
         verdict, name = super().strict(case, outputs), self.layouts[0].name
         if not errors_in(verdict.findings) or check_form(name, outputs[0], case.expected[0]):
             return verdict
-        tied = self._tied_tokens(case)
+        if not (routing := route(self.definition.name, case)):
+            return verdict
+        tied = routing.tied
         # More than the contest's own allowance would leave too little judged.
-        if tied is None or not 0 < int(tied.sum()) <= (1 - self.settings.matched_ratio) * len(tied):
+        if not 0 < int(tied.sum()) <= (1 - self.settings.matched_ratio) * len(tied):
             return verdict
         excused = tied[:, None] & outputs[0].isfinite()
         verdict = super().strict(case, [case.expected[0].where(excused, outputs[0]), *outputs[1:]])
@@ -60,29 +77,38 @@ class MixtureOfExperts(Family):
             )
         return verdict
 
+    def resized_inputs(self, inputs: Inputs, generator: Generator) -> Inputs:
+        """The same routing in every trial, so that each does the same work."""
+        logits = inputs.get("routing_logits")
+        if not isinstance(logits, Tensor):
+            return inputs
+        return inputs | {"routing_logits": self.draw("routing_logits", logits.shape, logits.dtype, generator)}
+
     def bytes_read(self, case: Case) -> int | None:
-        return None  # routing decides it
-
-    def _tied_tokens(self, case: Case) -> Tensor | None:
-        """[tokens]. DeepSeek keeps the groups whose two best experts score most, and chooses among them."""
-        routing = _GROUPED_ROUTING.search(self.definition.name)
-        if not routing or not {"routing_logits", "routing_bias"} <= case.inputs.keys():
+        """All that routing needs, the tokens that have work here, and the experts that have any."""
+        if (pairs := self._local_pairs(case)) is None:
             return None
-        top_k, groups, kept_groups = map(int, routing.groups())
-        scores = case.tensor("routing_logits").float().sigmoid() + case.tensor("routing_bias").float()
-        grouped = scores.unflatten(1, (groups, -1))
-        group_scores = grouped.topk(2).values.sum(dim=2)
-        dropped = group_scores < group_scores.topk(kept_groups).values[:, -1:]
-        eligible = grouped.masked_fill(dropped[:, :, None], -math.inf).flatten(1)
-        return _ties_at(group_scores, kept_groups) | _ties_at(eligible, top_k)
+        tokens, experts = (len(ids.unique()) for ids in pairs)
+        each_token = sum(case.tensor(name).nbytes for name in _TOKENS) // max(len(case.tensor(_TOKENS[0])), 1)
+        each_expert = sum(case.tensor(name)[:1].nbytes for name in _EXPERTS)
+        routing = case.tensor("routing_logits").nbytes + case.tensor("routing_bias").nbytes
+        return routing + tokens * each_token + experts * each_expert
 
+    def arithmetic(self, case: Case) -> Arithmetic | None:
+        """A multiply and an add for each weight of each expert that a token chooses here."""
+        if (pairs := self._local_pairs(case)) is None:
+            return None
+        first, second = case.tensor("gemm1_weights"), case.tensor("gemm2_weights")
+        return Arithmetic(2 * len(pairs[0]) * (first[:1].numel() + second[:1].numel()), first.dtype)
 
-def _ties_at(scores: Tensor, count: int) -> Tensor:
-    """Rows in which the last of the best `count` scores is within rounding of the next."""
-    if count >= scores.shape[1]:
-        return torch.zeros_like(scores[:, 0], dtype=torch.bool)
-    last, following = scores.topk(count + 1).values[:, -2:].unbind(dim=1)
-    return last - following <= _TIE * last.abs().clamp(min=1)
+    def _local_pairs(self, case: Case) -> tuple[Tensor, Tensor] | None:
+        """The token and the local expert of each choice that falls here."""
+        known = case.inputs.keys() >= {"local_expert_offset", *_TOKENS, *_EXPERTS}
+        if not known or not (routing := route(self.definition.name, case)):
+            return None
+        experts = routing.chosen - int(case.inputs["local_expert_offset"] or 0)
+        here = (experts >= 0) & (experts < len(case.tensor("gemm1_weights")))
+        return here.nonzero()[:, 0], experts[here]
 
 
 FAMILY = MixtureOfExperts

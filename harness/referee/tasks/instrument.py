@@ -22,7 +22,9 @@ def instrument(run: Run) -> Outcome:
 
 
 def _checked(run: Run) -> Outcome:
-    run.check(trials=1)
+    run.build()
+    if not all(comparison.failure for comparison in run.comparisons):
+        run.check(trials=1)
     outcome = run.outcome()
     for comparison, result in zip(run.comparisons, outcome.results, strict=True):
         if run.report.verdict == "pass":

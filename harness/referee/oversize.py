@@ -1,0 +1,33 @@
+"""Workloads that Triton's interpreter has no hope of finishing, known from their sizes alone."""
+
+from harness.candidate.blame.no_gpu import REMEDY
+from harness.candidate.own_kernels import has_triton_kernels
+from harness.dataset.sizes import tensor_bytes
+from harness.families import find
+from harness.formats.definition import Definition
+from harness.formats.solution import Solution
+from harness.formats.text import size
+from harness.model.job import Job
+from harness.model.settings import Settings
+from harness.process.messages import Failure
+
+_MOST_BYTES = 256 << 20  # at the default timeout, which several calls share
+_INDEXED = 16  # times as many where indices may choose a small part of the inputs
+
+
+def too_large(job: Job, solution: Solution) -> Failure | None:
+    """For a CPU."""
+    total, usual_s = tensor_bytes(job.definition, job.workload), Settings().timeout_s
+    limit = _MOST_BYTES * (_INDEXED if _is_indexed(job.definition) else 1)
+    if total <= limit * max(job.settings.timeout_s / usual_s, 1) or not has_triton_kernels(solution):
+        return None
+    message = (
+        f"Its {size(total)} of tensors are too much for Triton's interpreter, so it was not called. {REMEDY} "
+        f"To try it here all the same, give --timeout {int(usual_s * total / limit) + 1}."
+    )
+    return Failure("needs-gpu", message, "error")
+
+
+def _is_indexed(definition: Definition) -> bool:
+    indices = any(spec.shape and spec.dtype in ("int32", "int64") for spec in definition.inputs.values())
+    return indices and not find(definition)[1].dense
