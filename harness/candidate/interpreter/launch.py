@@ -1,5 +1,6 @@
 """Launching an interpreted kernel: its arguments, its grid, and the functions it calls."""
 
+import functools
 import inspect
 import itertools
 import types
@@ -16,7 +17,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import KernelParam
 
 from harness.candidate import autotuning, journal, notes
-from harness.candidate.interpreter import memory, shortcuts
+from harness.candidate.interpreter import memory, replay, shortcuts
 from harness.candidate.interpreter.floats import decode
 from harness.candidate.interpreter.limits import NotInterpretable
 
@@ -100,20 +101,38 @@ def _call(function: InterpretedFunction, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def _interpreted_language() -> Iterator[None]:
-    scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    scope = interpreter._LangPatchScope()
     try:
-        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
-        scope.set_attr(tl.tensor, "__bool__", _truth)
-        scope.set_attr(tl.tensor, "__init__", shortcuts.init_tensor)
-        scope.set_attr(tl.block_type, "__init__", shortcuts.init_block_type)
-        for language in (tl, tl.core):
-            scope.set_attr(language, "static_assert", _static_assert)
-            scope.set_attr(language, "device_assert", lambda *_, **__: None)  # compiled only in debug mode
-            scope.set_attr(language, "assume", lambda *_, **__: None)
-            scope.set_attr(language, "dot_scaled", _refuse_scaled_dot)
+        for patch in _language_patches():
+            scope.set_attr(*patch)
         yield
     finally:
         scope.restore()
+
+
+@functools.cache
+def _language_patches() -> list[tuple[Any, str, Any]]:
+    """Owner, name and replacement. Triton takes longer to find its own than a small kernel takes to run."""
+    scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    try:
+        patches = [(owner, name, getattr(owner, name)) for owner, name, _ in scope._changes]
+        patches += replay.replacements()
+    finally:
+        scope.restore()
+    patches += [
+        (tl.tensor, "__index__", lambda self: int(replay.data_of(self).item())),
+        (tl.tensor, "__bool__", _truth),
+        (tl.tensor, "__init__", shortcuts.init_tensor),
+        (tl.block_type, "__init__", shortcuts.init_block_type),
+    ]
+    for language in (tl, tl.core):
+        patches += [
+            (language, "static_assert", _static_assert),
+            (language, "device_assert", lambda *_, **__: None),  # compiled only in debug mode
+            (language, "assume", lambda *_, **__: None),
+            (language, "dot_scaled", _refuse_scaled_dot),
+        ]
+    return patches
 
 
 def _refuse_scaled_dot(*_: Any, **__: Any) -> None:
@@ -121,7 +140,7 @@ def _refuse_scaled_dot(*_: Any, **__: Any) -> None:
 
 
 def _truth(tensor: tl.tensor) -> bool:
-    data = tensor.handle.data
+    data = replay.data_of(tensor)
     return data.size > 1 or bool(decode(data, tensor.dtype).item())  # Triton's own code tests `if mask:`
 
 

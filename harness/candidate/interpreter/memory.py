@@ -4,6 +4,7 @@ An address has 48 bits. A pointer carries its allocation's number in those above
 arithmetic, selection or cast. One that the host passes as a plain integer has none, and is not checked.
 """
 
+import ctypes
 import sys
 import traceback
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ _ADDRESS = (1 << 48) - 1
 _TAG_SHIFT = 49  # bit 48 is set, so that a step back from address 0 does not borrow from the tag
 _MOST_TAGS = 1 << 14
 _FIRST_PAGE = 4096
+_LARGE_LANES = 512
+_Bytes = ctypes.c_byte * _ADDRESS  # one type for any length, since ctypes keeps every type that it makes
 
 _native = interpreter._interpreter
 _stock_convert = interpreter._implicit_cvt
@@ -75,10 +78,22 @@ class _Checked:
         return getattr(_native, name)
 
     def load(self, pointers: np.ndarray, mask: np.ndarray, other: np.ndarray, dtype: Any) -> np.ndarray:
-        return _native.load(_addresses(pointers, mask, np.dtype(dtype).itemsize, "loads"), mask, other, dtype)
+        if not (found := _elements(pointers, mask, np.dtype(dtype))):
+            addresses = _addresses(pointers, mask, np.dtype(dtype).itemsize, "loads")
+            return _native.load(addresses, mask, other, dtype)
+        memory, indices = found
+        if indices.size == pointers.size:
+            return memory.take(indices)
+        values = np.array(other, dtype, order="C")
+        values[mask] = memory.take(indices)
+        return values
 
     def store(self, pointers: np.ndarray, values: np.ndarray, mask: np.ndarray) -> None:
-        _native.store(_addresses(pointers, mask, values.itemsize, "stores"), values, mask)
+        if found := _elements(pointers, mask, values.dtype):
+            memory, indices = found
+            memory[indices.ravel()] = values.ravel() if indices.size == pointers.size else values[mask]
+        else:
+            _native.store(_addresses(pointers, mask, values.itemsize, "stores"), values, mask)
 
     def atomic_rmw(
         self, op: Any, pointers: np.ndarray, values: np.ndarray, mask: np.ndarray, order: Any
@@ -89,6 +104,29 @@ class _Checked:
     def atomic_cas(self, pointers: np.ndarray, old: np.ndarray, new: np.ndarray, order: Any) -> Any:
         addresses = _addresses(pointers, np.ones(pointers.shape, bool), new.itemsize, "updates")
         return _native.atomic_cas(addresses, old, new, order)
+
+
+def _elements(
+    pointers: np.ndarray, mask: np.ndarray, dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Memory and the live lanes' indices in it, for a large access that is aligned and inside one allocation.
+
+    NumPy moves those several times faster than the native module.
+    """
+    if pointers.size < _LARGE_LANES or mask.dtype != bool or mask.shape != pointers.shape:
+        return None
+    live = pointers if mask.all() else pointers[mask]
+    if not live.size:
+        return None
+    lowest, beyond = int(live.min()), int(live.max()) + dtype.itemsize
+    allocation = _allocations.get(lowest >> _TAG_SHIFT)
+    if not allocation or lowest < allocation.start or beyond > allocation.end:
+        return None
+    offsets = (live - np.uint64(lowest)).view(np.int64)
+    if np.bitwise_or.reduce(offsets, axis=None) % dtype.itemsize:
+        return None
+    memory = np.frombuffer(_Bytes.from_address(lowest & _ADDRESS), dtype, (beyond - lowest) // dtype.itemsize)
+    return memory, offsets >> (dtype.itemsize.bit_length() - 1)
 
 
 _sink = np.zeros(2, np.uint64)  # stray lanes go here, so that the kernel runs on and harms nothing

@@ -20,6 +20,7 @@ from harness.candidate.interpreter.floats import (
 )
 
 _AMD_FLOATS = frozenset({"fp8e4b8", "fp8e4b15", "fp8e5b16"})
+_WIDE = {kind.name: storage_type(kind) for kind in (tl.int32, tl.int64, tl.float32)}  # the commonest
 _stock_fp_to_fp = InterpreterBuilder.create_fp_to_fp
 _stock_atomic_rmw = InterpreterBuilder.create_atomic_rmw
 
@@ -68,7 +69,10 @@ def _constant_maker(dtype: tl.dtype) -> Callable[[InterpreterBuilder, float], Te
 
 
 def _binary(_: InterpreterBuilder, lhs: TensorHandle, rhs: TensorHandle, op: Callable) -> TensorHandle:
-    values = op(_numbers(lhs), _numbers(rhs))
+    if lhs.dtype.name in NARROW or rhs.dtype.name in NARROW:
+        values = op(_numbers(lhs), _numbers(rhs))
+    elif (values := op(lhs.data, rhs.data)).dtype is _WIDE.get(lhs.dtype.name):
+        return TensorHandle(values, lhs.dtype)
     return TensorHandle(values, tl.int1) if values.dtype == bool else _handle(values, lhs.dtype.scalar)
 
 
