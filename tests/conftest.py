@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import forked_referees
 import toys
 from harness import Bench
 
@@ -22,6 +23,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_referees():
+    with forked_referees.forking():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,3 +1,4 @@
+import functools
 import os
 import shlex
 import signal
@@ -11,8 +12,10 @@ import torch
 from click.testing import CliRunner
 
 import toys
+from dataset_samples import harness, harness_json
 from harness.cli.main import cli
-from toys import evaluate, harness
+
+evaluate = functools.partial(harness_json, "evaluate")
 
 
 def test_the_bundled_entries_pass_from_any_folder(tmp_path):
@@ -48,7 +51,7 @@ def test_json_speedups_and_the_score(project):
 def test_a_failure_is_replayed_by_the_printed_command_and_logs_stay_text(project):
     arguments = project("print('\\x1b[2J[red]'); return x * (2 if len(x) != 16 else 3)")
     done = harness("evaluate", *arguments, "--seed", 7, "--rtol", 0.02, "--fail-fast")
-    assert done.returncode == 1
+    assert done.exit_code == 1
     assert "\\x1b[2J[red]" in done.stdout and "\x1b" not in done.stdout and "1 not run" in done.stdout
     (replay,) = [line.split("replay: ")[1] for line in done.stdout.splitlines() if "replay: " in line]
     status, document = evaluate(*shlex.split(replay)[2:])
@@ -99,7 +102,7 @@ def test_a_home_that_cannot_be_written_costs_only_the_record(project, tmp_path, 
     (tmp_path / "file").touch()
     monkeypatch.setenv("HARNESS_HOME", str(tmp_path / "file" / "home"))
     done = harness("evaluate", *project())
-    assert (done.returncode, done.stderr.count("results are not being stored")) == (0, 1)
+    assert (done.exit_code, done.stderr.count("results are not being stored")) == (0, 1)
 
 
 def wait_for(condition):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import toys
-from toys import harness
+from dataset_samples import harness
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def known(tmp_path):
 def test_the_default_is_token_and_population_std(known):
     x, arguments = known
     done = harness("stats", *arguments)
-    assert done.returncode == 0
+    assert done.exit_code == 0
     assert done.stdout.splitlines() == ["token,std", *(f"{t},{x[t].std():.6e}" for t in range(5))]
 
 
@@ -34,7 +34,7 @@ def test_every_column_per_head_beside_a_solution_and_a_plot(known, tmp_path):
     flags = ["--mean", "--max-abs", "--nonfinite", "--per-head", "--plot", tmp_path / "plot.svg"]
     done = harness("stats", tmp_path / "k.py", *arguments, *flags)
     table = numpy.genfromtxt(done.stdout.splitlines(), delimiter=",", names=True)
-    assert done.returncode == 1
+    assert done.exit_code == 1
     assert table.dtype.names[:7] == ("token", "head", "std", "mean", "max_abs", "nonfinite", "solution_std")
     assert table["mean"] == pytest.approx(x.mean(axis=2).ravel(), rel=1e-5)
     assert table["max_abs"] == pytest.approx(abs(x).max(axis=2).ravel(), rel=1e-5)
