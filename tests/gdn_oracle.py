@@ -29,8 +29,8 @@ def recurrence(q, k, v, alpha, beta, state, scale=None, every_state=False):
     Returns the outputs [T, HV, V] and the last state, or with `every_state` all of them [T, HV, V, K].
     """
     scale = scale or q.shape[-1] ** -0.5
-    q, k = (x.double().repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
-    v, alpha, beta, state = (x.double() for x in (v, alpha, beta, state))
+    q, k, v = (x.double().repeat_interleave(len(state) // x.shape[1], dim=1) for x in (q, k, v))
+    alpha, beta, state = (x.double() for x in (alpha, beta, state))
     output, states = torch.zeros_like(v), []
     for t in range(len(v)):
         state = alpha[t, :, None, None] * state
@@ -71,6 +71,7 @@ def make_inputs(
     *,
     heads=(4, 8),
     dim=128,
+    value_dim=None,
     decay="mixed",
     keys="unit",
     dtype=torch.bfloat16,
@@ -86,6 +87,7 @@ def make_inputs(
     """
     generator = torch.Generator().manual_seed(seed)
     key_heads, value_heads = heads
+    value_dim = value_dim or dim
 
     def normal(*shape):
         return torch.randn(shape, generator=generator)
@@ -102,8 +104,8 @@ def make_inputs(
     tensors = {
         "q": q.to(dtype),
         "k": k.to(dtype),
-        "v": normal(*tokens, value_heads, dim).to(dtype),
-        "state": normal(states, value_heads, dim, dim).to(state_dtype),
+        "v": normal(*tokens, value_heads, value_dim).to(dtype),
+        "state": normal(states, value_heads, value_dim, dim).to(state_dtype),
         "A_log": low + (high - low) * torch.rand(value_heads, generator=generator),
         "a": normal(*tokens, value_heads).to(dtype),
         "dt_bias": 0.5 * normal(value_heads),

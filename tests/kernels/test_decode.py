@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import gdn_oracle as oracle
-from gdn_kernels import gated_delta_rule_decode_pretranspose, gated_delta_rule_mtp
+from gdn_kernels import gated_delta_rule_decode, gated_delta_rule_decode_pretranspose, gated_delta_rule_mtp
+from gdn_kernels import gdn_kernels as pooled
 from harness_kernels.gdn import recurrent
 from harness_kernels.gdn.tiling import Tiling
 
@@ -31,6 +33,12 @@ def verify(x, reads, **options):
     return gated_delta_rule_mtp(x.q, x.k, x.v, x.state, reads, x.A_log, x.a, x.dt_bias, x.b, **options)[0]
 
 
+def verify_pool(x, reads, call=pooled.gated_delta_rule_mtp, **options):
+    arguments = vars(x) | {"initial_state_source": x.state, "initial_state_indices": reads} | options
+    del arguments["state"]
+    return call(**arguments)
+
+
 def truth(x, reads, **options):
     """Outputs and per-token states; rows whose slot is outside the pool mean nothing."""
     states = x.state[reads.long().clamp(0, len(x.state) - 1)]
@@ -55,7 +63,7 @@ def test_pooled_decode_updates_its_slots_and_no_others(dtype, heads, dim, decay,
     x = small(2, 1, 4, heads=heads, dim=dim, dtype=dtype, decay=decay, state_dtype=state_dtype)
     reads, before = ints([3, 1], index_dtype), x.state.clone()
     expected, states = truth(x, reads)
-    output = decode(x, reads)
+    output = decode(x, reads, backend="flashinfer")
     assert output.dtype == dtype
     assert_close(output, expected)
     assert_close(x.state[reads], states[:, 0])
@@ -73,13 +81,110 @@ def test_a_plain_state_is_updated_in_place_and_the_given_output_is_filled():
     assert_close(state, states[:, 0])
 
 
-def test_keys_and_values_may_differ_in_size():
-    x = small(2, 2, 2, dim=64)
-    x.v, x.state = x.v[..., :16], x.state[:, :, :16]
+def test_a_state_stored_keys_first():
+    x = small(2, 1, 2, dim=48, value_dim=32)
     expected, states = truth(x, ints([0, 1]))
-    assert_close(verify(x, ints([0, 1]), disable_state_update=True), expected)
-    assert_close(decode(x, ints([0, 1])), expected)
+    with pytest.raises(ValueError, match=r"it must be \[2, 2, 48, 32\]"):
+        gated_delta_rule_decode(**vars(x))
+    x.state = x.state.mT.contiguous()
+    output, state = gated_delta_rule_decode(**vars(x), backend="cake_gdn")
+    assert state is x.state
+    assert_close(output, expected)
+    assert_close(state.mT, states[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("key_size", "value_size", "state_dtype"),
+    [
+        (64, 16, FP32),
+        (96, 192, BF16),
+        (240, 48, FP32),
+        *[(80, 112, BF16), (144, 256, FP32)] * (DEVICE == "cuda"),
+    ],
+)
+def test_head_sizes_are_multiples_of_16_and_nothing_beside_a_head_is_touched(
+    key_size, value_size, state_dtype
+):
+    x = small(1, 2, 1, heads=(1, 1), dim=key_size, value_dim=value_size, state_dtype=state_dtype)
+    framed = {name: F.pad(getattr(x, name), (0, 16), value=torch.nan) for name in ("q", "k", "state")}
+    x.q, x.k, x.state = (tensor[..., :-16] for tensor in framed.values())
+    buffer = torch.full_like(framed["state"][:, None].expand(-1, 2, -1, -1, -1), torch.nan)
+    framed["state"][..., -16:], buffer[..., -16:] = torch.inf, torch.inf
+    expected, states = truth(x, ints([0]))
+    assert_close(verify(x, ints([0]), disable_state_update=True), expected)
+    assert_close(decode(x, ints([0]), intermediate_states_buffer=buffer[..., :-16]), expected)
     assert_close(x.state, states[:, -1])
+    assert_close(buffer[..., :-16], states)
+    assert framed["state"][..., -16:].isinf().all() and buffer[..., -16:].isinf().all()
+
+
+def test_fp16_holds_a_large_state_and_a_zero_key():
+    x = small(1, 2, 1, dtype=FP16)
+    x.state[0, 0, 0, 0], x.k[:, 0], x.v[:, 0] = 70000, 0, 70
+    expected, states = truth(x, ints([0]))
+    assert_close(verify(x, ints([0]), disable_state_update=True), expected, 2**-9)  # TF32, then fp16
+    assert_close(decode(x, ints([0])), expected)
+    assert_close(x.state, states[:, -1])
+
+
+@pytest.mark.parametrize("disable_output", [False, True])
+def test_the_pool_gets_the_state_after_the_last_accepted_token(disable_output):
+    x = small(4, 3, 8, heads=(1, 1), state_dtype=BF16)
+    reads, before, given = ints([0, 1, 2, -1]), x.state.clone(), torch.full_like(x.v, 7)
+    expected, states = truth(x, reads)
+    x.v[1, 2] = torch.nan  # A rejected draft may hold anything.
+    output = verify_pool(
+        x, reads, output_state_indices=ints([4, 5, 6, 7]), accepted_steps=ints([-1, 1, 9, 0]),
+        output=given, disable_output=disable_output,
+    )  # fmt: skip
+    assert output is given
+    assert_close(output[::2], torch.full_like(expected[::2], 7) if disable_output else expected[::2])
+    assert_close(x.state[5:7], states[[1, 2], [1, 2]])
+    assert torch.equal(x.state[[0, 1, 2, 3, 4, 7]], before[[0, 1, 2, 3, 0, 7]])
+
+
+@pytest.mark.parametrize(("tokens", "steps"), [(2, 1), (6, 2)])
+def test_recovery_keeps_the_state_part_way_and_runs_on(tokens, steps):
+    x = small(1, tokens, 1, heads=(1, 1), state_dtype=BF16)
+    expected, states = truth(x, ints([0]))
+    assert_close(verify_pool(x, ints([0]), recovery_steps=steps), expected)
+    assert_close(x.state, states[:, steps - 1])
+
+
+def test_only_accepted_tokens_go_to_their_own_slots():
+    x = small(1, 3, 5, heads=(1, 1), state_dtype=BF16)
+    before = x.state.clone()
+    _, states = truth(x, ints([0]))
+    slots = {"ssm_state_indices": ints([[1, 2, 3]]), "output_state_indices": ints([4])}
+    verify_pool(x, ints([0]), accepted_steps=ints([1]), **slots)
+    assert_close(x.state[[1, 2, 4]], states[0, [0, 1, 1]])
+    assert torch.equal(x.state[::3], before[::3])
+
+
+def test_the_output_only_call_keeps_the_pool_and_the_one_token_call_advances_it():
+    x = small(1, 1, 1, state_dtype=BF16)
+    expected, states = truth(x, ints([0]))
+    for call in (pooled.gated_delta_rule_mtp_wy_output_only, pooled.gated_delta_rule):
+        assert_close(verify_pool(x, ints([0]), call), expected)
+    assert_close(x.state, states[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"softplus_beta": 2.0}, NotImplementedError, "softplus_beta must be 1"),
+        ({"softplus_threshold": 3.0}, NotImplementedError, "at least 20"),
+        ({"k": None}, TypeError, "pass q, k, v and b"),
+        ({"initial_state_indices": None}, TypeError, "its slots"),
+        ({"recovery_steps": 3}, ValueError, "from 0 to the 2 tokens"),
+        ({"recovery_steps": 1, "disable_state_update": True}, ValueError, "recovery_steps needs"),
+        ({"accepted_steps": ints([0, 0])}, ValueError, "accepted_steps has shape"),
+        ({"initial_state_source": ints([0])}, TypeError, "initial_state_source has dtype"),
+    ],
+)
+def test_wrong_arguments_of_the_bf16_calls(options, error, message):
+    with pytest.raises(error, match=message):
+        verify_pool(small(1, 2, 1), ints([0]), **options)
 
 
 @pytest.mark.parametrize("update", [True, False])
@@ -242,7 +347,6 @@ def test_the_index_check_accepts_shared_reads_and_padding():
         (lambda x: {"state": x.state.clone()}, ValueError, "either state"),
         (lambda x: {"output": x.q}, ValueError, "output has shape"),
         (lambda x: {"intermediate_states_buffer": x.state[:1, None]}, ValueError, "needs 2 rows of 1 tokens"),
-        (lambda x: {"backend": "rubin"}, NotImplementedError, "backend"),
     ],
 )
 def test_wrong_arguments_raise_at_once(change, error, message):

@@ -1,5 +1,6 @@
 """The whole layer, against the same steps in float64 and against transformers."""
 
+from importlib import import_module
 from itertools import accumulate
 
 import pytest
@@ -32,22 +33,24 @@ def tokens(*shape, dtype=torch.float32):
     return torch.randn(*shape, HIDDEN).to(DEVICE, dtype)
 
 
-def truth(layer, x):
-    """One sequence from an empty cache: outputs, final state and history.
+def truth(layer, x, state=None):
+    """One sequence from an empty history: outputs, final state and history.
 
     The projection and q, k, v are rounded where the layer stores them: a first token's output is
     proportional to q . k, which can cancel to less than that rounding.
     """
     width, channels = layer.conv_weight.shape
-    key_heads, value_heads, size = layer.key_heads, layer.value_heads, layer.head_size
+    keys, value_heads, size = layer.key_heads * layer.head_size, layer.value_heads, layer.value_size
     projected = (x.double() @ layer.in_proj.weight.double().T).to(x.dtype).double()
     raw, z, a, b = projected.split([channels, value_heads * size, value_heads, value_heads], dim=1)
     padded = F.pad(raw, (0, 0, width - 1, 0))
     mixed = F.silu(sum(padded[j : j + len(x)] * layer.conv_weight[j] for j in range(width)))
-    q, k, v = mixed.unflatten(1, (-1, size)).split([key_heads, key_heads, value_heads], dim=1)
+    q, k = mixed[:, : 2 * keys].unflatten(1, (2, -1, layer.head_size)).unbind(1)
+    v = mixed[:, 2 * keys :].unflatten(1, (-1, size))
     q, k, v = (part.to(x.dtype).double() for part in (oracle.l2norm(q), oracle.l2norm(k), v))
     gates = oracle.gates(layer.A_log, a, layer.dt_bias, b)
-    y, state = oracle.recurrence(q, k, v, *gates, v.new_zeros(value_heads, size, size))
+    first = v.new_zeros(value_heads, size, layer.head_size) if state is None else state
+    y, state = oracle.recurrence(q, k, v, *gates, first)
     y = F.rms_norm(y, (size,), layer.norm_weight.double(), layer.eps).flatten(1)
     y = y * (F.silu(z) if layer.gate == "silu" else z.sigmoid())
     return y @ layer.out_proj.weight.double().T, state, padded[len(x) :]
@@ -65,7 +68,10 @@ def same(left, right):
     ("options", "limit"),
     [
         ({}, PREFILL_LIMIT),
-        ({"gate": "sigmoid", "conv_width": 2, "eps": 1e-3, "heads": (1, 1)}, PREFILL_LIMIT),
+        (
+            {"gate": "sigmoid", "conv_width": 2, "eps": 1e-3, "heads": (1, 1), "size": 48, "value_size": 64},
+            PREFILL_LIMIT,
+        ),
         ({"dtype": torch.bfloat16, "size": 128}, 1.5e-2),
     ],
 )
@@ -96,6 +102,21 @@ def test_decode_in_steps_of_any_length(steps, options):
         results = (output[row], cache.state[slot], cache.history[slot])
         for actual, expected in zip(results, truth(layer, x[row]), strict=True):
             assert oracle.relative_error(actual, expected) < DECODE_LIMIT
+
+
+@pytest.mark.parametrize("size", [16, *[128] * (DEVICE == "cuda")])
+@pytest.mark.parametrize("packed", [False, True])
+def test_fp16_holds_a_zero_key_and_a_state_whose_output_it_cannot(packed, size):
+    layer, x = make_layer((1, 1), size, dtype=torch.float16), tokens(3, dtype=torch.float16)
+    x[0] = 0
+    cache = layer.new_cache(1)
+    cache.state.normal_(std=3e6)
+    expected, state, _ = truth(layer, x, cache.state[0].clone())
+    output = layer(x, cache, ints(0), cu_seqlens=ints(0, 3)) if packed else layer(x[None], cache, ints(0))[0]
+    assert output.isfinite().all()
+    assert oracle.relative_error(cache.state[0], state) < PREFILL_LIMIT
+    if not (packed and size == 128):  # After the CUDA kernel, the norm saturates.
+        assert oracle.relative_error(output, expected) < PREFILL_LIMIT
 
 
 def test_prefill_in_parts_then_decode_equals_one_longer_prefill():
@@ -144,26 +165,39 @@ def test_rollback_equals_never_having_run(commit):
     assert same(cache, before)
 
 
-def test_it_matches_transformers_on_random_weights():
+@pytest.mark.parametrize(
+    ("model", "config", "name", "sizes"),
+    [
+        ("qwen3_next", "Qwen3NextConfig", "Qwen3NextGatedDeltaNet", (2, 4, 16, 32)),
+        ("qwen3_5", "Qwen3_5TextConfig", "Qwen3_5GatedDeltaNet", (2, 4, 16, 16)),
+        ("olmo_hybrid", "OlmoHybridConfig", "OlmoHybridGatedDeltaNet", (1, 1, 96, 192)),
+    ],
+)
+def test_it_matches_transformers_on_random_weights(model, config, name, sizes):
     transformers = pytest.importorskip("transformers")
-    from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
-
     torch.manual_seed(0)
-    config = transformers.Qwen3NextConfig(
-        hidden_size=HIDDEN, linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=16,
-        linear_value_head_dim=16, num_hidden_layers=4, rms_norm_eps=1e-4,
-    )  # fmt: skip
-    theirs = Qwen3NextGatedDeltaNet(config, 0).requires_grad_(False).to(DEVICE)
+    fields = (
+        "linear_num_key_heads",
+        "linear_num_value_heads",
+        "linear_key_head_dim",
+        "linear_value_head_dim",
+    )
+    config = getattr(transformers, config)(
+        hidden_size=HIDDEN, num_hidden_layers=4, rms_norm_eps=1e-4, **dict(zip(fields, sizes, strict=True))
+    )
+    theirs = getattr(import_module(f"transformers.models.{model}.modeling_{model}"), name)(config, 0)
+    theirs.requires_grad_(False).to(DEVICE)
     theirs.A_log.uniform_(-4, 0)
     theirs.dt_bias.normal_()
-    theirs.norm.weight.uniform_(0.5, 1.5)
-    layer, x = GatedDeltaNet.from_transformers(theirs), tokens(1, 23)
+    getattr(theirs, "o_norm" if model == "olmo_hybrid" else "norm").weight.uniform_(0.5, 1.5)
+    layer, x = GatedDeltaNet.from_transformers(theirs), tokens(1, 14)
+    assert layer.allow_neg_eigval == (model == "olmo_hybrid")
     cache = layer.new_cache(1)
-    ours = [layer(x[0, :20], cache, ints(0), cu_seqlens=ints(0, 20)), layer(x[:, 20:], cache, ints(0))[0]]
+    ours = [layer(x[0, :12], cache, ints(0), cu_seqlens=ints(0, 12)), layer(x[:, 12:], cache, ints(0))[0]]
     assert oracle.relative_error(torch.cat(ours), theirs(x)[0]) < PREFILL_LIMIT
 
     weights = theirs.state_dict()
-    with pytest.raises(ValueError, match=r"in_proj_qkvz\.weight has shape"):
+    with pytest.raises(ValueError, match=r"proj\w*\.weight has shape"):
         make_layer().load_transformers_weights(weights)
     with pytest.raises(ValueError, match="with no prefix"):
         layer.load_transformers_weights({f"linear_attn.{name}": weight for name, weight in weights.items()})

@@ -3,6 +3,7 @@
 from itertools import product
 from types import SimpleNamespace
 
+from harness_kernels.common.indexing import padded
 from harness_kernels.gdn.limits import HEAD_SIZES
 from harness_kernels.gdn.tiling import choose_tiling
 
@@ -14,6 +15,6 @@ def test_every_gpu_tiling_divides_the_state_and_gives_each_thread_its_own_elemen
         tiling = choose_tiling(v, key_size, state_bytes, snapshots)
         per_warp = 32 * 16 // state_bytes
         assert value_size % tiling.rows == 0
-        assert key_size % tiling.width == 0
+        assert padded(key_size) % tiling.width == 0
         assert tiling.width <= per_warp
         assert tiling.rows * tiling.width >= tiling.warps * per_warp

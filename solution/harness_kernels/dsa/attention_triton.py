@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common.portable import dot, loop_bound, narrow, store
 from .sizes import CKV_SIZE, HEADS, KPE_SIZE, TOP_K
 
 
@@ -35,23 +36,23 @@ def sparse_attention(
     most = tl.full([HEADS], -float("inf"), tl.float32)
     total = tl.zeros([HEADS], tl.float32)
     sums = tl.zeros([HEADS, CKV], tl.float32)
-    for start in range(0, end, TILE):
+    for start in range(0, loop_bound(end), TILE):
         index = tl.load(indices + token * TOP_K + start + tl.arange(0, TILE)).to(tl.int64)
         valid = (index >= 0) & (index < rows)
         if tl.max(valid.to(tl.int32)) > 0:
             page, offset = index // page_size, index % page_size
             values = _gather(ckv, ckv_strides, page, offset, valid, CKV)
             positions = _gather(kpe, kpe_strides, page, offset, valid, KPE)
-            x = tl.dot(pe, tl.trans(positions), tl.dot(nope, tl.trans(values))) * log2_scale
+            x = dot(pe, tl.trans(positions), dot(nope, tl.trans(values))) * log2_scale
             x = tl.where(valid[None, :], x, -float("inf"))
             higher = tl.maximum(most, tl.max(x, 1))
-            weights, kept = tl.exp2(x - higher[:, None]).to(tl.bfloat16), tl.exp2(most - higher)
+            weights, kept = narrow(tl.exp2(x - higher[:, None]), tl.bfloat16), tl.exp2(most - higher)
             total = total * kept + tl.sum(weights.to(tl.float32), 1)
-            sums = tl.dot(weights, values, sums * kept[:, None])
+            sums = dot(weights, values, sums * kept[:, None])
             most = higher
 
     total = tl.where(end > 0, total, 1.0)
-    tl.store(output + heads[:, None] * CKV + tl.arange(0, CKV)[None, :], sums / total[:, None])
+    store(output + heads[:, None] * CKV + tl.arange(0, CKV)[None, :], sums / total[:, None])
     tl.store(lse + heads, most + tl.log2(total))
 
 

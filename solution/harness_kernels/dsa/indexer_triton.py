@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common.portable import loop_bound
 from .sizes import INDEX_HEADS, INDEX_SIZE, PAGE_SIZE, TOP_K
 
 _LISTED_PAGES = 16  # by one program
@@ -36,7 +37,7 @@ def list_tokens(
 @triton.jit
 def _count_from(ranks, length, least, BLOCK: tl.constexpr):
     count = tl.zeros([], tl.int32)
-    for start in range(0, length, BLOCK):
+    for start in range(0, loop_bound(length), BLOCK):
         token = start + tl.arange(0, BLOCK)
         reached = (token < length) & (tl.load(ranks + token, token < length, 0) >= least)
         count += tl.sum(reached.to(tl.int32))
@@ -52,7 +53,7 @@ def _select(ranks, table, chosen, length, PAGE: tl.constexpr, TOP_K: tl.constexp
         step //= 2
     ties_wanted = TOP_K - _count_from(ranks, length, cut + 1, BLOCK)
     written = tl.zeros([], tl.int32)
-    for start in range(0, length, BLOCK):
+    for start in range(0, loop_bound(length), BLOCK):
         token = start + tl.arange(0, BLOCK)
         rank = tl.load(ranks + token, token < length, 0)
         ties = ((token < length) & (rank == cut)).to(tl.int32)
@@ -87,7 +88,7 @@ def top_k(
         # Hopper's FP8 products keep too few bits for a cut near zero, so both operands become fp16.
         queries = tl.load(q + heads[None, :] * SIZE + channels[:, None]).to(tl.float16)
         weight = tl.load(weights + heads)
-        for column in range(tl.cdiv(length, PAGE)):
+        for column in range(loop_bound(tl.cdiv(length, PAGE))):
             page = tl.minimum(tl.maximum(tl.load(table + column), 0), pages - 1)
             start = page.to(tl.int64) * (PAGE * (SIZE + 4))
             key = tl.load(keys + start + offsets[:, None] * SIZE + channels[None, :]).to(tl.float16)

@@ -1,6 +1,7 @@
 """Gated DeltaNet kernels in Triton, callable as FlashInfer's are.
 
-Names load on first use, so importing one module of this package does not load the rest.
+The modules named `gdn_*` are FlashInfer's, and the rest are private. Names load on first use, so
+importing one module does not load the rest.
 """
 
 from importlib import import_module
@@ -9,9 +10,10 @@ from typing import Any
 _HOMES = {
     "GatedDeltaNet": "layer",
     "LayerCache": "layer",
-    "chunk_gated_delta_rule": "prefill_api",
-    "gated_delta_rule_decode_pretranspose": "decode",
-    "gated_delta_rule_mtp": "decode",
+    "chunk_gated_delta_rule": "gdn_prefill",
+    "gated_delta_rule_decode": "gdn_decode",
+    "gated_delta_rule_decode_pretranspose": "gdn_decode",
+    "gated_delta_rule_mtp": "gdn_decode",
 }
 
 __all__ = sorted(_HOMES)

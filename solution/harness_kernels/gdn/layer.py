@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..common.checks import FLOATS, INDICES, check_runnable, expect
+from ..common.checks import INDICES, check_runnable, expect
 from ..common.ops import mutating_op
-from . import prefill
+from . import prefill, prefill_cuda
 from .convolution import convolve
 from .limits import STATES, check_heads, check_slots
-from .norm import gated_norm_
+from .norm import gated_norm
 from .prefill_job import Prefill
 from .recurrent import advance
 from .rollback import restore
+from .weights import convert
 
 
 class LayerCache(NamedTuple):
@@ -28,8 +29,12 @@ class GatedDeltaNet(nn.Module):
     """Projection, causal convolution, q/k norm, gated delta rule, gated RMS norm and output projection.
 
     One matrix, `in_proj`, gives all q, all k, all v, z, a and b, in that order. `gate` is the function of z
-    that scales the normed output: "silu", as in Qwen3-Next, or "sigmoid". There is no backward pass.
+    that scales the normed output: "silu", as in Qwen3-Next, or "sigmoid". `head_size` is that of q and k, and
+    of v unless `value_size` is given. `allow_neg_eigval` doubles beta, as in OLMo Hybrid. There is no
+    backward pass.
     """
+
+    allow_neg_eigval = False  # for a pickled layer that lacks it
 
     def __init__(
         self,
@@ -38,85 +43,59 @@ class GatedDeltaNet(nn.Module):
         value_heads: int,
         head_size: int = 128,
         *,
+        value_size: int | None = None,
         conv_width: int = 4,
         gate: str = "silu",
         eps: float = 1e-6,
+        allow_neg_eigval: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_heads(key_heads, value_heads, head_size)
-        if head_size > 128:
-            raise ValueError(f"head size {head_size} is not supported; prefill takes at most 128")
+        value_size = head_size if value_size is None else value_size
+        check_heads(key_heads, value_heads, head_size, value_size)
         if gate not in ("silu", "sigmoid"):
             raise ValueError(f'gate is {gate!r}; it must be "silu" or "sigmoid"')
         if conv_width < 2:
             raise ValueError(f"conv_width is {conv_width}; it must be at least 2")
         self.key_heads, self.value_heads, self.head_size = key_heads, value_heads, head_size
-        self.gate, self.eps = gate, eps
-        values, channels = value_heads * head_size, (2 * key_heads + value_heads) * head_size
+        self.gate, self.eps, self.allow_neg_eigval = gate, eps, allow_neg_eigval
+        values = value_heads * value_size
+        channels = 2 * key_heads * head_size + values
         where: dict[str, Any] = {"device": device, "dtype": dtype}
         self.in_proj = nn.Linear(hidden_size, channels + values + 2 * value_heads, bias=False, **where)
         self.conv_weight = nn.Parameter(torch.randn(conv_width, channels, **where) * conv_width**-0.5)
         self.A_log = nn.Parameter(torch.zeros(value_heads, device=device))
         self.dt_bias = nn.Parameter(torch.zeros(value_heads, device=device))
-        self.norm_weight = nn.Parameter(torch.ones(head_size, **where))
+        self.norm_weight = nn.Parameter(torch.ones(value_size, **where))
         self.out_proj = nn.Linear(values, hidden_size, bias=False, **where)
         self.requires_grad_(False)
 
+    @property
+    def value_size(self) -> int:
+        return self.norm_weight.shape[0]
+
     @classmethod
     def from_transformers(cls, module: Any) -> "GatedDeltaNet":
-        """A copy of transformers' `Qwen3NextGatedDeltaNet`, on its device and in its dtype."""
-        if module.activation not in ("silu", "swish") or module.head_k_dim != module.head_v_dim:
-            raise NotImplementedError('the layer needs hidden_act="silu", and keys and values of one size')
-        weight = module.out_proj.weight
+        """A copy of transformers' Qwen3-Next, Qwen3.5 or OLMo Hybrid layer, with its device and dtype."""
+        if module.activation not in ("silu", "swish"):
+            raise NotImplementedError('the layer needs hidden_act="silu"')
+        norm = module.o_norm if hasattr(module, "o_norm") else module.norm
+        weight = module.conv1d.weight
         layer = cls(
             module.hidden_size, module.num_k_heads, module.num_v_heads, module.head_k_dim,
-            conv_width=module.conv_kernel_size, eps=module.layer_norm_epsilon,
+            value_size=module.head_v_dim, conv_width=module.conv_kernel_size,
+            gate=getattr(norm, "activation", "silu").replace("swish", "silu"), eps=norm.variance_epsilon,
+            allow_neg_eigval=getattr(module, "allow_neg_eigval", False),
             device=weight.device, dtype=weight.dtype,
         )  # fmt: skip
         layer.load_transformers_weights(module.state_dict())
         return layer
 
     def load_transformers_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Load a `Qwen3NextGatedDeltaNet.state_dict()`, whose projections are grouped by key head."""
-        group, size, hidden_size = (
-            self.value_heads // self.key_heads,
-            self.head_size,
-            self.in_proj.in_features,
-        )
-        conv_width, channels = self.conv_weight.shape
-        shapes = {
-            "in_proj_qkvz.weight": (channels + self.value_heads * size, hidden_size),
-            "in_proj_ba.weight": (2 * self.value_heads, hidden_size),
-            "conv1d.weight": (channels, 1, conv_width),
-            "A_log": self.A_log.shape,
-            "dt_bias": self.dt_bias.shape,
-            "norm.weight": self.norm_weight.shape,
-            "out_proj.weight": self.out_proj.weight.shape,
-        }
-        if set(weights) != set(shapes):
-            missing, unknown = sorted(set(shapes) - set(weights)), sorted(set(weights) - set(shapes))
-            raise ValueError(
-                f"pass one layer's weights, with no prefix: missing {missing}, unknown {unknown[:8]}"
-            )
-        for name, shape in shapes.items():
-            expect(name, weights[name], shape, FLOATS)
-
-        def ungroup(name: str, *sizes: int) -> list[Tensor]:
-            parts = weights[name].unflatten(0, (self.key_heads, -1)).split(sizes, dim=1)
-            return [part.flatten(0, 1) for part in parts]
-
-        qkvz = ungroup("in_proj_qkvz.weight", size, size, group * size, group * size)
-        b, a = ungroup("in_proj_ba.weight", group, group)
-        self.load_state_dict(
-            {
-                "in_proj.weight": torch.cat([*qkvz, a, b]),
-                "conv_weight": weights["conv1d.weight"][:, 0].T,
-                "norm_weight": weights["norm.weight"],
-                **{name: weights[name] for name in ("A_log", "dt_bias", "out_proj.weight")},
-            }
-        )
+        """Load the `state_dict()` of one such layer."""
+        heads = (self.key_heads, self.value_heads, self.head_size, self.value_size)
+        self.load_state_dict(convert(weights, self.in_proj.in_features, *heads, len(self.conv_weight)))
 
     def new_cache(self, slots: int, state_dtype: torch.dtype = torch.float32) -> LayerCache:
         """A pool of `slots` empty caches."""
@@ -167,12 +146,13 @@ class GatedDeltaNet(nn.Module):
                 )
 
         projected = self.in_proj(x.flatten(0, -2))
-        mixed = projected.new_empty(projected.shape[0], self.value_heads, self.head_size)
+        mixed = projected.new_empty(projected.shape[0], self.value_heads, self.value_size)
         _mix(
             projected, self.conv_weight, self.A_log, self.dt_bias, self.norm_weight, mixed,
             cache.state, cache.history,
             None if snapshots is None else snapshots.state, None if snapshots is None else snapshots.history,
-            cu_seqlens, slots, write_slots, self.key_heads, self.eps, self.gate == "silu", check_indices,
+            cu_seqlens, slots, write_slots, self.key_heads, self.eps, self.gate == "silu",
+            self.allow_neg_eigval, check_indices,
         )  # fmt: skip
         return self.out_proj(mixed.flatten(1)).view(x.shape)
 
@@ -194,7 +174,7 @@ class GatedDeltaNet(nn.Module):
 
     def _shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         conv_width, channels = self.conv_weight.shape
-        return (self.value_heads, self.head_size, self.head_size), (conv_width - 1, channels)
+        return (self.value_heads, self.value_size, self.head_size), (conv_width - 1, channels)
 
     def _zeros(self, leading: tuple[int, ...], state_dtype: torch.dtype) -> LayerCache:
         if state_dtype not in STATES:
@@ -230,26 +210,35 @@ def _mix(
     key_heads: int,
     eps: float,
     silu: bool,
+    double_beta: bool,
     check_indices: bool,
 ) -> None:
-    """Everything between the two projections: [total, columns of in_proj] -> out [total, HV, D]."""
+    """Everything between the two projections: [total, columns of in_proj] -> out [total, HV, V]."""
     check_runnable(projected.device)
     writes = reads if writes is None else writes
     if check_indices:
         check_slots(len(state), reads, writes, padding=cu_seqlens is None)
     if len(reads) == 0:
         return
-    _, value_heads, size = out.shape
-    _, z, a, b = projected.split([conv_weight.shape[1], value_heads * size, value_heads, value_heads], dim=1)
-    heads = convolve(
-        projected, conv_weight, history, history_snapshots, cu_seqlens, reads, writes, size, 2 * key_heads
+    _, heads, value_size, key_size = state.shape
+    _, z, a, b = projected.split([conv_weight.shape[1], heads * value_size, heads, heads], dim=1)
+    convolved = convolve(
+        projected, conv_weight, history, history_snapshots, cu_seqlens, reads, writes, key_size, 2 * key_heads
     )
-    q, k, v = heads.unflatten(1, (-1, size)).split([key_heads, key_heads, value_heads], dim=1)
-    scale = size**-0.5
+    q, k, v = convolved.split([key_heads * key_size, key_heads * key_size, heads * value_size], dim=1)
+    q, k, v = q.unflatten(1, (-1, key_size)), k.unflatten(1, (-1, key_size)), v.unflatten(1, (-1, value_size))
+    scale = key_size**-0.5
+    # Before its norm, a large state's output can pass fp16's range.
+    y = torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
     if cu_seqlens is None:
-        q, k, v, a, b, y = (tensor.unflatten(0, (len(reads), -1)) for tensor in (q, k, v, a, b, out))
-        advance(q, k, v, A_log, a, dt_bias, b, scale, y, state, state, reads, writes, state_snapshots)
+        q, k, v, a, b, rows = (tensor.unflatten(0, (len(reads), -1)) for tensor in (q, k, v, a, b, y))
+        pool = (state, state, reads, writes, state_snapshots)
+        advance(q, k, v, A_log, a, dt_bias, b, scale, rows, *pool, most_beta=2.0 if double_beta else 1.0)
     else:
-        gates_and_pool = (a, b, A_log, dt_bias, state, state, reads, writes)
-        prefill.launch(Prefill(q, k, v, out, cu_seqlens, scale, *gates_and_pool, beta_is_logit=True))
-    gated_norm_(out, z, norm_weight, eps, silu)
+        beta = 2 * b.float().sigmoid() if double_beta else b
+        gates_and_pool = (a, beta, A_log, dt_bias, state, state, reads, writes)
+        job = Prefill(q, k, v, out, cu_seqlens, scale, *gates_and_pool, beta_is_logit=not double_beta)
+        if y is not out and prefill_cuda.supports(job):
+            y = out  # That kernel writes only the inputs' type, so there the norm saturates what overflows.
+        prefill.launch(job._replace(out=y))
+    gated_norm(y, out, z, norm_weight, eps, silu)

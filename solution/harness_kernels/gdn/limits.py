@@ -1,23 +1,20 @@
 """The head sizes, state types and slots that the kernels take."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 STATES = (torch.float32, torch.bfloat16)
-HEAD_SIZES = (16, 32, 64, 128, 256)
+HEAD_SIZES = tuple(range(16, 257, 16))
 
 
-def check_heads(
-    key_heads: int, value_heads: int, *head_sizes: int, supported: Sequence[int] = HEAD_SIZES
-) -> None:
+def check_heads(key_heads: int, value_heads: int, *head_sizes: int) -> None:
     if key_heads < 1 or value_heads < 1 or value_heads % key_heads:
         raise ValueError(f"the {value_heads} value heads must be a multiple of the {key_heads} key heads")
     for size in head_sizes:
-        if size not in supported:
-            raise ValueError(f"head size {size} is not supported; it must be one of {supported}")
+        if size not in HEAD_SIZES:
+            raise ValueError(f"head size {size} is not supported; it must be a multiple of 16 up to 256")
 
 
 def check_slots(slot_count: int, reads: Tensor, writes: Tensor | None, padding: bool = True) -> None:

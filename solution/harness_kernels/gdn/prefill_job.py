@@ -34,10 +34,10 @@ class Prefill(NamedTuple):
     outside its pool writes nothing. `source` may be `target`.
     """
 
-    q: Tensor  # [T, HQ, K] bf16, fp16 or fp32, as are k, v and out; HQ = HK, or else HK = HV
+    q: Tensor  # [T, HQ, K] bf16, fp16 or fp32, as are k and v; HQ = HK, or else HK = HV
     k: Tensor  # [T, HK, K]
     v: Tensor  # [T, HV, V]
-    out: Tensor  # [T, H, V]
+    out: Tensor  # [T, H, V], as q or fp32
     cu_seqlens: Tensor  # [N + 1] int32 or int64
     scale: float
     g: Tensor | None = None  # [T, H]: raw if A_log is given, else the decay or its log; None: no decay

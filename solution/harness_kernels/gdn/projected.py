@@ -5,8 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common.indexing import find_slot, strides_of, tile_offsets
+from ..common.indexing import find_slot, padded, strides_of, tile_offsets, within
+from ..common.portable import dot, store
 from .gates import log_decay, write_strength
+from .tiling import most_rows
 
 MAX_TOKENS = 8
 
@@ -39,7 +41,7 @@ def read_states(
     key_head = (program // (V // ROWS) % HV // (HV // HK)).to(tl.int64)
     request = (program // (V // ROWS * HV)).to(tl.int64)
     top = (program % (V // ROWS) * ROWS).to(tl.int64)
-    rows, channels = tl.arange(0, ROWS)[:, None], tl.arange(0, K)[None, :]
+    rows, channels = tl.arange(0, ROWS)[:, None], tl.arange(0, padded(K))[None, :]
     directions = tl.arange(0, 2 * SPAN)  # the keys, then the queries
     token, is_key = directions % SPAN, directions < SPAN
     real = token < T
@@ -49,7 +51,7 @@ def read_states(
     q += request * Q[0] + key_head * Q[2]
     keys = k + tile_offsets(token[:, None], KEY[1]) + tile_offsets(channels, KEY[3])
     queries = q + tile_offsets(token[:, None], Q[1]) + tile_offsets(channels, Q[3])
-    x = tl.load(tl.where(is_key[:, None], keys, queries), mask=real[:, None], other=0.0)
+    x = tl.load(tl.where(is_key[:, None], keys, queries), mask=real[:, None] & within(channels, K), other=0.0)
     v += request * VALUE[0] + head * VALUE[2] + top * VALUE[3]
     v += tile_offsets(rows, VALUE[3]) + tile_offsets(token[None, :], VALUE[1])
     value = tl.load(v, mask=(real & is_key)[None, :], other=0.0).to(tl.float32)
@@ -58,17 +60,17 @@ def read_states(
     head_A_log, head_dt_bias = tl.load(A_log + head * HEADWISE[0]), tl.load(dt_bias + head * HEADWISE[1])
     source += slot * SOURCE[0] + head * SOURCE[1] + top * SOURCE[2]
     source += tile_offsets(rows, SOURCE[2]) + tile_offsets(channels, SOURCE[3])
-    state = tl.load(source, mask=live, eviction_policy="evict_first")
+    state = tl.load(source, mask=live & within(channels, K), other=0.0, eviction_policy="evict_first")
     tl.debug_barrier()  # Keeps the compiler from delaying a load until its first use.
 
     alphas = tl.exp(log_decay(token_a, head_A_log, head_dt_bias))
     betas = write_strength(token_b)
-    gram = tl.dot(x, tl.trans(x))
+    gram = dot(x, tl.trans(x))
     if state.dtype == x.dtype:
-        projected = tl.dot(state, tl.trans(x))
+        projected = dot(state, tl.trans(x))
     else:
         # TF32 holds x exactly, and the state more finely than a 16-bit output shows.
-        projected = tl.dot(state.to(tl.float32), tl.trans(x).to(tl.float32), input_precision="tf32")
+        projected = dot(state.to(tl.float32), tl.trans(x).to(tl.float32))
     if NORMALISE:
         squares = tl.where(directions[:, None] == directions[None, :], gram, 0.0)
         across = tl.rsqrt(tl.sum(squares, 0) + 1e-6)[None, :]
@@ -85,7 +87,7 @@ def read_states(
 
     out += request * OUT[0] + head * OUT[2] + top * OUT[3]
     out += tile_offsets(rows, OUT[3]) + tile_offsets(token[None, :], OUT[1])
-    tl.store(out, tl.where(live, scale * projected, 0.0), mask=(real & ~is_key)[None, :])
+    store(out, tl.where(live, scale * projected, 0.0), mask=(real & ~is_key)[None, :])
 
 
 def suits(v: Tensor) -> bool:
@@ -112,7 +114,7 @@ def read(
     key_heads, key_size = k.shape[2:]
     if batch == 0:
         return
-    rows = min(32, value_size) if v.is_cuda else value_size  # The interpreter's cost is per program.
+    rows = min(32, most_rows(value_size)) if v.is_cuda else most_rows(value_size)
     with torch.cuda.device_of(v):
         read_states[(batch * value_heads * (value_size // rows),)](
             q, k, v, out, a, b, A_log, dt_bias, source, read_slots, float(scale), source.shape[0],

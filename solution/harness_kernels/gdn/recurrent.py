@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common.indexing import find_slot, tile_offsets
+from ..common.indexing import find_slot, padded, tile_offsets, within
+from ..common.portable import store
 from .gates import log_decay, write_strength
 from .tiling import Tiling, choose_tiling
 
@@ -33,6 +34,7 @@ class Pool(NamedTuple):
     write_slots: Tensor | None  # [B]; None: the slot it read
     snapshots: Tensor | None  # [snapshot_count, >= T, HV, V, K]
     snapshot_slots: Tensor | None  # [B, T]; None: the request's own row
+    last_kept: Tensor | None  # [B]: no later token's state is written; None: as Sizes.KEPT says
 
 
 # As constants, strides fold into the addresses, and the compiler sees which loads can be wide.
@@ -41,6 +43,7 @@ Strides = namedtuple("Strides", Operands._fields + Pool._fields)  # type: ignore
 
 class Sizes(NamedTuple):
     T: int  # tokens
+    KEPT: int  # tokens after which the state goes to `target`
     HK: int  # key heads
     HV: int  # value heads
     K: int
@@ -65,10 +68,22 @@ def _dot(left, right):
     return tl.sum(tl.sum(left * right, 2, keep_dims=True), 3, keep_dims=True)
 
 
+@triton.jit
+def _load_columns(pointers, columns, K: tl.constexpr, live=None):
+    """Zero past column K."""
+    if padded(K) == K:
+        return tl.load(pointers, live)
+    elif live is None:
+        return tl.load(pointers, columns < K, 0.0)
+    else:
+        return tl.load(pointers, live & (columns < K), 0.0)
+
+
 @triton.jit(do_not_specialize=["slot_count", "snapshot_count"])
 def advance_states(
     operands, pool, scale, slot_count, snapshot_count,
     STRIDES: tl.constexpr, SIZES: tl.constexpr, PLAN: tl.constexpr, NORMALISE: tl.constexpr,
+    MOST_BETA: tl.constexpr,
 ):  # fmt: skip
     """Advance every request by T tokens. For each:
 
@@ -83,9 +98,9 @@ def advance_states(
     output and writes no state.
     """
     q, k, v, out, a, b, A_log, dt_bias = operands
-    source, target, read_slots, write_slots, snapshots, snapshot_slots = pool
+    source, target, read_slots, write_slots, snapshots, snapshot_slots, last_kept = pool
     HV: tl.constexpr = SIZES.HV
-    K: tl.constexpr = SIZES.K
+    K: tl.constexpr = padded(SIZES.K)
     V: tl.constexpr = SIZES.V
     ROWS: tl.constexpr = PLAN.rows
     WIDTH: tl.constexpr = PLAN.width
@@ -105,6 +120,7 @@ def advance_states(
     # layout. Otherwise the compiler moves the state into theirs, through shared memory.
     piece = tl.max_contiguous(tl.arange(0, WIDTH), VECTOR)[None, None, None, :]
     columns = 0 * abreast + WIDTH * tl.arange(0, K // WIDTH)[None, None, :, None] + piece
+    real = within(columns, SIZES.K)
 
     read, live = find_slot(read_slots, request * STRIDES.read_slots[0], slot_count, request)
     write, keep = find_slot(write_slots, request * STRIDES.write_slots[0], slot_count, read)
@@ -113,10 +129,14 @@ def advance_states(
     else:
         source += read * STRIDES.source[0] + head * STRIDES.source[1] + top * STRIDES.source[2]
         source += tile_offsets(rows, STRIDES.source[2]) + tile_offsets(columns, STRIDES.source[3])
-        state = tl.load(source, mask=live).to(tl.float32)
+        state = _load_columns(source, columns, SIZES.K, live).to(tl.float32)
     if target is not None:
         target += write * STRIDES.target[0] + head * STRIDES.target[1] + top * STRIDES.target[2]
         target += tile_offsets(rows, STRIDES.target[2]) + tile_offsets(columns, STRIDES.target[3])
+    if last_kept is not None:
+        last = tl.minimum(tl.load(last_kept + request * STRIDES.last_kept[0]), SIZES.T - 1)
+        if target is not None:
+            store(target, state, live & keep & (last < 0) & real)
     if snapshots is not None:
         snapshots += head * STRIDES.snapshots[2] + top * STRIDES.snapshots[3]
         snapshots += tile_offsets(rows, STRIDES.snapshots[3]) + tile_offsets(columns, STRIDES.snapshots[4])
@@ -139,7 +159,8 @@ def advance_states(
         for i in tl.static_range(AHEAD):
             t = tl.cast(first + i, INDEX)
             tokens += ((  # type: ignore[assignment]
-                tl.load(q + t * STRIDES.q[1]), tl.load(k + t * STRIDES.k[1]), tl.load(v + t * STRIDES.v[1]),
+                _load_columns(q + t * STRIDES.q[1], columns, SIZES.K),
+                _load_columns(k + t * STRIDES.k[1], columns, SIZES.K), tl.load(v + t * STRIDES.v[1]),
                 tl.load(a + t * STRIDES.a[1]), tl.load(b + t * STRIDES.b[1]),
             ),)  # fmt: skip
         tl.debug_barrier()  # Nor can it move one below a barrier.
@@ -147,7 +168,7 @@ def advance_states(
             t = tl.cast(first + i, INDEX)
             query, key = tokens[i][0].to(tl.float32), tokens[i][1].to(tl.float32)  # type: ignore[var-annotated]
             alpha = tl.exp(log_decay(tokens[i][3], head_A_log, head_dt_bias))
-            beta = write_strength(tokens[i][4])
+            beta = MOST_BETA * write_strength(tokens[i][4])
             key_scale = tl.rsqrt(_dot(key, key) + 1e-6) if NORMALISE else 1.0
             query_scale = scale * tl.rsqrt(_dot(query, query) + 1e-6) if NORMALISE else scale
 
@@ -155,17 +176,21 @@ def advance_states(
             change = error * (beta * key_scale)
             if PLAN.early_output:
                 result = _dot(state, query) * alpha + change * _dot(key, query)
-                tl.store(out + t * STRIDES.out[1], tl.where(live, result * query_scale, 0.0))
+                store(out + t * STRIDES.out[1], tl.where(live, result * query_scale, 0.0))
             state = state * alpha + change * key
             if snapshots is not None:
                 entry = request * STRIDES.snapshot_slots[0] + t * STRIDES.snapshot_slots[1]
                 row, fits = find_slot(snapshot_slots, entry, snapshot_count, request)
                 offset = row * STRIDES.snapshots[0] + t * STRIDES.snapshots[1]
-                tl.store(snapshots + offset, state, mask=live & fits)
-            if target is not None and i == AHEAD - 1:
-                tl.store(target, state, mask=live & keep & (t == SIZES.T - 1))
+                if last_kept is not None:
+                    fits &= t <= last
+                store(snapshots + offset, state, live & fits & real)
+            if target is not None and last_kept is not None:
+                store(target, state, live & keep & (t == last) & real)
+            elif target is not None and i == (SIZES.KEPT - 1) % AHEAD:
+                store(target, state, live & keep & (t == SIZES.KEPT - 1) & real)
             if not PLAN.early_output:
-                tl.store(out + t * STRIDES.out[1], tl.where(live, _dot(state, query) * query_scale, 0.0))
+                store(out + t * STRIDES.out[1], tl.where(live, _dot(state, query) * query_scale, 0.0))
 
 
 def advance(
@@ -186,8 +211,15 @@ def advance(
     snapshot_slots: Tensor | None = None,
     normalise: bool = False,
     tiling: Tiling | None = None,
+    *,
+    kept: int = 0,
+    last_kept: Tensor | None = None,
+    most_beta: float = 1.0,
 ) -> None:
-    """Launch `advance_states` once. Arguments may have any strides; callers check everything else."""
+    """Launch `advance_states` once. Arguments may have any strides; callers check everything else.
+
+    `target` gets the state after token `last_kept` [B], or else after `kept` tokens, or else after all.
+    """
     batch, tokens, value_heads, value_size = v.shape
     key_heads, key_size = k.shape[2:]
     if batch == 0 or tokens == 0:
@@ -198,7 +230,7 @@ def advance(
     abreast = min(tiling.rows, 32 * tiling.warps * vector // tiling.width)
     ahead = max(n for n in range(1, MOST_TOKENS_AHEAD + 1) if tokens % n == 0)
     operands = Operands(q, k, v, out, a, b, A_log, dt_bias)
-    pool = Pool(source, target, read_slots, write_slots, snapshots, snapshot_slots)
+    pool = Pool(source, target, read_slots, write_slots, snapshots, snapshot_slots, last_kept)
     tensors = operands + pool
     narrow = tiling.narrow_offsets and all(x is None or x.untyped_storage().nbytes() < 2**31 for x in tensors)
     with torch.cuda.device_of(v):
@@ -206,7 +238,7 @@ def advance(
             operands, pool, float(scale),
             0 if source is None else source.shape[0], 0 if snapshots is None else snapshots.shape[0],
             Strides._make([(0, 0) if x is None else x.stride() for x in tensors]),
-            Sizes(tokens, key_heads, value_heads, key_size, value_size),
+            Sizes(tokens, kept or tokens, key_heads, value_heads, key_size, value_size),
             Plan(tiling.rows, tiling.width, abreast, vector, ahead, tiling.early_output, narrow),
-            normalise, num_warps=tiling.warps, num_stages=1, maxnreg=tiling.registers,
+            normalise, most_beta, num_warps=tiling.warps, num_stages=1, maxnreg=tiling.registers,
         )  # fmt: skip

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..common.checks import check_runnable
 from ..common.indexing import find_slot
 from ..common.ops import mutating_op
+from ..common.portable import store
 
 
 @triton.jit(do_not_specialize=["slot_count"])
@@ -31,7 +32,7 @@ def copy_accepted(
         request * SNAPSHOT[0] + token * SNAPSHOT[1] + i * SNAPSHOT[2] + j * SNAPSHOT[3] + k * SNAPSHOT[4]
     )
     pool += slot * POOL[0] + i * POOL[1] + j * POOL[2] + k * POOL[3]
-    tl.store(pool, tl.load(snapshots, mask=mask), mask=mask)
+    store(pool, tl.load(snapshots, mask=mask), mask=mask)
 
 
 @mutating_op("restore", mutates=("pool",))

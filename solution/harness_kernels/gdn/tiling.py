@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..common.indexing import padded
+
 
 class Tiling(NamedTuple):
     rows: int  # of one head's state, per program
@@ -24,14 +26,20 @@ ONE_TOKEN = (
 ONE_TOKEN_LARGE = Tiling(32, 64, 2)
 
 
+def most_rows(value_size: int) -> int:
+    """The largest power of two that divides a head's rows. The interpreter's cost is per program."""
+    return value_size & -value_size
+
+
 def choose_tiling(v: Tensor, key_size: int, state_bytes: int, snapshots: bool) -> Tiling:
     """`state_bytes` is the size of one element. Updates are in place, so no two threads may share one."""
     batch, tokens, value_heads, value_size = v.shape
+    columns = padded(key_size)
     if not v.is_cuda:
-        # The interpreter's cost is per program. Warps are nothing to it, and with few a tile compiles slowly.
-        return Tiling(value_size, min(32, key_size), 32)
-    if key_size != 128 or value_size < 32:
-        return Tiling(16 if key_size < 128 else 8, min(64, key_size), 1)
+        # Warps are nothing to the interpreter, and with few a tile compiles slowly.
+        return Tiling(most_rows(value_size), min(32, columns), 32)
+    if columns != 128 or value_size % 32:
+        return Tiling(16 if columns < 128 else 8, min(64, columns), 1)
     if state_bytes == 2:
         return Tiling(32, 128, 4, 168) if tokens == 1 else Tiling(32, 64, 4)
     if tokens > 1:
