@@ -6,24 +6,24 @@ from harness.dataset.sizes import tensor_bytes
 from harness.families import find
 from harness.formats.definition import Definition
 from harness.formats.solution import Solution
-from harness.formats.text import size
 from harness.model.job import Job
 from harness.model.settings import Settings
 from harness.process.messages import Failure
 
-_MOST_BYTES = 256 << 20  # at the default timeout, which several calls share
+_MOST_MIB = 256.0  # at the default timeout, which several calls share
 _INDEXED = 16  # times as many where indices may choose a small part of the inputs
 
 
 def too_large(job: Job, solution: Solution) -> Failure | None:
     """For a CPU."""
-    total, usual_s = tensor_bytes(job.definition, job.workload), Settings().timeout_s
-    limit = _MOST_BYTES * (_INDEXED if _is_indexed(job.definition) else 1)
-    if total <= limit * max(job.settings.timeout_s / usual_s, 1) or not has_triton_kernels(solution):
+    usual_s = Settings().timeout_s
+    limit_mib = _MOST_MIB * (_INDEXED if _is_indexed(job.definition) else 1)
+    limit_mib *= max(job.settings.timeout_s / usual_s, 1)
+    if tensor_bytes(job.definition, job.workload) <= limit_mib * 2**20 or not has_triton_kernels(solution):
         return None
     message = (
-        f"Its {size(total)} of tensors are too much for Triton's interpreter, so it was not called. {REMEDY} "
-        f"To try it here all the same, give --timeout {int(usual_s * total / limit) + 1}."
+        f"Over {limit_mib:,.0f} MiB of tensors is too much for Triton's interpreter, so it was not called. "
+        f"{REMEDY} A --timeout above {usual_s:g} raises the limit in proportion."
     )
     return Failure("needs-gpu", message, "error")
 

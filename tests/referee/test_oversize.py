@@ -56,13 +56,12 @@ def test_compile_for_still_gives_resources(worker):
     assert [(kernel.kernel, kernel.target) for kernel in result.compiled] == [("double", "sm_90")]
 
 
-def test_it_takes_a_kernel_and_the_timeout_that_it_names_lifts_it():
+def test_it_takes_a_kernel_and_a_longer_timeout_lifts_it():
     source = KERNEL.format(body=COPY)
     assert not declined(job("import triton\nrun = lambda x: x * 2", 2**30))
     assert not declined(job(source, 1000, timeout_s=0.001))
-    named = float(declined(job(source, 2**30)).message.split()[-1].rstrip("."))
-    assert not declined(job(source, 2**30, timeout_s=named))
-    assert declined(job(source, 2**30, timeout_s=named - 2))
+    rows = 2**21  # 1 GiB in all
+    assert [bool(declined(job(source, rows, timeout_s=s))) for s in (300, 1199, 1200)] == [True, True, False]
 
 
 def test_of_the_contests_workloads_only_the_moes_are_declined(real_records):
