@@ -51,9 +51,7 @@ class Checked:
         for finding in report.findings:
             if finding.message not in known:
                 severity: Severity = finding.severity if report.verdict == "invalid" else "warning"
-                named = not finding.output or f"`{finding.output}`" in finding.message
-                about = "" if named else f"{finding.output}: "
-                problem = Problem(finding.code, about + finding.message, severity=severity)
+                problem = Problem(finding.code, finding.text, severity=severity)
                 self.faults.append(dataset.placed(problem, definition, workload))
 
 

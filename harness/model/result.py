@@ -24,6 +24,12 @@ class Finding(Record):
     expected: float | None = None
     actual: float | None = None
 
+    @property
+    def text(self) -> str:
+        """The message, after the tensor's name unless it gives that itself."""
+        named = not self.output or f"`{self.output}`" in self.message
+        return self.message if named else f"{self.output}: {self.message}"
+
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]

@@ -52,7 +52,7 @@ def fault_lines(dataset: Dataset, checked: Checked, verbose: bool) -> Iterator[s
         if rest := faults[shown:]:
             yield f"  And {len(rest)} more like it in this file (--verbose shows them)."
             if lines := sorted({fault.line for fault in rest if fault.line}):
-                yield from wrapped("  Lines ", _runs(lines))
+                yield from wrapped("  Lines " if lines[1:] else "  Line ", _runs(lines))
     if groups:
         yield ""
     counts = [counted(checked.count(severity), severity) for severity in ("error", "warning")]

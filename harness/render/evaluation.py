@@ -77,8 +77,7 @@ def evaluation_blocks(run: Evaluation, verbose: bool = False, breakdown: bool = 
 
 
 def finding_text(finding: Finding) -> str:
-    output = f"{one_line(finding.output)}: " if finding.output else ""
-    return f"[{one_line(finding.code)}] {output}{printable(finding.message)}".replace("\n", "\n    ")
+    return f"[{one_line(finding.code)}] {printable(finding.text)}".replace("\n", "\n    ")
 
 
 def _document(run: Evaluation) -> dict[str, Any]:
