@@ -14,7 +14,8 @@ def test_evaluate_runs_only_what_lacks_a_current_result(tmp_path):
         done = harness("leaderboard", *arguments, "--dataset", data, "--evaluate", "--json")
         (board,) = json.loads(done.stdout)["boards"]
         assert (done.exit_code, board["denominator"]["kind"]) == (0, "contest-baseline")
-        return done.stderr.strip(), {row["solution"]: row["status"] for row in board["rows"]}
+        told = [line for line in done.stderr.splitlines() if "the contest has" not in line]  # another Triton
+        return "\n".join(told), {row["solution"]: row["status"] for row in board["rows"]}
 
     assert evaluate() == ("Evaluated: 1 pass.", {"base": "complete"})
     assert evaluate() == ("Every result is current.", {"base": "complete"})

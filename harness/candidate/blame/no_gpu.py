@@ -57,7 +57,8 @@ def _needs_gpu(error: BaseException) -> bool:
         return True
     if last and below and (last.tb_frame.f_code.co_name in _CUDA_LOOKUPS or _builds_cuda(error)):
         return True
-    if isinstance(error, NotImplementedError):  # an operator that torch has only for CUDA
+    # An operator that torch has only for CUDA; or a build with CUDA, which finds no driver.
+    if isinstance(error, NotImplementedError | torch.AcceleratorError):
         return frames.from_compiled_code(error)
     if torch.version.cuda is None and isinstance(error, AttributeError | ImportError):
         owner = getattr(error.obj, "__name__", None) if isinstance(error, AttributeError) else error.name
