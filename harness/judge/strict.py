@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -176,8 +177,8 @@ class _Pair:
         if mask:
             gaps = gaps.where(mask(actual, expected).repeat_interleave(per_element), -1.0)
         column = int(gaps.argmax())
-        flat = torch.tensor(worst * len(actual) + column // per_element)
-        element = [int(index) for index in torch.unravel_index(flat, self.shape)] if self.shape else []
+        flat = worst * len(actual) + column // per_element
+        element = [int(index) for index in np.unravel_index(flat, self.shape)]  # torch's imports SymPy
         wanted, got = y[column].item(), x[column].item()
         message = (
             f"{summary}; first at {self._row(first)}, worst at {self._row(worst)}, "

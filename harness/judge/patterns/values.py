@@ -3,6 +3,7 @@
 import math
 from itertools import combinations, permutations
 
+import numpy as np
 import torch
 
 from harness.judge.patterns.difference import Difference
@@ -63,10 +64,10 @@ def _transposed(d: Difference) -> str | None:
     if not 2 <= len(long) <= _MOST_AXES:
         return None
     x, y, names = d.x.squeeze(), d.y.squeeze(), [d.axes[axis] for axis in long]
-    sample = torch.linspace(0, x.numel() - 1, _COMPARED_ELEMENTS, device=x.device, dtype=torch.float64).long()
+    sample = np.linspace(0, x.numel() - 1, _COMPARED_ELEMENTS).astype(np.int64)
+    at = tuple(torch.tensor(index, device=x.device) for index in np.unravel_index(sample, y.shape))
 
     def holds(stored: torch.Tensor) -> bool:
-        at = torch.unravel_index(sample, y.shape)
         gap, size = ((v.nan_to_num(0.0, 0.0, 0.0)).norm() for v in (stored[at] - y[at], y[at]))
         return bool(gap <= size / 4) and d.passes(stored.reshape(d.y.shape))
 
