@@ -125,7 +125,8 @@ def _elements(
     offsets = (live - np.uint64(lowest)).view(np.int64)
     if np.bitwise_or.reduce(offsets, axis=None) % dtype.itemsize:
         return None
-    memory = np.frombuffer(_Bytes.from_address(lowest & _ADDRESS), dtype, (beyond - lowest) // dtype.itemsize)
+    onwards = memoryview(_Bytes.from_address(lowest & _ADDRESS))
+    memory = np.frombuffer(onwards, dtype, (beyond - lowest) // dtype.itemsize)
     return memory, offsets >> (dtype.itemsize.bit_length() - 1)
 
 

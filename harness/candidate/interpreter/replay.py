@@ -33,7 +33,8 @@ class _Recording:
     varying: dict[int, int]  # by a handle's id, its place
     calls: list[tuple[Callable[..., Any], list[int], int]] = field(default_factory=list)
     constants: dict[int, Any] = field(default_factory=dict)  # by id, what was built from nothing that varies
-    returned: tuple[int, Any] = (0, None)  # its place, and its type
+    returned: int = 0
+    attributes: dict[str, Any] = field(default_factory=dict)  # the returned tensor's
     repeatable: bool = True
 
     def place(self, value: Any) -> int:
@@ -56,7 +57,7 @@ class _Recording:
         self.values.append(result)
 
     def finish(self, result: tl.tensor) -> None:
-        self.returned = self.place(result.handle), result.type
+        self.returned, self.attributes = self.place(result.handle), vars(result) | {"handle": None}
         for place in self.varying.values():
             self.values[place] = None
         self.varying, self.constants = {}, {}
@@ -64,8 +65,10 @@ class _Recording:
     def replay(self, handles: list[TensorHandle]) -> tl.tensor:
         values = handles + self.values[len(handles) :]
         for method, places, target in self.calls:
-            values[target] = method(*[values[place] for place in places])
-        return tl.tensor(values[self.returned[0]], self.returned[1])
+            values[target] = method(*map(values.__getitem__, places))
+        result = object.__new__(tl.tensor)
+        result.__dict__ = {**self.attributes, "handle": values[self.returned]}
+        return result
 
 
 _recordings: dict[Hashable, _Recording] = {}
@@ -90,13 +93,17 @@ def _remembering(operation: Callable[..., Any]) -> Callable[..., Any]:
     def remembered(*args: Any, **kwargs: Any) -> Any:
         if _current:
             return operation(*args, **kwargs)
-        kwargs.pop("_semantic", None)
-        key: list[Hashable] = [operation, *kwargs]
+        key: list[Any] = [operation]
+        if kwargs:
+            kwargs.pop("_semantic", None)
+            key += kwargs
         handles = []
-        for value in (*args, *kwargs.values()):
+        for value in (*args, *kwargs.values()) if kwargs else args:
             if type(value) is tl.tensor and type(value.handle) is TensorHandle:
                 key.append(value.type.name)
                 handles.append(value.handle)
+            elif type(value) is int:
+                key.append(value)
             elif constant := _constant(value):
                 key.append(constant)
             else:
@@ -108,7 +115,7 @@ def _remembering(operation: Callable[..., Any]) -> Callable[..., Any]:
     return remembered
 
 
-def _constant(value: Any) -> Hashable:
+def _constant(value: Any) -> tuple[Any, ...] | None:
     """What tells it from any other, or None if it is not a constant."""
     kind = type(value)
     if kind in _PLAIN:

@@ -1,5 +1,6 @@
 """Makes interpreted kernels compilable for a while."""
 
+import functools
 import inspect
 import re
 from contextlib import ExitStack
@@ -39,7 +40,7 @@ class Twins:
 
     def _rebind(self, function: Any) -> None:
         """Replace whatever the function names, in its closure, its module, or modules reached from those."""
-        names = set(re.findall(r"\w+", inspect.getsource(function)))
+        names = _words(function)
         scopes = [function.__globals__]
         for cell in function.__closure__ or ():
             self._stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
@@ -52,3 +53,8 @@ class Twins:
                 elif (twin := self.of(value)) is not value and scope[name] is value:
                     self._stack.callback(scope.__setitem__, name, value)
                     scope[name] = twin
+
+
+@functools.cache
+def _words(function: Any) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", inspect.getsource(function)))
