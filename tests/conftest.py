@@ -18,7 +18,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+# These begin first, so that no worker is left with a long file when the others have finished.
+LONG = ("test_evaluate_command", "test_two_nodes", "kernels/", "test_notebook", "candidate/", "submission/")
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [name not in item.nodeid.partition("::")[0] for name in LONG])
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -1,7 +1,7 @@
+import multiprocessing
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 
@@ -21,21 +21,24 @@ SEVEN = """
 struct Any { int type, padding; long value; };
 extern "C" int __tvm_ffi_run(void*, Any*, int, Any* result) { *result = {1, 0, 7}; return 0; }
 """
-BUILD_AND_CALL = """
-import sys, torch
-from harness.candidate.builders import build
-from harness.formats.definition import Definition
-from harness.formats.solution import Solution
-solution = Solution.model_validate_json(sys.argv[1])
-function = build(solution, Definition.model_validate_json(sys.argv[2]), "cpu")
-out = torch.zeros(3)
-print(function(torch.arange(3.0), 2.0, out), out.tolist())
-"""
 
 
-def start_build(solution):
-    command = [sys.executable, "-c", BUILD_AND_CALL, solution.model_dump_json(), SCALE.model_dump_json()]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
+def another_process(solution):
+    """A fork, made now. When it is sent a word, it builds and calls, and sends back the result and `out`."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+
+    def build_and_call():
+        os.setsid()
+        ours.close()
+        theirs.recv()
+        out = torch.zeros(3)
+        theirs.send((build(solution, SCALE, "cpu")(torch.arange(3.0), 2.0, out), out.tolist()))
+
+    process = context.Process(target=build_and_call, daemon=True)
+    with theirs:
+        process.start()
+    return process, ours
 
 
 @pytest.fixture
@@ -57,10 +60,12 @@ def compilations(tmp_path, monkeypatch):
 )
 def test_cpp_runs_on_a_cpu_and_another_process_reuses_the_library(binding, sources, compilations):
     solution = make_solution(sources, "cpp", binding=binding)
+    _, other = another_process(solution)  # before this one has the library in memory
     out = torch.zeros(3)
     build(solution, SCALE, "cpu")(torch.arange(3.0), 1.5, out)
     assert out.tolist() == [0, 1.5, 3]
-    assert start_build(solution).communicate()[0] == "None [0.0, 2.0, 4.0]\n"
+    other.send("build")
+    assert other.recv() == (None, [0, 2, 4])
     assert compilations() == 2
 
 
@@ -78,19 +83,20 @@ def test_edited_sources_other_flags_and_a_damaged_library_are_built_again(compil
 
 
 def test_a_killed_build_leaves_no_lock_and_waiting_builds_compile_once(compilations, tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     solution = make_solution({"main.cpp": SEVEN}, "cpp")
     (tmp_path / "hold").touch()
-    killed = start_build(solution)
+    (killed, first), (_, waiting) = another_process(solution), another_process(solution)
+    first.send("build")
     while not compilations():
-        assert killed.poll() is None
+        assert killed.is_alive()
         time.sleep(0.05)
-    waiting = start_build(solution)
+    waiting.send("build")
     os.killpg(killed.pid, signal.SIGKILL)
-    killed.communicate()
+    killed.join()
     (tmp_path / "hold").unlink()
     assert build(solution, SCALE, "cpu")() == 7
-    assert waiting.communicate()[0].startswith("7 ")
+    assert waiting.recv()[0] == 7
     assert compilations() == 2
 
 
