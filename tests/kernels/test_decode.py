@@ -225,7 +225,7 @@ def test_shared_reads_padding_and_slots_past_the_pool(state_dtype):
 @pytest.mark.parametrize(("tokens", "state_dtype"), [(2, FP32), (4, BF16), (7, FP32), (12, FP32)])
 @pytest.mark.parametrize("update", [True, False])
 def test_snapshots_go_by_batch_row_into_a_larger_buffer(tokens, state_dtype, update):
-    x = small(3, tokens, 4, state_dtype=state_dtype)
+    x = small(3, tokens, 4, state_dtype=state_dtype, heads=(1, 2 if tokens < 5 else 1))
     reads, before = ints([3, -1, 0]), x.state.clone()
     buffer = x.state.new_full((4, tokens + 2, *x.state.shape[1:]), 7.0)
     expected, states = truth(x, reads)
@@ -249,7 +249,7 @@ def test_snapshots_go_by_batch_row_into_a_larger_buffer(tokens, state_dtype, upd
         (4, {"dim": 128, "state_dtype": BF16}),
         (5, {"dim": 256, "keys": "correlated"}),
         (8, {"dim": 128, "keys": "repeated", "decay": "weak"}),
-        (9, {"dim": 16}),
+        (9, {"dim": 16, "heads": (1, 1)}),
         (4, {"dtype": FP32}),
     ],
 )

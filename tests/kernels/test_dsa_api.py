@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dsa_oracle as oracle
-from harness.candidate.compile_for import compile_launches
+from harness.candidate.compile_for import compile_choices
 from harness.candidate.launches import record_launches
 from harness_kernels.common import nvrtc
 from harness_kernels.dsa import attention_cuda, clusters, indexer_cuda, sparse_attention, topk_indexer
@@ -88,7 +88,8 @@ def test_the_triton_kernels_compile_for_blackwell(monkeypatch):
         sparse_attention(**vars(oracle.attention_inputs([3])))
         for length in (5, 3000):
             topk_indexer(**vars(oracle.indexer_inputs([length])))
-    built = {row["kernel"]: row["error"] for row in compile_launches(launches, ["sm_100"])}
+    rows = compile_choices([[launch] for launch in launches], ["sm_100"], resources=False)["kernels"]
+    built = {row["kernel"]: row["error"] for row in rows}
     assert built == {"sparse_attention": None, "list_tokens": None, "top_k": None}
 
 

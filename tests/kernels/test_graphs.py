@@ -15,6 +15,7 @@ DEVICE = oracle.DEVICE
 # Inductor on a CPU would spend a minute in the C++ compiler; tracing and functionalising are the same.
 BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"
 SIZE = 128 if DEVICE == "cuda" else 16
+HEADS = (1, 2) if DEVICE == "cuda" else (1, 1)
 
 
 def decode_step(batch, library=gdn_kernels):
@@ -32,14 +33,14 @@ def decode_step(batch, library=gdn_kernels):
         )  # fmt: skip
         return torch.cat([drafted, kept, output], dim=1)
 
-    x = oracle.make_inputs((batch, 2), 4, heads=(1, 2), dim=SIZE, keys="raw")
+    x = oracle.make_inputs((batch, 2), 4, heads=HEADS, dim=SIZE, keys="raw")
     buffer = x.state.new_zeros(4, 2, *x.state.shape[1:])
     return step, [torch.arange(batch, device=DEVICE), *vars(x).values(), buffer]
 
 
 def layer_step(batch):
     torch.manual_seed(0)
-    layer = gdn_kernels.GatedDeltaNet(32, 1, 2, SIZE, device=DEVICE, dtype=torch.bfloat16)
+    layer = gdn_kernels.GatedDeltaNet(32, *HEADS, SIZE, device=DEVICE, dtype=torch.bfloat16)
 
     def step(slots, cu_seqlens, prompt, draft, accepted, *parts):
         cache, snapshots = gdn_kernels.LayerCache(*parts[:2]), gdn_kernels.LayerCache(*parts[2:])

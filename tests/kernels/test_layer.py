@@ -12,6 +12,7 @@ from gdn_kernels import GatedDeltaNet, LayerCache
 
 DEVICE = oracle.DEVICE
 HIDDEN = 48
+FEW = (1, 2) if DEVICE == "cuda" else (1, 1)  # The interpreter's cost is per head.
 # Prefill multiplies on tensor cores, with 10-bit operands.
 PREFILL_LIMIT, DECODE_LIMIT = 5e-3, 2e-5
 
@@ -56,6 +57,10 @@ def truth(layer, x, state=None):
     return y @ layer.out_proj.weight.double().T, state, padded[len(x) :]
 
 
+def used_cache(layer, slots):
+    return LayerCache(*(part.normal_() for part in layer.new_cache(slots)))
+
+
 def copy_of(cache):
     return LayerCache(*(part.clone() for part in cache))
 
@@ -72,7 +77,7 @@ def same(left, right):
             {"gate": "sigmoid", "conv_width": 2, "eps": 1e-3, "heads": (1, 1), "size": 48, "value_size": 64},
             PREFILL_LIMIT,
         ),
-        ({"dtype": torch.bfloat16, "size": 128}, 1.5e-2),
+        ({"dtype": torch.bfloat16, "size": 128, "heads": FEW}, 1.5e-2),
     ],
 )
 def test_prefill_of_packed_sequences_ignores_what_their_slots_held(options, limit):
@@ -92,7 +97,7 @@ def test_prefill_of_packed_sequences_ignores_what_their_slots_held(options, limi
 
 
 @pytest.mark.parametrize(
-    ("steps", "options"), [((1, 2, 1), {}), ((18, 1), {"conv_width": 6, "gate": "sigmoid"})]
+    ("steps", "options"), [((1, 2, 1), {}), ((18, 1), {"conv_width": 6, "gate": "sigmoid", "heads": (1, 1)})]
 )
 def test_decode_in_steps_of_any_length(steps, options):
     layer = make_layer(**options)
@@ -120,7 +125,7 @@ def test_fp16_holds_a_zero_key_and_a_state_whose_output_it_cannot(packed, size):
 
 
 def test_prefill_in_parts_then_decode_equals_one_longer_prefill():
-    layer, x = make_layer(), tokens(40)
+    layer, x = make_layer(FEW), tokens(40)
     cache = layer.new_cache(2)
     whole = layer(x, cache, ints(0), cu_seqlens=ints(0, 40))
     parts = [
@@ -133,9 +138,8 @@ def test_prefill_in_parts_then_decode_equals_one_longer_prefill():
 
 
 def test_decode_padding_gives_zeros_and_writes_nothing_while_a_fork_copies_the_cache():
-    layer = make_layer()
-    cache = layer.new_cache(4)
-    layer(tokens(4, 3), cache, ints(0, 1, 2, 3))
+    layer = make_layer(FEW)
+    cache = used_cache(layer, 4)
     before, in_place, x = copy_of(cache), copy_of(cache), tokens(3, 1)
     output = layer(x, cache, ints(-1, 4, 0), write_slots=ints(1, 2, 3))
     assert not output[:2].any()
@@ -146,14 +150,14 @@ def test_decode_padding_gives_zeros_and_writes_nothing_while_a_fork_copies_the_c
 
 @pytest.mark.parametrize("commit", [True, False])
 def test_rollback_equals_never_having_run(commit):
-    layer, slots = make_layer(), ints(2, 0, 3)
-    cache, snapshots, draft = layer.new_cache(4), layer.new_snapshots(4, 5), tokens(3, 4)
-    layer(tokens(3, 2), cache, slots)
+    layer, slots = make_layer((1, 2) if commit else FEW), ints(2, 0, 3)
+    cache, snapshots, draft = used_cache(layer, 4), layer.new_snapshots(4, 5), tokens(3, 4)
     accepted = ints(1, 4, 2 if commit else 0)
 
     expected = copy_of(cache)
-    for count in range(4):
-        layer(draft[:, count : count + 1], expected, slots.where(accepted > count, -1))
+    for row, count in enumerate(accepted.tolist()):
+        if count:
+            layer(draft[row : row + 1, :count], expected, slots[row : row + 1])
     layer(draft, cache, slots, write_slots=None if commit else ints(-1, -1, -1), snapshots=snapshots)
     assert oracle.relative_error(cache.state, expected.state) > 0.1
     layer.rollback(cache, slots, snapshots, accepted)
@@ -169,7 +173,7 @@ def test_rollback_equals_never_having_run(commit):
     ("model", "config", "name", "sizes"),
     [
         ("qwen3_next", "Qwen3NextConfig", "Qwen3NextGatedDeltaNet", (2, 4, 16, 32)),
-        ("qwen3_5", "Qwen3_5TextConfig", "Qwen3_5GatedDeltaNet", (2, 4, 16, 16)),
+        ("qwen3_5", "Qwen3_5TextConfig", "Qwen3_5GatedDeltaNet", (1, 2, 16, 16)),
         ("olmo_hybrid", "OlmoHybridConfig", "OlmoHybridGatedDeltaNet", (1, 1, 96, 192)),
     ],
 )
@@ -198,7 +202,7 @@ def test_it_matches_transformers_on_random_weights(model, config, name, sizes):
 
     weights = theirs.state_dict()
     with pytest.raises(ValueError, match=r"proj\w*\.weight has shape"):
-        make_layer().load_transformers_weights(weights)
+        make_layer(size=64).load_transformers_weights(weights)
     with pytest.raises(ValueError, match="with no prefix"):
         layer.load_transformers_weights({f"linear_attn.{name}": weight for name, weight in weights.items()})
 

@@ -1,5 +1,7 @@
 """The contest entry and `chunk_gated_delta_rule`, on whichever path this machine chooses."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -165,6 +167,23 @@ def test_cuda_kernel_takes_only_aligned_rows_of_its_size():
         {"out": x.v.float()},
     ):
         assert not prefill_cuda.fits(job._replace(**change))
+
+
+@pytest.mark.gpu
+def test_checkpoints_of_random_batches_are_right_and_repeat_bit_for_bit():
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(4):
+        lengths, prefixes = torch.randint(1, 200, (2, 5), generator=generator).tolist()
+        x = oracle.make_prefill_inputs(lengths, decay="weak")
+        truths = [
+            every_state(x, n, x.state[n])[1][63 - prefix % 64 :: 64] for n, prefix in enumerate(prefixes)
+        ]
+        starts = ints(0, *accumulate(map(len, truths)))
+        saved = torch.full((20, *torch.cat(truths).shape), torch.nan, device="cuda")
+        results = [run(x, **checkpoints(rows, starts), prefix_lens=ints(*prefixes)) for rows in saved]
+        assert_matches(results[0], oracle.prefill(**vars(x)))
+        assert oracle.relative_error(saved[0], torch.cat(truths), 2) < 0.01
+        assert (saved == saved[0]).all() and all(torch.equal(out, results[0][0]) for out, _ in results)
 
 
 def pooled(x, pool, slots):

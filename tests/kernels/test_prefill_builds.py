@@ -1,38 +1,20 @@
 """Both prefill paths compile for Hopper and for the contest's Blackwell, which needs no GPU."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+from contextlib import ExitStack
 
 import pytest
-
-import gdn_oracle as oracle
-from harness_kernels.common import nvrtc
-from harness_kernels.gdn import prefill_cuda
-from harness_kernels.gdn.prefill_job import Prefill
-
-needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="needs cuda-bindings and NVRTC")
-
-# Triton compiles nothing in a process whose interpreter is on.
-COMPILE_TRITON = """
-import gdn_oracle, triton
-from harness_kernels.gdn import prefill_triton
-from harness_kernels.gdn.prefill_job import Prefill
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-x = gdn_oracle.make_prefill_inputs([40], device="cpu")
-job = Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0, x.a, x.b, x.A_log, x.dt_bias, x.state, x.state)
-target = GPUTarget("cuda", 100, 32)
-backend = make_backend(target)
-for kernel, _, arguments, options in prefill_triton.plan(job, prefill_triton.Tiling()):
-    bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **options)
-    options, *source = kernel._pack_args(backend, options, *bound)
-    ptx = triton.compile(ASTSource(kernel, *source), target=target, options=vars(options)).asm["ptx"]
-    print(options.num_warps, "mma.sync" in ptx, "tcgen05" in ptx)
-"""
+import gdn_oracle as oracle
+from harness.candidate.interpreter.twins import Twins
+from harness_kernels.common import nvrtc
+from harness_kernels.gdn import prefill_cuda, prefill_triton
+from harness_kernels.gdn.prefill_job import Checkpoints, Prefill
+
+needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="needs cuda-bindings and NVRTC")
 
 
 @needs_nvrtc
@@ -61,10 +43,20 @@ def test_no_length_is_compiled_in():
     assert prefill_cuda.settings(first, True) == prefill_cuda.settings(second, True)
 
 
-def test_triton_path_avoids_the_blackwell_instructions_known_to_race():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(Path(oracle.__file__).parent), *sys.path])
-    run = subprocess.run(
-        [sys.executable, "-c", COMPILE_TRITON], env=environment, capture_output=True, text=True
-    )
-    assert run.stdout.splitlines() == ["2 True False"] * 2, run.stderr
+def test_triton_path_fits_the_largest_head_and_avoids_instructions_known_to_race(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("triton.runtime.cache.triton_key", str)  # Hashing all of Triton takes seconds.
+    x = oracle.make_prefill_inputs([40], dim=256, device="cpu")
+    job = Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0, x.a, x.b, x.A_log, x.dt_bias, x.state, x.state)
+    job = job._replace(checkpoints=Checkpoints(x.state, 64, *[x.cu_seqlens] * 3))
+    target = GPUTarget("cuda", 100, 32)
+    with ExitStack() as stack:
+        twins = Twins(stack)
+        for kernel, _, arguments, options in prefill_triton.plan(job, prefill_triton.gpu_tiling(256, 2)):
+            kernel, backend = twins.of(kernel), make_backend(target)
+            bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+            options, *source = kernel._pack_args(backend, options, *bind(*arguments, **options))
+            unoptimised = vars(options) | {"ptx_options": "--opt-level 0"}
+            compiled = triton.compile(ASTSource(kernel, *source), target, unoptimised)
+            assert options.num_warps == 2 and compiled.metadata.shared <= 99 * 1024
+            assert "mma.sync" in compiled.asm["ptx"] and "tcgen05" not in compiled.asm["ptx"]

@@ -236,12 +236,9 @@ class Launch(NamedTuple):
     options: dict[str, int]
 
 
-def choose_tiling(job: Prefill) -> Tiling:
-    if not job.v.is_cuda:
-        # Warps are nothing to the interpreter, and with few a tile compiles slowly.
-        return Tiling(rows=most_rows(job.v.shape[2]), stages=1, scan_warps=8, prepare_warps=8)
-    # Each stage holds a chunk of q and k in shared memory, of which some GPUs have only 99 KiB.
-    row_bytes = padded(job.k.shape[2]) * job.k.element_size()
+def gpu_tiling(key_size: int, element_bytes: int) -> Tiling:
+    """Each stage holds a chunk of q and k in shared memory, of which some GPUs have only 99 KiB."""
+    row_bytes = padded(key_size) * element_bytes
     return Tiling(stages=3 if row_bytes <= 256 else 2 if row_bytes <= 512 else 1)
 
 
@@ -280,14 +277,15 @@ def plan(job: Prefill, tiling: Tiling) -> list[Launch]:
 
 
 def launch(job: Prefill, tiling: Tiling | None = None) -> None:
-    tiling = tiling or choose_tiling(job)
     if not job.v.is_cuda or interpreted():
+        # Warps are nothing to the interpreter, and with few a tile compiles slowly.
+        tiling = tiling or Tiling(rows=most_rows(job.v.shape[2]), stages=1, scan_warps=8, prepare_warps=8)
         for step in plan(job, tiling):
             step.kernel[(step.programs,)](*step.arguments, **step.options)
         return
     # Triton takes longer to look a kernel up than the first one takes to run, so both are found first.
     with torch.cuda.device(job.v.device):
-        steps = plan(job, tiling)
+        steps = plan(job, tiling or gpu_tiling(job.k.shape[2], job.k.element_size()))
         compiled = [s.kernel.warmup(*s.arguments, grid=(s.programs,), **s.options) for s in steps]
         runners = [kernel[(s.programs, 1, 1)] for kernel, s in zip(compiled, steps, strict=True)]
         stream = torch.cuda.current_stream().cuda_stream
