@@ -68,17 +68,6 @@ def _dot(left, right):
     return tl.sum(tl.sum(left * right, 2, keep_dims=True), 3, keep_dims=True)
 
 
-@triton.jit
-def _load_columns(pointers, columns, K: tl.constexpr, live=None):
-    """Zero past column K."""
-    if padded(K) == K:
-        return tl.load(pointers, live)
-    elif live is None:
-        return tl.load(pointers, columns < K, 0.0)
-    else:
-        return tl.load(pointers, live & (columns < K), 0.0)
-
-
 @triton.jit(do_not_specialize=["slot_count", "snapshot_count"])
 def advance_states(
     operands, pool, scale, slot_count, snapshot_count,
@@ -129,7 +118,7 @@ def advance_states(
     else:
         source += read * STRIDES.source[0] + head * STRIDES.source[1] + top * STRIDES.source[2]
         source += tile_offsets(rows, STRIDES.source[2]) + tile_offsets(columns, STRIDES.source[3])
-        state = _load_columns(source, columns, SIZES.K, live).to(tl.float32)
+        state = tl.load(source, live & real, 0.0).to(tl.float32)
     if target is not None:
         target += write * STRIDES.target[0] + head * STRIDES.target[1] + top * STRIDES.target[2]
         target += tile_offsets(rows, STRIDES.target[2]) + tile_offsets(columns, STRIDES.target[3])
@@ -159,9 +148,8 @@ def advance_states(
         for i in tl.static_range(AHEAD):
             t = tl.cast(first + i, INDEX)
             tokens += ((  # type: ignore[assignment]
-                _load_columns(q + t * STRIDES.q[1], columns, SIZES.K),
-                _load_columns(k + t * STRIDES.k[1], columns, SIZES.K), tl.load(v + t * STRIDES.v[1]),
-                tl.load(a + t * STRIDES.a[1]), tl.load(b + t * STRIDES.b[1]),
+                tl.load(q + t * STRIDES.q[1], real, 0.0), tl.load(k + t * STRIDES.k[1], real, 0.0),
+                tl.load(v + t * STRIDES.v[1]), tl.load(a + t * STRIDES.a[1]), tl.load(b + t * STRIDES.b[1]),
             ),)  # fmt: skip
         tl.debug_barrier()  # Nor can it move one below a barrier.
         for i in tl.static_range(AHEAD):
