@@ -75,7 +75,9 @@ def environment_for(device: str) -> dict[str, str]:
     """Triton reads TRITON_INTERPRET when it is imported, so the choice is made as a process starts."""
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     if device == "cpu":
-        return variables | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+        # The processes take turns, so threads that spin for more work would only hold up the next.
+        idle_threads_sleep = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
+        return idle_threads_sleep | variables | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     # CUDA puts the fastest card first unless it is told to number them as NVML and nvidia-smi do.
     return variables | {"CUDA_VISIBLE_DEVICES": _gpu(device).label, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 

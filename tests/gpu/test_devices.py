@@ -94,3 +94,10 @@ def test_other_programs_are_those_on_that_gpu_that_are_not_ours(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", running.__getitem__)
     assert devices.other_programs("cuda:0") == []
     assert devices.other_programs("cuda:1") == [f"a program (pid {1 << 30})"]
+
+
+def test_idle_threads_sleep_on_a_cpu_unless_the_user_says_otherwise(monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    assert devices.environment_for("cpu")["OMP_WAIT_POLICY"] == "passive"
+    monkeypatch.setenv("OMP_WAIT_POLICY", "active")
+    assert devices.environment_for("cpu")["OMP_WAIT_POLICY"] == "active"
