@@ -9,6 +9,7 @@ import pytest
 import harness
 import toys
 from dataset_samples import harness_json
+from harness.process.child import Child
 
 
 def test_a_report_has_the_commands_json_and_text(bench, project, capfd):
@@ -71,7 +72,8 @@ def test_a_run_that_is_cut_short_leaves_it_usable(bench, project):
     assert bench.evaluate(project.file(), workload="w2", **project.flags).passed
 
 
-def test_evaluate_alone_leaves_no_process(project):
+def test_evaluate_alone_leaves_no_process(project, monkeypatch):
+    monkeypatch.setattr("harness.backends.worker.Child", Child)  # a child of ours, as a user's referee is
     before, progress = psutil.Process().children(recursive=True), []
     report = harness.evaluate(
         project.file(),

@@ -160,5 +160,6 @@ def test_of_two_processes_that_race_one_migrates_and_both_read():
             subprocess.Popen([sys.executable, "-c", RACER], stdout=subprocess.PIPE, text=True) for _ in "ab"
         ]
         assert [racer.stdout.readline() for racer in racers] == ["waiting\n"] * 2
-    assert sorted(racer.communicate()[0] for racer in racers) == ["10\n", "migrated\n10\n"]
+    said = [racer.communicate()[0].replace("waiting\n", "") for racer in racers]  # a long wait is retried
+    assert sorted(said) == ["10\n", "migrated\n10\n"]
     assert query("PRAGMA user_version") == [LATEST + 1]
