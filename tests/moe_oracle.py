@@ -10,17 +10,17 @@ ROUTING = {"top_k": 8, "n_group": 8, "topk_group": 4}
 
 def inputs(tokens, hidden=256, intermediate=128, experts=64, local=8, offset=8, seed=0, **routing):
     """Scales are drawn from a standard normal, as the contest's judge draws them."""
-    generator = torch.Generator(DEVICE).manual_seed(seed)
+    on_device, on_host = torch.Generator(DEVICE).manual_seed(seed + 1000), torch.Generator().manual_seed(seed)
 
-    def normal(*shape):
-        return torch.randn(shape, generator=generator, device=DEVICE)
+    def normal(*shape, generator=on_device):
+        return torch.randn(shape, generator=generator, device=generator.device).to(DEVICE)
 
     def fp8(*shape):
         return normal(*shape).clamp_(-2, 2).to(torch.float8_e4m3fn)
 
     return SimpleNamespace(
-        routing_logits=normal(tokens, experts),
-        routing_bias=(normal(experts) / 64).bfloat16(),
+        routing_logits=normal(tokens, experts, generator=on_host),  # the same routing on every device
+        routing_bias=(normal(experts, generator=on_host) / 64).bfloat16(),
         hidden_states=fp8(tokens, hidden),
         hidden_states_scale=normal(hidden // 128, tokens),
         gemm1_weights=fp8(local, 2 * intermediate, hidden),

@@ -4,11 +4,18 @@ import pytest
 import torch
 
 import moe_oracle as oracle
-from harness_kernels.moe import fp8_block_scale_moe
+from harness_kernels.moe import fp8_block_scale_moe, slices, tiles
 
 
-@pytest.fixture
-def run():
+@pytest.fixture(
+    params=["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("slices", "tiles"))]
+)
+def run(request, monkeypatch):
+    """Calls the function, held to one path. Sizes that a CUDA path does not take go to the Triton one."""
+    for name, path in {"slices": slices, "tiles": tiles}.items():
+        if name != request.param:
+            monkeypatch.setattr(path, "supports", lambda job: False)
+
     def call(x):
         output = torch.full(x.hidden_states.shape, torch.nan, dtype=torch.bfloat16, device=oracle.DEVICE)
         assert fp8_block_scale_moe(**vars(x), output=output) is output
@@ -21,7 +28,8 @@ def run():
     "sizes",
     [
         {"tokens": 1, "local": 32},
-        {"tokens": 9, "experts": 256, "local": 32, "offset": 224, "hidden": 128},
+        {"tokens": 9, "experts": 256, "local": 32, "offset": 224},
+        {"tokens": 3, "hidden": 1280, "intermediate": 640, "local": 2, "offset": 0, "top_k": 32},
         {"tokens": 70, "local": 2},
         {"tokens": 5, "hidden": 384, "intermediate": 256, "local": 3},
         {"tokens": 7, "experts": 15, "n_group": 3, "topk_group": 2, "top_k": 3, "local": 5, "offset": 4},
@@ -46,7 +54,7 @@ def test_one_expert_takes_every_token(run, tokens):
 
 
 def test_every_choice_is_local(run):
-    x = oracle.inputs(18, hidden=128)
+    x = oracle.inputs(18)
     oracle.local_bias(x).add_(3)
     assert oracle.routing_weights(x)[:, 8:16].all()
     oracle.assert_right(x, run(x))
@@ -60,12 +68,12 @@ def test_no_local_expert_gives_zeros(run):
 
 @pytest.mark.parametrize("offset", [-2, 62, 64, -(2**40), 2**40])
 def test_local_experts_past_either_end_get_no_tokens(run, offset):
-    x = oracle.inputs(12, hidden=128, local=4, offset=offset)
+    x = oracle.inputs(12, local=4, offset=offset)
     oracle.assert_right(x, run(x))
 
 
 def test_equal_scores_go_to_the_lower_index(run):
-    x = oracle.inputs(2, hidden=128, local=4, offset=6)
+    x = oracle.inputs(2, local=4, offset=6)
     x.routing_logits.zero_()
     x.routing_bias.fill_(-1)  # and every score is negative
     assert oracle.routing_weights(x)[:, :8].all()
@@ -73,7 +81,7 @@ def test_equal_scores_go_to_the_lower_index(run):
 
 
 def test_a_token_with_nan_logits_spoils_no_other(run):
-    x = oracle.inputs(4, hidden=128, offset=0)
+    x = oracle.inputs(4, offset=0)
     wanted = oracle.expected(x)
     x.routing_logits[0] = torch.nan
     assert oracle.token_errors(run(x), wanted)[1:].max() < 0.06

@@ -80,6 +80,7 @@ class Boxes(NamedTuple):
     sizes: tuple[int, ...]
     byte_strides: tuple[int, ...]  # of all axes but the first, which is dense
     box: tuple[int, ...]
+    l2_promotion: int = 128  # bytes that L2 fetches together: 64, 128 or 256
 
 
 def tensor_map(boxes: Boxes) -> bytes:
@@ -97,7 +98,7 @@ def tensor_map(boxes: Boxes) -> bytes:
             [driver.cuuint32_t(1) for _ in boxes.box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{boxes.l2_promotion}B"),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
@@ -132,7 +133,9 @@ class Kernel:
             status, count = driver.cuOccupancyMaxActiveClusters(self._function, config)
         return 0 if status == driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE else _checked(status, count)
 
-    def launch(self, grid: tuple[int, int], *arguments: ctypes.Structure | ctypes.Array) -> None:
+    def launch(
+        self, grid: tuple[int, int], *arguments: ctypes.Structure | ctypes.Array | ctypes.c_void_p
+    ) -> None:
         """Queue the kernel on torch's current stream. Call it inside `on_device`."""
         stream = self._driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..common.checks import FLOATS, check_runnable, expect, expect_contiguous
 from ..common.ops import mutating_op
-from . import experts_triton
+from . import experts_triton, slices, tiles
 from .job import BLOCK, Job, Sizes
 
 _FP8, _FP32, _BF16 = (torch.float8_e4m3fn,), (torch.float32,), (torch.bfloat16,)
@@ -35,7 +35,8 @@ def _run(
         local_experts, hidden, intermediate = w2.shape
         sizes = Sizes(hidden, intermediate, len(bias), local_experts, groups, kept_groups, top_k)
         tensors = map(Tensor.contiguous, (logits, bias, x, x_scale, w1, w1_scale, w2, w2_scale))
-        experts_triton.launch(Job._make((*tensors, output, first_expert, factor, sizes)))
+        job = Job._make((*tensors, output, first_expert, factor, sizes))
+        (slices if slices.supports(job) else tiles if tiles.supports(job) else experts_triton).launch(job)
 
 
 def _check_routing(tokens: int, experts: int, groups: int, kept_groups: int, top_k: int) -> None:

@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..common.portable import store
 from .job import BLOCK, FP8_MAX, Job
 
 _BLOCK = tl.constexpr(BLOCK)
@@ -148,7 +149,7 @@ def project_down(
             scale = tl.load(inner_scale + choice * STEPS + step) * tl.load(row_scales + step)
             total += tl.dot(tl.load(rows + step * _BLOCK), tl.load(values + step * _BLOCK)) * scale[None, :]
         total *= tl.load(weights + choice)[None, :]
-        tl.store(shares + choice[None, :] * H + channel[:, None], total, (position < load)[None, :])
+        store(shares + choice[None, :] * H + channel[:, None], total, (position < load)[None, :])
 
 
 @triton.jit
@@ -167,7 +168,7 @@ def add_shares(
     choice = token * TOP_K + rank
     wanted = (tl.load(is_local + choice, rank < TOP_K, 0) != 0) & (channel < H)[None, :]
     total = tl.sum(tl.load(shares + choice * H + channel[None, :], wanted, 0.0).to(tl.float32), 0)
-    tl.store(output + token * H + channel, total, channel < H)
+    store(output + token * H + channel, total, channel < H)
 
 
 def launch(job: Job) -> None:

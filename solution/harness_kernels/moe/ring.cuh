@@ -1,0 +1,42 @@
+// How work is handed on: between blocks by counters, and between a block's warps through rings of buffers.
+#pragma once
+#include "ptx.cuh"
+
+// The next ticket, in lane 0.
+DEVICE u32 draw(u32* counter) { return lane() == 0 ? atomicAdd(counter, 1) : 0; }
+
+DEVICE void await_count(const u32* counter, u32 count) {
+  while (load_acquire(counter) < count) {}
+}
+
+// Where a warp stands in a ring.
+template <u32 SLOTS> struct Turn {
+  u32 slot = 0, parity = 0;
+
+  DEVICE void advance() {
+    if (++slot == SLOTS) slot = 0, parity ^= 1;
+  }
+};
+
+// Arrives for the warp, once all its lanes are here.
+DEVICE void arrive_as_warp(u64& barrier) {
+  __syncwarp();
+  if (lane() == 0) arrive(barrier);
+}
+
+template <u32 SLOTS> struct Ring {
+  u64 full[SLOTS], empty[SLOTS];
+
+  DEVICE void init(u32 filling_arrivals, u32 emptying_warps) {
+    for (u32 slot = 0; slot < SLOTS; ++slot) {
+      init_barrier(full[slot], filling_arrivals);
+      init_barrier(empty[slot], emptying_warps);
+    }
+  }
+  DEVICE void await_empty(Turn<SLOTS> turn) { await_barrier(empty[turn.slot], turn.parity ^ 1); }
+  DEVICE void await_full(Turn<SLOTS> turn) { await_barrier(full[turn.slot], turn.parity); }
+  DEVICE void release(Turn<SLOTS>& turn) {
+    arrive_as_warp(empty[turn.slot]);
+    turn.advance();
+  }
+};

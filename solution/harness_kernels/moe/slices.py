@@ -1,0 +1,42 @@
+"""The path for few tokens on Hopper: one launch of slices.cu."""
+
+import ctypes
+from pathlib import Path
+
+import triton
+
+from . import builds
+from .job import Job
+
+MOST_TOKENS = 128
+MOST_PAIRS = 1024
+
+_SOURCE = Path(__file__).with_name("slices.cu")
+
+
+def supports(job: Job) -> bool:
+    return job.tokens <= MOST_TOKENS and job.most_pairs <= MOST_PAIRS and builds.supports(job)
+
+
+def _down_rows(hidden: int, multiprocessors: int) -> int:
+    """A block keeps a slice of the output to the end, so every block should get as many."""
+    rounds = triton.cdiv(hidden, 64 * multiprocessors)
+    return 8 * triton.cdiv(hidden, 8 * rounds * multiprocessors)
+
+
+def build(job: Job, multiprocessors: int) -> builds.Build:
+    rows = _down_rows(job.sizes.hidden, multiprocessors)
+    constants = (("most_tokens", MOST_TOKENS), ("most_pairs", MOST_PAIRS), ("down_rows", rows))
+    return builds.Build(_SOURCE, job.sizes, job.logits.dtype, job.bias.dtype, constants)
+
+
+def launch(job: Job) -> None:
+    device = job.x.device
+    blocks = builds.multiprocessors(device)
+    kernel, zeros = builds.load(build(job, blocks), device), builds.counters(device)
+    inner = job.output.new_empty((job.most_pairs, job.sizes.intermediate))
+    with kernel.on_device():
+        weights = builds.describe_weights(job, (16, 8), (_down_rows(job.sizes.hidden, blocks), 4))
+        kernel.launch(
+            (blocks, 1), builds.describe_call(job, zeros), weights, ctypes.c_void_p(inner.data_ptr())
+        )

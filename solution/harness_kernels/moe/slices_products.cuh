@@ -1,0 +1,182 @@
+// The warps that multiply. Weights are the 16-row side of the product, and tokens the 8-column side.
+//
+// The products are in f16, which holds e4m3 exactly. Of each 16 channels, lane 4g + c holds 4c to 4c + 3 of
+// both operands: not the order that mma names, but a sum does not mind.
+#pragma once
+#include "slices_layout.cuh"
+
+// A warp's block of BATCH tokens, as an operand, and the scales of this lane's two columns.
+struct Operand {
+  Twin values[8];
+  Pair scales;
+};
+
+DEVICE Operand load_tokens(const Batch& batch, u32 block) {
+  Operand tokens;
+#pragma unroll
+  for (u32 half = 0; half < 2; ++half) {
+    const Quad words = load_blocks(&batch.values[lane() % 8][block * BLOCK + 64 * half + lane() / 8 * 16]);
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) tokens.values[4 * half + i] = e4m3_to_f16(words.word[i]);
+  }
+  tokens.scales = reinterpret_cast<const Pair*>(batch.value_scales[block])[lane() % 4];
+  return tokens;
+}
+
+// `inner` is bf16 and may far exceed f16, so each token's block is scaled by a power of two.
+DEVICE Operand load_inner(const Batch& batch, u32 block) {
+  Operand tokens;
+  u32 largest = 0;
+#pragma unroll
+  for (u32 i = 0; i < 8; ++i) {
+    tokens.values[i] = reinterpret_cast<const Twin*>(batch.values[lane() / 4])[32 * block + 4 * i + lane() % 4];
+    largest = larger_bf16(largest, larger_bf16(tokens.values[i].word[0], tokens.values[i].word[1]));
+  }
+  largest = larger_bf16(largest, __shfl_xor_sync(WARP, largest, 1));
+  largest = larger_bf16(largest, __shfl_xor_sync(WARP, largest, 2));
+  const u32 exponent = max(max(largest >> 23 & 255, largest >> 7 & 255), 15u) - 14;  // leaves values below 2^15
+  const float unit = __uint_as_float(exponent << 23), inverse = __uint_as_float((254 - exponent) << 23);
+#pragma unroll
+  for (u32 i = 0; i < 16; ++i) {
+    u32& word = tokens.values[i / 2].word[i % 2];
+    word = pack_f16(__uint_as_float(word << 16) * inverse, __uint_as_float(word & 0xffff0000) * inverse);
+  }
+  tokens.scales = {__shfl_sync(WARP, unit, lane() % 4 * 8), __shfl_sync(WARP, unit, lane() % 4 * 8 + 4)};
+  return tokens;
+}
+
+struct Multiplier {
+  Shared& shared;
+  const Call& call;
+  bf16* inner;
+  const u32 rank;  // of this warp
+  Turns turns = {};
+  u32 side = 0;  // of shared.sums
+
+  struct Sums { float at[8]; };  // in lane 4g + c, element 2j + n is row 8j + g of token 2c + n
+  using Gathered = float[PRODUCT_WARPS][BATCH][32 + 4];
+
+  template <class Product> DEVICE void take_weights(Quad (&rows)[2][8]) {
+    shared.stage_ring.await_full(turns.stage);
+    const u32 first_row = rank % Product::STAGE_BLOCKS * Product::ROWS + rank / Product::STAGE_BLOCKS * 32;
+    const u8* row = shared.stages[turns.stage.slot] + (first_row + lane() % 16) * BLOCK;
+#pragma unroll
+    for (u32 half = 0; half < 2; ++half)
+#pragma unroll
+      for (u32 i = 0; i < 8; i += 2) {
+        const u32 piece = (i + lane() / 16) ^ lane() % 8;
+        const Quad words = load_blocks(row + half * (Product::FIRST ? STAGE_BYTES / 2 : 16 * BLOCK) + 16 * piece);
+#pragma unroll
+        for (u32 j = 0; j < 2; ++j) {
+          const Twin top = e4m3_to_f16(words.word[2 * j]), bottom = e4m3_to_f16(words.word[2 * j + 1]);
+          rows[half][i + j] = {top.word[0], bottom.word[0], top.word[1], bottom.word[1]};
+        }
+      }
+    shared.stage_ring.release(turns.stage);
+  }
+
+  template <class Product> DEVICE Sums multiply_batch(const Quad (&rows)[2][8], u32 first_block) {
+    shared.batch_ring.await_full(turns.batch);
+    const Batch& batch = shared.batches[turns.batch.slot];
+    const u32 block = rank % Product::STAGE_BLOCKS;
+    Sums product = {};
+    if (Product::BLOCKS % Product::STAGE_BLOCKS == 0 || first_block + block < Product::BLOCKS) {
+      const Operand tokens = Product::FIRST ? load_tokens(batch, block) : load_inner(batch, block);
+#pragma unroll
+      for (u32 i = 0; i < 16; ++i) mma(product.at + i % 2 * 4, rows[i % 2][i / 2], tokens.values[i / 2]);
+#pragma unroll
+      for (u32 i = 0; i < 8; ++i)
+        product.at[i] *= batch.weight_scales[rank][i / 2] * (i % 2 ? tokens.scales.y : tokens.scales.x);
+    }
+    shared.batch_ring.release(turns.batch);
+    return product;
+  }
+
+  // All warps' sums. They alternate between two buffers, so that one barrier is enough.
+  DEVICE const Gathered& gather(const Sums& sums) {
+    Gathered& all = shared.sums[side ^= 1];
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) all[rank][lane() % 4 * 2 + i % 2][i / 2 * 8 + lane() / 4] = sums.at[i];
+    sync_some(32 * PRODUCT_WARPS);
+    return all;
+  }
+
+  // inner = routing weight * up * silu(gate)
+  DEVICE void write_inner(const Gathered& all, u32 slice, u32 first_pair, u32 pairs) {
+    const u32 token = threadIdx.x / Up::ROWS, row = threadIdx.x % Up::ROWS, pair = first_pair + token;
+    if (token >= pairs) return;
+    float up = 0.0f, gate = 0.0f;
+#pragma unroll
+    for (u32 i = 0; i < PRODUCT_WARPS; ++i) up += all[i][token][row], gate += all[i][token][16 + row];
+    const float value = up * silu(gate) * shared.plan.weights[pair];
+    inner[pair * INTERMEDIATE + slice * Up::ROWS + row] = {u16(pack_bf16(value, 0.0f))};
+  }
+
+  // A barrier parts each pass from the next, so the order of the sum is fixed.
+  DEVICE void add_to_totals(const Gathered& all, u32 first_pair, u32 pairs) {
+    const u32 token = rank, row = 2 * lane();
+    if (token >= pairs) return;
+    Pair& total = shared.totals[shared.plan.tokens[first_pair + token]][lane()];
+    Pair sum = total;
+#pragma unroll
+    for (u32 i = 0; i < Down::STAGE_BLOCKS; ++i) {
+      const Pair part = reinterpret_cast<const Pair&>(all[row / 32 * Down::STAGE_BLOCKS + i][token][row % 32]);
+      sum.x += part.x, sum.y += part.y;
+    }
+    total = sum;
+  }
+
+  DEVICE void clear_totals() {
+    for (u32 token = rank; token < call.tokens; token += PRODUCT_WARPS) shared.totals[token][lane()] = {};
+  }
+
+  DEVICE void store_totals(u32 slice) {
+    sync_some(32 * PRODUCT_WARPS);
+    if (const u32 channel = slice * Down::ROWS + 2 * lane(); 2 * lane() < Down::ROWS && channel < HIDDEN)
+      for (u32 token = rank; token < call.tokens; token += PRODUCT_WARPS) {
+        const Pair total = shared.totals[token][lane()];
+        *reinterpret_cast<u32*>(call.output + (token * HIDDEN + channel)) = pack_bf16(total.x, total.y);
+      }
+    clear_totals();
+  }
+
+  template <class Product> DEVICE void multiply_pass(u32 number, u32 slice) {
+    const Pass pass = shared.plan.passes[number];
+    Sums sums[PASS_BATCHES] = {};
+#pragma unroll 1
+    for (u32 block = 0; block < Product::BLOCKS; block += Product::STAGE_BLOCKS) {
+      Quad rows[2][8];
+      take_weights<Product>(rows);
+#pragma unroll 1
+      for (u32 done = 0; done < pass.pairs; done += BATCH) {
+        const Sums product = multiply_batch<Product>(rows, block);
+#pragma unroll
+        for (u32 i = 0; i < 8 * PASS_BATCHES; ++i)  // registers take no index that varies
+          if (i / 8 * BATCH == done) sums[i / 8].at[i % 8] += product.at[i % 8];
+      }
+    }
+#pragma unroll 1
+    for (u32 done = 0; done < pass.pairs; done += BATCH) {
+      const u32 first_pair = pass.first_pair + done, pairs = min(pass.pairs - done, BATCH);
+      if constexpr (Product::FIRST) write_inner(gather(sums[0]), slice, first_pair, pairs);
+      else add_to_totals(gather(sums[0]), first_pair, pairs);
+#pragma unroll
+      for (u32 i = 1; i < PASS_BATCHES; ++i) sums[i - 1] = sums[i];
+    }
+    __syncwarp();
+    if (Product::FIRST && rank < INNER_WRITERS && lane() == 0) count_release(call.counters + WRITTEN + number);
+  }
+
+  DEVICE void run() {
+    clear_totals();
+    for (;;) {
+      shared.task_ring.await_full(turns.task);
+      const Task task = shared.tasks[turns.task.slot];
+      shared.task_ring.release(turns.task);
+      if (task.kind == Kind::up) multiply_pass<Up>(task.pass, task.slice);
+      else if (task.kind == Kind::down) multiply_pass<Down>(task.pass, task.slice);
+      else if (task.kind == Kind::store) store_totals(task.slice);
+      else return;
+    }
+  }
+};

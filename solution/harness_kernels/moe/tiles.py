@@ -1,0 +1,55 @@
+"""The path for many tokens on Hopper: one launch of tiles.cu."""
+
+import ctypes
+from pathlib import Path
+
+import torch
+import triton
+
+from . import builds
+from .job import BLOCK, Job
+
+TILE_ROWS = 128
+
+_SOURCE = Path(__file__).with_name("tiles.cu")
+
+
+class Scratch(ctypes.Structure):
+    """As in tiles_layout.cuh."""
+
+    _fields_ = (
+        *(
+            (name, ctypes.c_void_p)
+            for name in ("lists", "unserved", "progress", "x_scale", "inner", "inner_scale")
+        ),
+        ("most_tiles", ctypes.c_uint32),
+    )
+
+
+def supports(job: Job) -> bool:
+    return job.sizes.hidden % (2 * BLOCK) == 0 and builds.supports(job)
+
+
+def build(job: Job) -> builds.Build:
+    constants = (("tile_rows", TILE_ROWS),)
+    return builds.Build(_SOURCE, job.sizes, job.logits.dtype, job.bias.dtype, constants)
+
+
+def launch(job: Job) -> None:
+    device, sizes = job.x.device, job.sizes
+    blocks = builds.multiprocessors(device)
+    most_tiles = job.most_pairs // TILE_ROWS + sizes.local_experts
+    byte_counts = (
+        8 * sizes.local_experts * job.tokens,
+        job.tokens,
+        4 * (2 + sizes.hidden // BLOCK + most_tiles),
+        job.tokens * 16 * triton.cdiv(sizes.hidden, 4 * BLOCK),
+        most_tiles * TILE_ROWS * sizes.intermediate,
+        most_tiles * TILE_ROWS * 16 * triton.cdiv(sizes.intermediate, 4 * BLOCK),
+    )
+    buffers = [job.x.new_empty(count, dtype=torch.uint8) for count in byte_counts]
+    scratch = Scratch(*map(torch.Tensor.data_ptr, buffers), most_tiles)
+    kernel, zeros = builds.load(build(job), device), builds.counters(device)
+    with kernel.on_device():
+        weights = builds.describe_weights(job, (BLOCK // 2, 1), (BLOCK, 1))
+        kernel.launch((blocks, 1), builds.describe_call(job, zeros), weights, scratch)
