@@ -113,17 +113,22 @@ def workloads(spec: str, name: str) -> Iterator[tuple[str, list[Any]]]:
         yield workload.uuid, inputs
 
 
+def time_in_turns(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Median microseconds. The calls take turns, so that drift falls on all alike."""
+    spans: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            spans[name] += measure(call, warmup=1, iterations=5).spans_ms
+    return {name: 1e3 * statistics.median(values) for name, values in spans.items()}
+
+
 def compare(track: Track, peers: dict[str, dsa_peers.Peer], uuid: str, inputs: list[Any]) -> Row:
     calls: dict[str, Callable[[], object]] = {"ours": partial(track.ours, *inputs)}
     prepared = {name: ready for name, peer in peers.items() if (ready := peer.prepare(*inputs))}
     ours = track.ours(*inputs)
     disagreeing = [name for name, call in prepared.items() if not track.agree(ours, call())]
     calls |= {name: graphed(call) for name, call in prepared.items()}
-    spans: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):  # in turns, so that drift falls on all alike
-        for name, call in calls.items():
-            spans[name] += measure(call, warmup=1, iterations=5).spans_ms
-    us = {name: 1e3 * statistics.median(values) for name, values in spans.items()}
+    us = time_in_turns(calls)
     return Row(uuid, int(track.longest(inputs)), us.pop("ours"), us, disagreeing)
 
 
