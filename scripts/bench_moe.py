@@ -134,8 +134,8 @@ def main() -> int:
     exec(definition.reference, scope)
     measure = partial(compare, peers, scope["run"], settings)
     show(rows := [measure("as given", case) for case in cases])
-    # The largest workload of each size: a few tokens, a decode batch, and a prefill.
-    largest = {sum(len(case.x) > edge for edge in (16, 128)): case for case in cases}
+    # The largest workload within each band of sizes.
+    largest = {sum(len(case.x) > edge for edge in (16, 64, 128)): case for case in cases}
     show(uneven := [measure(*variant) for case in largest.values() for variant in skewed(case)])
     print()
     results = list(verdicts(rows, uneven, settings.error_limit))

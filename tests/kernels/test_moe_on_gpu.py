@@ -11,7 +11,7 @@ from harness_kernels.moe import builds, fp8_block_scale_moe
 pytestmark = pytest.mark.gpu
 
 MEDIUM = {"hidden": 1024, "intermediate": 512, "experts": 64, "local": 16}
-EACH_KERNEL = pytest.mark.parametrize("tokens", [100, 3000])
+EACH_KERNEL = pytest.mark.parametrize("tokens", [60, 3000])
 
 
 def run(x):
@@ -35,7 +35,7 @@ def first_tokens(whole, tokens):
 
 
 @pytest.mark.parametrize("routing", ["even", "one takes all", "heavy tail", "all local", "none local"])
-@pytest.mark.parametrize("tokens", [1, 16, 128, 129, 901, 14107])
+@pytest.mark.parametrize("tokens", [1, 16, 64, 65, 901, 14107])
 def test_the_contests_sizes_match_with_room_to_spare(contest, tokens, routing):
     x = first_tokens(contest, tokens)
     bias = oracle.local_bias(x)
@@ -51,7 +51,7 @@ def test_the_contests_sizes_match_with_room_to_spare(contest, tokens, routing):
     assert torch.equal(output, run(x))
 
 
-@pytest.mark.parametrize(("tokens", "megabytes"), [(128, 4.2), (14107, 260)])
+@pytest.mark.parametrize(("tokens", "megabytes"), [(64, 2.2), (14107, 260)])
 def test_scratch_memory_is_as_documented(contest, tokens, megabytes):
     x = first_tokens(contest, tokens)
     if not builds.multiprocessors(x.hidden_states.device):
@@ -77,8 +77,22 @@ def test_a_graph_follows_new_routing_and_never_waits(tokens):
         oracle.assert_right(x, output)
 
 
+def test_torch_compile_may_record_it_as_a_graph():
+    x = oracle.inputs(60, **MEDIUM)
+    step = torch.compile(lambda given: fp8_block_scale_moe(**given), fullgraph=True, mode="reduce-overhead")
+    for _ in range(3):  # it warms up, records and replays
+        oracle.assert_right(x, step(vars(x)))
+
+
+@pytest.mark.parametrize("tokens", [16, 901])
+def test_the_triton_path_at_the_contests_sizes(contest, tokens, monkeypatch):
+    monkeypatch.setattr(builds, "supports", lambda job: False)
+    x = first_tokens(contest, tokens)
+    oracle.assert_right(x, run(x))
+
+
 def test_streams_and_a_graph_at_once_give_the_same_bits_every_time():
-    inputs = [oracle.inputs(tokens, **MEDIUM, seed=tokens) for tokens in (100, 3000, 7, 500, 60)]
+    inputs = [oracle.inputs(tokens, **MEDIUM, seed=tokens) for tokens in (50, 3000, 7, 500, 60)]
     alone, streams, results = list(map(run, inputs)), [torch.cuda.Stream() for _ in range(3)], []
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=streams[0]):
         replayed = run(inputs[0])
@@ -103,8 +117,8 @@ def test_any_number_of_blocks_may_be_resident(tokens, blocks, monkeypatch):
     if not builds.multiprocessors(x.hidden_states.device):
         pytest.skip("needs Hopper")
     monkeypatch.setattr(builds, "multiprocessors", lambda device: blocks)
-    oracle.assert_right(x, run(x))
-    assert not builds.counters(x.hidden_states.device).any()
+    for _ in range(2):  # the second needs the counters that the first left
+        oracle.assert_right(x, run(x))
 
 
 @EACH_KERNEL

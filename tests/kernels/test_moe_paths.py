@@ -30,7 +30,7 @@ def run(request, monkeypatch):
         {"tokens": 1, "local": 32},
         {"tokens": 9, "experts": 256, "local": 32, "offset": 224},
         {"tokens": 3, "hidden": 1280, "intermediate": 640, "local": 2, "offset": 0, "top_k": 32},
-        {"tokens": 70, "local": 2},
+        {"tokens": 63, "local": 2},
         {"tokens": 5, "hidden": 384, "intermediate": 256, "local": 3},
         {"tokens": 7, "experts": 15, "n_group": 3, "topk_group": 2, "top_k": 3, "local": 5, "offset": 4},
         {"tokens": 6, "experts": 96, "n_group": 1, "topk_group": 1, "top_k": 40, "local": 3},

@@ -105,6 +105,18 @@ def tensor_map(boxes: Boxes) -> bytes:
     return ctypes.string_at(encoded.getPtr(), 128)
 
 
+def allocate_zeros(words: int, stream: torch.cuda.Stream) -> int:
+    """The address of 32-bit zeros that are never freed. Call it inside `Kernel.on_device`.
+
+    A tensor would not do: made while torch.compile warms up a CUDA graph, it would lie in that graph's pool.
+    """
+    from cuda.bindings import driver
+
+    address = _checked(*driver.cuMemAlloc(4 * words))
+    _checked(*driver.cuMemsetD32Async(address, 0, words, driver.CUstream(stream.cuda_stream)))
+    return int(address)
+
+
 class Kernel:
     """A function of a cubin whose parameters are structures, loaded on one device."""
 

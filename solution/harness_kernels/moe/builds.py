@@ -1,4 +1,4 @@
-"""What the CUDA kernels have in common: how they are built, and the arguments that they all take."""
+"""What the CUDA kernels have in common: how they are built and launched."""
 
 import ctypes
 import functools
@@ -77,27 +77,15 @@ def supports(job: Job) -> bool:
 
 
 @functools.cache
-def load(build: Build, device: torch.device) -> nvrtc.Kernel:
+def _load(build: Build, device: torch.device) -> nvrtc.Kernel:
     cubin = nvrtc.compile_cubin(*build.sources(), ARCHITECTURE)
     return nvrtc.Kernel(cubin, build.function, device.index, THREADS, SHARED_BYTES)
 
 
 @functools.cache
-def _counters_of(stream: torch.cuda.Stream) -> Tensor:
-    return torch.zeros(_COUNTERS, dtype=torch.int32, device=stream.device)
-
-
-def counters(device: torch.device) -> Tensor:
-    """Zeros, which each kernel leaves as it found them. Keeping them for a stream spares a launch."""
-    with torch.cuda.device(device):
-        if torch.cuda.is_current_stream_capturing():  # a graph may be replayed on any stream
-            return torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
-        return _counters_of(torch.cuda.current_stream())
-
-
-def describe_call(job: Job, zeros: Tensor) -> Call:
-    tensors = (job.logits, job.bias, job.x, job.x_scale, job.w1_scale, job.w2_scale, job.output, zeros)
-    return Call(*map(Tensor.data_ptr, tensors), job.tokens, job.first_expert, job.factor)
+def _counters_of(stream: torch.cuda.Stream) -> int:
+    """Each kernel leaves them zero, which spares a launch to clear them."""
+    return nvrtc.allocate_zeros(_COUNTERS, stream)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -107,9 +95,27 @@ def _tensor_map(address: int, shape: torch.Size, box: tuple[int, int]) -> bytes:
     return nvrtc.tensor_map(nvrtc.Boxes(address, sizes, (width, BLOCK), (BLOCK // 2, *box), l2_promotion=256))
 
 
-def describe_weights(job: Job, w1_box: tuple[int, int], w2_box: tuple[int, int]) -> ctypes.Array:
-    """`Weights` of types.cuh. A box is so many rows by so many blocks. Call it with the device current."""
-    maps = b"".join(
-        _tensor_map(w.data_ptr(), w.shape, box) for w, box in ((job.w1, w1_box), (job.w2, w2_box))
-    )
-    return ctypes.create_string_buffer(maps, len(maps))
+def launch(
+    build: Build,
+    job: Job,
+    w1_box: tuple[int, int],
+    w2_box: tuple[int, int],
+    scratch: ctypes.Structure | ctypes.c_void_p,
+) -> None:
+    """Queue a block for each multiprocessor. TMA fetches weights in boxes of so many rows and blocks."""
+    device = job.x.device
+    kernel = _load(build, device)
+    with torch.cuda.device(device), kernel.on_device():
+        if torch.cuda.is_current_stream_capturing():  # a graph may be replayed on any stream
+            zeros = job.x.new_zeros(_COUNTERS, dtype=torch.int32)
+            counters = zeros.data_ptr()
+        else:
+            counters = _counters_of(torch.cuda.current_stream())
+        tensors = (job.logits, job.bias, job.x, job.x_scale, job.w1_scale, job.w2_scale, job.output)
+        call = Call(*map(Tensor.data_ptr, tensors), counters, job.tokens, job.first_expert, job.factor)
+        maps = b"".join(
+            _tensor_map(w.data_ptr(), w.shape, box) for w, box in ((job.w1, w1_box), (job.w2, w2_box))
+        )
+        kernel.launch(
+            (multiprocessors(device), 1), call, ctypes.create_string_buffer(maps, len(maps)), scratch
+        )

@@ -1,4 +1,4 @@
-"""One call of the MoE, as both paths take it."""
+"""One call of the MoE, as every path takes it."""
 
 from typing import NamedTuple
 

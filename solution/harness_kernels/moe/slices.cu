@@ -36,7 +36,8 @@ moe_slices(const __grid_constant__ Call call, const __grid_constant__ Weights we
     prefetch_first_expert(call, weights);
     fence_async();
   }
-  if (rank == PRODUCT_WARPS + 2 && blockIdx.x < call.tokens) prefetch(call.logits + blockIdx.x * EXPERTS + lane() * RUN);
+  if (rank == PRODUCT_WARPS + 2 && blockIdx.x < call.tokens)  // for every block's later rounds
+    prefetch(call.logits + blockIdx.x * EXPERTS + lane() * RUN);
   make_plan(shared, call, logits, bias);
 
   if (rank < PRODUCT_WARPS) Multiplier{shared, call, inner, rank}.run();

@@ -8,7 +8,8 @@ import triton
 from . import builds
 from .job import Job
 
-MOST_TOKENS = 128
+# With more, it gains 4% on tiles.cu if the routing is even, and loses more if it is not.
+MOST_TOKENS = 64
 MOST_PAIRS = 1024
 
 _SOURCE = Path(__file__).with_name("slices.cu")
@@ -31,12 +32,7 @@ def build(job: Job, multiprocessors: int) -> builds.Build:
 
 
 def launch(job: Job) -> None:
-    device = job.x.device
-    blocks = builds.multiprocessors(device)
-    kernel, zeros = builds.load(build(job, blocks), device), builds.counters(device)
+    blocks = builds.multiprocessors(job.x.device)
     inner = job.output.new_empty((job.most_pairs, job.sizes.intermediate))
-    with kernel.on_device():
-        weights = builds.describe_weights(job, (16, 8), (_down_rows(job.sizes.hidden, blocks), 4))
-        kernel.launch(
-            (blocks, 1), builds.describe_call(job, zeros), weights, ctypes.c_void_p(inner.data_ptr())
-        )
+    boxes = (16, 8), (_down_rows(job.sizes.hidden, blocks), 4)  # as Up and Down in slices_layout.cuh
+    builds.launch(build(job, blocks), job, *boxes, ctypes.c_void_p(inner.data_ptr()))

@@ -3,8 +3,8 @@
 #include "ring.cuh"
 
 constexpr u32 PRODUCT_WARPS = 8;  // each multiplies 32 rows by one block of each stage
-constexpr u32 STAGES = 3, STAGE_BYTES = PRODUCT_WARPS * 32 * BLOCK;
-constexpr u32 BATCH = 8, BATCHES = 8;  // tokens in one product, and buffers for such
+constexpr u32 STAGES = 4, STAGE_BYTES = PRODUCT_WARPS * 32 * BLOCK;
+constexpr u32 BATCH = 8, BATCHES = 6;  // tokens in one product, and buffers for such
 constexpr u32 BATCH_ROW_BYTES = 1024;
 constexpr u32 TASKS = 4;
 constexpr u32 PASS_BATCHES = 4, PASS = PASS_BATCHES * BATCH;

@@ -3,6 +3,8 @@
 //
 // Blocks draw tiles by ticket. A block waits only for earlier tickets, which running blocks hold, so any number
 // of blocks may be resident.
+//
+// Eight warps multiply, two feed them, one draws the block's tiles and one reports them done.
 #include "tiles_feed.cuh"
 #include "tiles_lists.cuh"
 #include "tiles_products.cuh"
@@ -32,8 +34,13 @@ moe_tiles(const __grid_constant__ Call call, const __grid_constant__ Weights wei
     multiply_tiles(shared, call, scratch, rank);
   } else {
     shrink_registers<72>();
-    if (rank < PRODUCT_WARPS + FEEDERS / 32) feed_tiles(shared, call, weights, scratch, rank - PRODUCT_WARPS);
-    else if (rank == PRODUCT_WARPS + FEEDERS / 32) draw_tiles(shared, call, scratch);
-    else reset_counters(call), report_tiles(shared, call, scratch);
+    if (rank < PRODUCT_WARPS + FEEDERS / 32) {
+      feed_tiles(shared, call, weights, scratch, rank - PRODUCT_WARPS);
+    } else if (rank == PRODUCT_WARPS + FEEDERS / 32) {
+      draw_tiles(shared, call, scratch);
+    } else {
+      reset_counters(call);
+      report_tiles(shared, call, scratch);
+    }
   }
 }

@@ -36,10 +36,9 @@ def build(job: Job) -> builds.Build:
 
 
 def launch(job: Job) -> None:
-    device, sizes = job.x.device, job.sizes
-    blocks = builds.multiprocessors(device)
+    sizes = job.sizes
     most_tiles = job.most_pairs // TILE_ROWS + sizes.local_experts
-    byte_counts = (
+    byte_counts = (  # of Scratch's fields
         8 * sizes.local_experts * job.tokens,
         job.tokens,
         4 * (2 + sizes.hidden // BLOCK + most_tiles),
@@ -49,7 +48,4 @@ def launch(job: Job) -> None:
     )
     buffers = [job.x.new_empty(count, dtype=torch.uint8) for count in byte_counts]
     scratch = Scratch(*map(torch.Tensor.data_ptr, buffers), most_tiles)
-    kernel, zeros = builds.load(build(job), device), builds.counters(device)
-    with kernel.on_device():
-        weights = builds.describe_weights(job, (BLOCK // 2, 1), (BLOCK, 1))
-        kernel.launch((blocks, 1), builds.describe_call(job, zeros), weights, scratch)
+    builds.launch(build(job), job, (BLOCK // 2, 1), (BLOCK, 1), scratch)

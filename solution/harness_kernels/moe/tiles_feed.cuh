@@ -10,21 +10,23 @@ constexpr u32 NOTICE = 4;
 template <bool UP>
 DEVICE void feed_tile(Shared& shared, const Call& call, const Weights& weights, const Scratch& scratch,
                       const Tile& tile, Turns& turns, u32 rank) {
-  constexpr u32 STEPS = UP ? HIDDEN_BLOCKS : INNER_BLOCKS;
+  constexpr u32 STEPS = UP ? HIDDEN_BLOCKS : INNER_BLOCKS, SCALES = UP ? X_SCALES : INNER_SCALES;
   const u32 thread = 32 * rank + lane(), piece = thread % 8, top = thread / 8;  // eight threads to a row
   const u32 rows = uniform(tile.rows), first_pair = uniform(tile.row_tile) * TILE_ROWS;
   const u32 weight_row = uniform(UP ? tile.expert * 2 * INTERMEDIATE + (2 * tile.column + rank) * 64
                                     : tile.expert * HIDDEN + (2 * tile.column + rank) * BLOCK);
   const u64 policy = uniform(tile.alone) ? evict_first() : evict_normal();
-  const auto source_row = [&](u32 row) { return UP ? tile.entries[row].token & ~OPENS : first_pair + min(row, rows - 1); };
+  const auto source_row = [&](u32 row) {
+    return u64(UP ? tile.entries[row].token & ~OPENS : first_pair + min(row, rows - 1));
+  };
   const u8* sources[TILE_ROWS / 8];
   const float* scales[TILE_ROWS / FEEDERS];
 #pragma unroll
   for (u32 i = 0; i < TILE_ROWS / 8; ++i)
-    sources[i] = (UP ? call.x : scratch.inner) + u64(source_row(top + 8 * i)) * (STEPS * BLOCK) + 16 * piece;
+    sources[i] = (UP ? call.x : scratch.inner) + source_row(top + 8 * i) * (STEPS * BLOCK) + 16 * piece;
 #pragma unroll
   for (u32 i = 0; i < TILE_ROWS / FEEDERS; ++i)
-    scales[i] = (UP ? scratch.x_scale : scratch.inner_scale) + u64(source_row(thread + FEEDERS * i)) * (UP ? X_SCALES : INNER_SCALES);
+    scales[i] = (UP ? scratch.x_scale : scratch.inner_scale) + source_row(thread + FEEDERS * i) * SCALES;
   u8* const first_target = &shared.stages[0].values[top][16 * (piece ^ top)];
 
 #pragma unroll 1
@@ -33,7 +35,7 @@ DEVICE void feed_tile(Shared& shared, const Call& call, const Weights& weights, 
     if (step == (STEPS > NOTICE ? STEPS - NOTICE : 0) && thread == 0) arrive(shared.next_wanted);
     shared.stage_ring.await_empty(turns.stage);
     u64& full = shared.stage_ring.full[slot];
-    if (elected()) {
+    if (elected()) {  // each warp fetches a half
       arrive_expecting(full, BLOCK * BLOCK);
       auto& half = shared.stages[slot].weights[rank];
       copy_box(half, UP ? weights.w1 : weights.w2, weight_row, step, full, policy);
@@ -47,7 +49,8 @@ DEVICE void feed_tile(Shared& shared, const Call& call, const Weights& weights, 
     if (step % 4 == 0)
 #pragma unroll
       for (u32 i = 0; i < TILE_ROWS / FEEDERS; ++i)
-        if (thread + FEEDERS * i < rows) copy_16_bytes(shared.scales[scales_slot][thread + FEEDERS * i], scales[i] + step);
+        if (const u32 row = thread + FEEDERS * i; row < rows)
+          copy_16_bytes(shared.scales[scales_slot][row], scales[i] + step);
     arrive_after_copies(full);
 #pragma unroll
     for (const u8*& source : sources) source += BLOCK, pin(source);

@@ -28,10 +28,11 @@ DEVICE void transpose_scales(const Call& call, const Scratch& scratch, u32 first
 #pragma unroll 4
   for (u32 i = threadIdx.x; i < count * (X_SCALES / 4); i += THREADS) {
     const u32 token = first + i % count, block = i / count * 4;
+    const float* scales = call.x_scale + token;
     Quad four;
 #pragma unroll
     for (u32 j = 0; j < 4; ++j)
-      four.word[j] = __float_as_uint(__ldg(call.x_scale + u64(min(block + j, HIDDEN_BLOCKS - 1)) * call.tokens + token));
+      four.word[j] = __float_as_uint(__ldg(scales + u64(min(block + j, HIDDEN_BLOCKS - 1)) * call.tokens));
     *reinterpret_cast<Quad*>(scratch.x_scale + u64(token) * X_SCALES + block) = four;
   }
 }

@@ -82,7 +82,8 @@ template <u32 HALVES> struct Share {
       largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(up));
     }
 #pragma unroll
-    for (u32 i = 0; i < 4; ++i) largest[i % 2] = fmaxf(largest[i % 2], __shfl_xor_sync(WARP, largest[i % 2], 1 + i / 2));
+    for (u32 i = 0; i < 4; ++i)
+      largest[i % 2] = fmaxf(largest[i % 2], __shfl_xor_sync(WARP, largest[i % 2], 1 + i / 2));
     if constexpr (HALVES == 1) {
       const u32 row = first_row + lane() / 4;
       if (lane() % 4 == 0) tile.largest[group][row] = largest[0], tile.largest[group][row + 8] = largest[1];

@@ -41,6 +41,15 @@ DEVICE void copy_weight_scales(Tile& tile, const Call& call, bool is_up, u32 exp
     copy_float(&tile.weight_scales[step][half].x + is_gate, scales + step);
 }
 
+// Rows past the last pair repeat it. All loads come before the first store, so that they travel together.
+DEVICE void copy_entries(Tile& tile, const Entry* entries, u32 rows) {
+  Entry own[TILE_ROWS / 32];
+#pragma unroll
+  for (u32 i = 0; i < TILE_ROWS / 32; ++i) own[i] = entries[min(32 * i + lane(), rows - 1)];
+#pragma unroll
+  for (u32 i = 0; i < TILE_ROWS / 32; ++i) tile.entries[32 * i + lane()] = own[i];
+}
+
 DEVICE void draw_tiles(Shared& shared, const Call& call, const Scratch& scratch) {
   Progress& progress = *scratch.progress;
   Schedule schedule;
@@ -65,14 +74,8 @@ DEVICE void draw_tiles(Shared& shared, const Call& call, const Scratch& scratch)
       tile.expert = expert, tile.column = column, tile.row_tile = earlier_tiles + own_tile;
       tile.rows = rows, tile.alone = load <= TILE_ROWS;
     }
-    const Entry* entries = scratch.lists + u64(expert) * call.tokens + own_tile * TILE_ROWS;
-    Entry mine[TILE_ROWS / 32];
-#pragma unroll
-    for (u32 first = 0; first < TILE_ROWS; first += 32) mine[first / 32] = entries[min(first + lane(), rows - 1)];
     copy_weight_scales(tile, call, is_up, expert, column);
-#pragma unroll
-    for (u32 first = 0; first < TILE_ROWS; first += 32)
-      tile.entries[first + lane()] = mine[first / 32];
+    copy_entries(tile, scratch.lists + u64(expert) * call.tokens + own_tile * TILE_ROWS, rows);
     await_copies();
     if (!is_up) await_count(progress.written + earlier_tiles + own_tile, UP_COLUMNS);
     arrive_as_warp(shared.tile_ring.full[turn.slot]);
