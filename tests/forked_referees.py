@@ -55,12 +55,13 @@ def forking():
         yield
 
 
-def main(socket, folder, environment, *arguments):
+def main(socket, folder, environment, device, hardware, spares):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(json.loads(environment))
     sys.path.remove(HERE)
-    harness.referee.main.main(socket, *arguments)
+    # Asked for one process, it would make no copy of itself, and import torch again for the second.
+    harness.referee.main.main(socket, device, hardware, "0" if spares == "1" else spares)
 
 
 if PRELOAD in os.environ:

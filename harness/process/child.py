@@ -238,7 +238,14 @@ class Parent:
 
     def __init__(self, descriptor: str) -> None:
         os.set_inheritable(int(descriptor), False)
-        self._stream = socket.socket(fileno=int(descriptor)).makefile("rwb")
+        self._socket = socket.socket(fileno=int(descriptor))
+        self._stream = self._socket.makefile("rwb")
+
+    def peek(self) -> list[bytes]:
+        """Before the first `receive`: the messages that have come so far, which stay to be received."""
+        with suppress(BlockingIOError):
+            return self._socket.recv(1 << 12, socket.MSG_PEEK | socket.MSG_DONTWAIT).split(b"\n")[:-1]
+        return []
 
     def receive(self) -> bytes:
         """Empty once the parent has gone."""

@@ -1,5 +1,6 @@
 """The referee's process, until its libraries are loaded."""
 
+import importlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,11 @@ from harness.referee.pool import ProcessPool
 
 def main(socket: str, device: str, hardware: str, spares: str) -> None:
     parent = Parent(socket)
-    pool = ProcessPool(device, int(spares))  # first, so that the candidates' processes import torch meanwhile
+    wanted = int(spares)
+    if device == "cpu":  # there is no context to create meanwhile, so one import of torch serves all
+        importlib.import_module("harness.candidate.server")
+        wanted = max([wanted, *(json.loads(line)[1]["spares"] for line in parent.peek())])  # jobs come later
+    pool = ProcessPool(device, wanted)  # early, so that the candidates' processes load meanwhile
     import numpy  # noqa: F401  (it sets variables as it loads, which is unsafe while a thread reads them)
 
     first_job = ThreadPoolExecutor(1).submit(_reset_until_a_job, parent, pool)

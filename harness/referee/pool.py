@@ -1,6 +1,5 @@
 """The candidate processes of one referee. No torch or pydantic here: they start while those load."""
 
-import importlib
 import os
 import tempfile
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from typing import Any
 
 from harness.model import MOST_ENTRANTS
 from harness.process.child import Child, ChildDied, ChildTimeout
-from harness.process.fork_server import ForkServer
+from harness.process.fork_server import ForkServer, ThisProcess
 
 _START_TIMEOUT_S = 300
 _PRELOAD = "harness.candidate.preload"
@@ -19,7 +18,7 @@ class Process:
     """One candidate's process and the file that tensors cross in."""
 
     def __init__(
-        self, device: str, prefix: Sequence[str] = (), fork_server: ForkServer | None = None
+        self, device: str, prefix: Sequence[str] = (), fork_server: ForkServer | ThisProcess | None = None
     ) -> None:
         self.descriptor = _anonymous_file()
         self.child = Child(
@@ -54,13 +53,15 @@ class ProcessPool:
     """Keeps a solution's process warm from one workload to the next."""
 
     def __init__(self, device: str, spares: int) -> None:
+        """On a CPU it forks this process, which must so far have done nothing but import."""
         self.device = device
         self._spares: list[Process] = []
         self._assigned: dict[str, Process] = {}  # least recently used first
         self._used = False
         self._fork_server: ForkServer | None = None
-        if device == "cpu":  # there is no context to create meanwhile, so one import of torch serves all
-            importlib.import_module("harness.candidate.server")
+        if device == "cpu" and spares == 1:  # a server would only take up memory
+            self._spares = [Process(device, fork_server=ThisProcess())]
+        elif device == "cpu":
             self._fork_server = ForkServer(_PRELOAD, copy=True)
         self.reset(spares)
 
@@ -89,7 +90,8 @@ class ProcessPool:
 
     def _new(self, prefix: Sequence[str] = ()) -> Process:
         """A command's first processes are all that it needs. Later ones are worth starting a fork server."""
-        if prefix or not (self._fork_server.child.alive if self._fork_server else self._used):
+        later = self._used or self.device == "cpu"
+        if prefix or not (self._fork_server.child.alive if self._fork_server else later):
             return Process(self.device, prefix)
         self._fork_server = self._fork_server or ForkServer(_PRELOAD)
         return Process(self.device, fork_server=self._fork_server)
