@@ -12,7 +12,7 @@ struct f16 { u16 bits; };
 struct alignas(8) Pair { float x, y; };
 struct alignas(8) Twin { u32 word[2]; };
 struct alignas(16) Quad { u32 word[4]; };
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(128) TensorMap { u64 opaque[16]; };
 
 // Written by builds.py: the types Logit and Bias, THREADS, SHARED_BYTES, the fields of job.Sizes in capitals,
 // and each kernel's own constants.
