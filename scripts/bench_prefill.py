@@ -176,9 +176,9 @@ def main() -> int:
     print_table("16/32 heads", {f"{row.sequences} x {row.longest} tokens": [row] for row in serving})
 
     targets = (
-        ("mean speedup", statistics.fmean(row.speedup for row in contest), 1.5),
-        ("lowest speedup", min(row.speedup for row in contest), 0.95),
-        ("lowest speedup at serving size", min(row.speedup for row in serving), 0.9),
+        ("mean speedup", statistics.fmean(row.speedup for row in contest), 2.1),
+        ("lowest speedup", min(row.speedup for row in contest), 1.25),
+        ("lowest speedup at serving size", min(row.speedup for row in serving), 1.15),
     )
     for name, value, least in targets:
         print(f"{'met' if value >= least else 'MISSED':8}{name}: {value:.3f}, target {least}")

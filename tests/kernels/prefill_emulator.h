@@ -1,4 +1,4 @@
-// Stands in for prefill_ptx.cuh, so that the CUDA prefill kernel runs unchanged on a CPU.
+// Stands in for prefill_ptx.cuh, so that the CUDA prefill kernels run unchanged on a CPU.
 //
 // Every thread of a block is a fibre. Asynchronous copies and products take effect only when they are
 // awaited, shared memory starts as NaN, and warps take turns in a seeded random order, so a missing wait
@@ -7,6 +7,8 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -17,6 +19,15 @@
 #include <vector>
 
 #include "prefill_types.cuh"
+
+// What takes most of the time is optimised once for all builds, by compiling this file alone with EMULATOR_CORE.
+#ifdef EMULATOR_CORE
+#define HOT [[gnu::used]]
+#define INSTANCE template
+#else
+#define HOT
+#define INSTANCE extern template
+#endif
 
 #define DEVICE inline
 #define __global__
@@ -35,24 +46,33 @@ struct Queue {
   }
 };
 
-struct Fibre { jmp_buf place; bool started, done; u32 exchanges; Queue pieces, products; };
+struct Fibre { jmp_buf place; bool started, done; const u32* watched; u32 seen, exchanges; Queue pieces, products, stores; };
 struct Meeting { u32 arrived = 0, round = 0; };
 struct Offer { Quad a; u32 b[2]; };
 struct Warp { Meeting meeting; Offer offers[2][32]; };
-struct Barrier { u32 expected, missing, phase = 0, bytes = 0; Deferred copies = {}; };
+struct Barrier { u32 expected, missing, phase = 0, bytes = 0, changes = 0; Deferred copies = {}; };
 
-static struct { u32 x, y; } threadIdx, blockIdx;
-static unsigned char shared[1024 + 227 * 1024];
-static std::vector<Fibre> fibres;
-static std::vector<Warp> warps;
-static std::map<u32, Barrier> barriers;
-static std::vector<Meeting> meetings;
-static jmp_buf scheduler;
-static u64 progress;
-static std::function<void()> kernel_body;
+struct Index { u32 x, y; };
+inline Index threadIdx, blockIdx;
+inline unsigned char shared[1024 + 227 * 1024];
+inline std::vector<Fibre> fibres;
+inline std::vector<Warp> warps;
+inline std::map<u32, Barrier> barriers;
+inline std::vector<Meeting> meetings;
+inline jmp_buf scheduler;
+inline u64 progress;
+inline std::function<void()> kernel_body;
 
 inline void yield() {
   if (!_setjmp(fibres[threadIdx.x].place)) _longjmp(scheduler, 1);
+}
+
+// The fibre gets no turn until `word` changes.
+inline void sleep_on(const u32& word) {
+  Fibre& fibre = fibres[threadIdx.x];
+  fibre.watched = &word, fibre.seen = word;
+  yield();
+  fibre.watched = nullptr;
 }
 
 inline void join(Meeting& meeting, u32 count) {
@@ -63,13 +83,13 @@ inline void join(Meeting& meeting, u32 count) {
 inline void meet(Meeting& meeting, u32 count) {
   const u32 round = meeting.round;
   join(meeting, count);
-  while (meeting.round == round) yield();
+  if (meeting.round == round) sleep_on(meeting.round);
 }
 
 inline u32 own_lane() { return threadIdx.x % 32; }
 
 // What every lane of the warp passed to this call.
-inline const Offer* exchange(Offer offer) {
+HOT inline const Offer* exchange(Offer offer) {
   Warp& warp = warps[threadIdx.x / 32];
   Offer* offers = warp.offers[fibres[threadIdx.x].exchanges++ % 2];
   offers[own_lane()] = offer;
@@ -78,7 +98,7 @@ inline const Offer* exchange(Offer offer) {
 }
 
 // False if a block deadlocks.
-inline bool run_grid(u32 blocks, u32 threads, u32 seed, std::function<void()> body) {
+HOT inline bool run_grid(u32 blocks, u32 threads, u32 seed, std::function<void()> body) {
   constexpr size_t STACK = 1 << 16;
   std::vector<char> stacks(threads * STACK);
   std::mt19937 random(seed);
@@ -92,7 +112,8 @@ inline bool run_grid(u32 blocks, u32 threads, u32 seed, std::function<void()> bo
       const u32 first = random() % (threads / 32) * 32;
       for (threadIdx.x = first; threadIdx.x < first + 32; ++threadIdx.x) {
         Fibre& fibre = fibres[threadIdx.x];
-        if (fibre.done || _setjmp(scheduler)) continue;
+        if (fibre.done || (fibre.watched && *fibre.watched == fibre.seen)) continue;
+        if (_setjmp(scheduler)) continue;
         if (fibre.started) _longjmp(fibre.place, 1);
         fibre.started = true;
         ucontext_t context;
@@ -122,6 +143,7 @@ template <class To, class From> To bits_as(From from) {
 inline float __uint_as_float(u32 x) { return bits_as<float>(x); }
 inline u32 __float_as_uint(float x) { return bits_as<u32>(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+using std::max, std::min;
 inline void __syncthreads() { meet(meetings[0], fibres.size()); }
 inline void __syncwarp() { exchange({}); }
 template <class T> T __shfl_sync(u32, T x, u32 lane) {
@@ -130,6 +152,15 @@ template <class T> T __shfl_sync(u32, T x, u32 lane) {
 template <class T> T __shfl_up_sync(u32 mask, T x, u32 reach) {
   return __shfl_sync(mask, x, own_lane() >= reach ? own_lane() - reach : own_lane());
 }
+template <class Combine> u32 reduce(u32 x, Combine combine) {
+  const Offer* offers = exchange({{x}});
+  x = offers[0].a.word[0];
+  for (u32 lane = 1; lane < 32; ++lane) x = combine(x, offers[lane].a.word[0]);
+  return x;
+}
+inline u32 __reduce_add_sync(u32, u32 x) { return reduce(x, std::plus<u32>()); }
+inline u32 __reduce_min_sync(u32, u32 x) { return reduce(x, [](u32 a, u32 b) { return min(a, b); }); }
+inline u32 __reduce_max_sync(u32, u32 x) { return reduce(x, [](u32 a, u32 b) { return max(a, b); }); }
 
 // Numbers
 
@@ -152,7 +183,13 @@ template <class T> Pair unpack(u32 word) {
 
 inline u32 shared_base() { return 1024; }
 template <class T> T& at(u32 address) { return *reinterpret_cast<T*>(shared + address); }
+template <class T> T load_now(const T* address) { return *address; }
 inline void prefetch(const void* address) { *static_cast<const volatile char*>(address); }
+inline void prefetch_bytes(const void* address, u32 bytes) {
+  prefetch(address), prefetch(static_cast<const char*>(address) + bytes - 1);
+}
+inline u64 cache_policy(bool) { return 0; }
+inline void prefetch_map(const TensorMap&) {}
 
 inline void start_piece(u32 target, const void* source, bool live) {
   memset(shared + target, 0xff, 16);
@@ -166,31 +203,45 @@ template <int PENDING> void await_pieces() { fibres[threadIdx.x].pieces.drain(PE
 inline void fence_async() {}
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 
-// Here a map is the address, then four sizes, byte strides and box sizes.
-inline void start_box(u32 target, const TensorMap& map, u32 a, u32 b, u32 c, u32 d, u32 barrier) {
+// Calls move(16 bytes of the box in shared memory, their place in the tensor or null). Here a map is the
+// address, then four sizes, byte strides and box sizes.
+template <class Move> void for_box(u32 start, const TensorMap& map, std::array<u64, 4> corner, Move move) {
   const u64 *sizes = map.opaque + 1, *strides = sizes + 4, *box = strides + 4;
-  const u32 count = box[0] * box[1] * box[2] * box[3];
-  memset(shared + target, 0xff, 2 * count);
-  barriers.at(barrier).copies.push_back([=, &map] {
-    const u64 corner[] = {a, b, c, d};
-    for (u32 element = 0; element < count; ++element) {
-      u64 address = map.opaque[0], rest = element;
-      bool inside = true;
-      for (int axis = 0; axis < 4; rest /= box[axis++]) {
-        const u64 index = corner[axis] + rest % box[axis];
-        inside &= index < sizes[axis], address += index * strides[axis];
-      }
-      at<u16>(swizzled(target + 2 * element)) = inside ? *reinterpret_cast<const u16*>(address) : 0;
+  for (u32 element = 0; element < box[0] * box[1] * box[2] * box[3]; element += 8) {
+    u64 address = map.opaque[0], rest = element;
+    bool inside = true;
+    for (int axis = 0; axis < 4; rest /= box[axis++]) {
+      const u64 index = corner[axis] + rest % box[axis];
+      inside &= index < sizes[axis], address += index * strides[axis];
     }
-    barriers.at(barrier).bytes -= 2 * count;
+    move(at<Quad>(swizzled(start + 2 * element)), inside ? reinterpret_cast<Quad*>(address) : nullptr);
+  }
+}
+
+inline void start_box(u32 target, const TensorMap& map, u32 a, u32 b, u32 c, u32 d, u32 barrier, u64) {
+  for_box(target, map, {a, b, c, d}, [](Quad& piece, Quad*) { piece = {~0u, ~0u, ~0u, ~0u}; });
+  ++barriers.at(barrier).changes;
+  barriers.at(barrier).copies.push_back([=, &map] {
+    u32& bytes = barriers.at(barrier).bytes;
+    for_box(target, map, {a, b, c, d}, [&](Quad& piece, Quad* source) {
+      piece = source ? *source : Quad{}, bytes -= 16;
+    });
   });
 }
+
+inline void store_box(u32 source, const TensorMap& map, u32 a, u32 b, u32 c, u32 d) {
+  fibres[threadIdx.x].stores.open.push_back([=, &map] {
+    for_box(source, map, {a, b, c, d}, [](Quad& piece, Quad* target) { if (target) *target = piece; });
+  });
+}
+inline void await_stores() { yield(), fibres[threadIdx.x].stores.commit(), fibres[threadIdx.x].stores.drain(0); }
 
 inline void store_word(u32 address, u32 word) { at<u32>(address) = word; }
 inline u32 load_word(u32 address) { return at<u32>(address); }
 inline Quad load_quad(u32 address) { return at<Quad>(address); }
+inline void store_quad(u32 address, Quad words) { at<Quad>(address) = words; }
 
-inline Quad move_blocks(u32 address, Quad words, bool transposed, bool store) {
+HOT inline Quad move_blocks(u32 address, Quad words, bool transposed, bool store) {
   const Offer* offers = exchange({{address}});
   for (u32 block = 0; block < 4; ++block)
     for (u32 n = 0; n < 2; ++n) {
@@ -207,6 +258,12 @@ inline Quad load_blocks(u32 address) { return move_blocks(address, {}, false, fa
 inline Quad load_blocks_transposed(u32 address) { return move_blocks(address, {}, true, false); }
 inline void store_blocks(u32 address, Quad words) { move_blocks(address, words, false, true); }
 inline void store_blocks_transposed(u32 address, Quad words) { move_blocks(address, words, true, true); }
+inline u32 transpose_block(u32 word) {
+  const Offer* offers = exchange({{word}});
+  const u32 row = own_lane() / 4, column = own_lane() % 4 * 2;
+  auto element = [&](u32 n) { return offers[(column + n) * 4 + row / 2].a.word[0] >> row % 2 * 16 & 0xffff; };
+  return element(0) | element(1) << 16;
+}
 
 // Synchronisation
 
@@ -217,13 +274,14 @@ inline void settle(Barrier& barrier) {
 }
 inline void arrive_expecting(u32 address, u32 bytes) {
   Barrier& barrier = barriers.at(address);
-  barrier.bytes += bytes, --barrier.missing, ++progress;
+  barrier.bytes += bytes, --barrier.missing, ++barrier.changes, ++progress;
   settle(barrier);
 }
 inline void arrive(u32 address) { arrive_expecting(address, 0); }
 inline void await_barrier(u32 address, u32 parity) {
-  for (Barrier& barrier = barriers.at(address); barrier.phase % 2 == parity; yield()) {
-    for (auto& copy : std::exchange(barrier.copies, {})) copy(), ++progress;
+  for (Barrier& barrier = barriers.at(address); barrier.phase % 2 == parity;) {
+    if (barrier.copies.empty()) sleep_on(barrier.changes);
+    for (auto& copy : std::exchange(barrier.copies, {})) copy(), ++barrier.changes, ++progress;
     settle(barrier);
   }
 }
@@ -305,3 +363,7 @@ template <class T> void wgmma(float* sum, u32 columns, Quad a, u64 b, bool add, 
 }
 template <class T> void wgmma_32(float* sum, Quad a, u64 b, bool add) { wgmma<T>(sum, 32, a, b, add, false); }
 template <class T> void wgmma_128(float* sum, Quad a, u64 b) { wgmma<T>(sum, 128, a, b, true, true); }
+
+#define PRODUCTS(T) INSTANCE void mma<T>(float*, Quad, u32, u32); \
+  INSTANCE void wgmma<T>(float*, u32, Quad, u64, bool, bool);
+PRODUCTS(bf16) PRODUCTS(f16) PRODUCTS(float)

@@ -3,6 +3,7 @@
 import shutil
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,27 +11,52 @@ import torch
 import gdn_oracle as oracle
 import prefill_emulator
 from harness_kernels.gdn import prefill_cuda, prefill_triton
-from harness_kernels.gdn.prefill_job import Prefill
+from harness_kernels.gdn.prefill_grid import SHORT_TOKENS, long_grid, segmented_grid, short_grid
+from harness_kernels.gdn.prefill_job import Checkpoints, Prefill
 
 ON_GPU = torch.cuda.is_available()
-HEADS = (4, 8) if ON_GPU else (1, 2)
+HEADS = (4, 8) if ON_GPU else (1, 1)
 SCALE = 128**-0.5
 
+# By sequences and heads. Three teams are few enough to take several sequences each, and enough for a relay.
+GRIDS = {
+    "short": lambda n, heads: short_grid(n, heads, 4),
+    "narrow": lambda n, heads: short_grid(n, heads, 8 * n * heads),
+    "half": lambda n, heads: long_grid(n, heads, 6 * heads, 1, relay=True),
+    "whole": lambda n, heads: long_grid(n, heads, 3 * heads, 0, relay=True),
+    "segments": lambda n, heads: segmented_grid(n, heads, min(max(3 * n, 7), 32)),
+}
+PATHS = ["triton", *GRIDS, "short-mma", "half-mma", "whole-mma"]
 
-@pytest.fixture(params=["triton", "cuda-wgmma", "cuda-mma", "cuda-wgmma-whole", "cuda-mma-whole"])
-def launch(request, monkeypatch):
-    if request.param == "triton":
-        return prefill_triton.launch
-    wgmma = "wgmma" in request.param
-    if "whole" in request.param:
-        monkeypatch.setattr(prefill_cuda, "_split", lambda *_: 0)
+
+def on(*emulated):
+    """Runs a test on every path on a GPU, and elsewhere on those whose own code it is about."""
+    return pytest.mark.parametrize("launch", PATHS if ON_GPU else emulated, indirect=True)
+
+
+def launch_cuda(job, grid, wgmma=True, seed=0):
     if ON_GPU:
         if torch.cuda.get_device_capability() not in prefill_cuda.ARCHITECTURES:
-            pytest.skip("the CUDA kernel is not for this GPU")
-        return partial(prefill_cuda.launch, wgmma=wgmma)
+            pytest.skip("the CUDA kernels are not for this GPU")
+        return prefill_cuda.launch(job, wgmma, grid)
     if not shutil.which("g++"):
-        pytest.skip("emulating the CUDA kernel needs g++")
-    return partial(prefill_emulator.launch, wgmma=wgmma)
+        pytest.skip("emulating the CUDA kernels needs g++")
+    return prefill_emulator.launch(job, grid, wgmma, seed)
+
+
+def launch_path(path, job):
+    name, _, mma = path.partition("-")
+    sequences = len(job.cu_seqlens) - 1
+    too_long = name in ("short", "narrow") and len(job.v) > SHORT_TOKENS
+    if too_long or (name == "segments" and sequences > 10):
+        name = "half"
+    grid = GRIDS[name](sequences, job.out.shape[1])
+    launch_cuda(job, grid._replace(tail=0) if job.source is job.target else grid, wgmma=not mma)
+
+
+@pytest.fixture
+def launch(request):
+    return prefill_triton.launch if request.param == "triton" else partial(launch_path, request.param)
 
 
 def poisoned(like):
@@ -61,6 +87,7 @@ def check(launch, x, atol=0.01):
     assert all(map(torch.equal, before, vars(x).values()))
 
 
+@on("triton", "short", "half")
 @pytest.mark.parametrize(
     ("lengths", "decay"),
     [
@@ -68,7 +95,6 @@ def check(launch, x, atol=0.01):
         ([33, 31], "strong"),
         ([32, 63, 65], "weak"),
         ([0, 3, 0, 0, 64, 2, 2, 35, 0], "mixed"),
-        ([257, 256], "mixed"),
     ],
     ids=str,
 )
@@ -76,18 +102,31 @@ def test_ragged_batches(launch, lengths, decay):
     check(launch, oracle.make_prefill_inputs(lengths, heads=HEADS, decay=decay))
 
 
-@pytest.mark.parametrize("keys", ["unit", "correlated", "repeated"])
-def test_long_sequence_that_hardly_decays(launch, keys):
+@on("short", "narrow", "short-mma")
+def test_batch_that_fills_the_stages(launch):
+    check(launch, oracle.make_prefill_inputs([SHORT_TOKENS], heads=HEADS, decay="weak"))
+
+
+@on("triton", "half", "whole", "segments", "whole-mma")
+def test_batch_that_goes_round_the_stages(launch):
+    check(launch, oracle.make_prefill_inputs([33, 0, 290], heads=HEADS, decay="weak"))
+
+
+@on("triton", "half", "segments")
+@pytest.mark.parametrize("keys", ["correlated", "repeated"])
+def test_similar_keys_that_hardly_decay(launch, keys):
     check(launch, oracle.make_prefill_inputs([550], heads=HEADS, decay="weak", keys=keys))
 
 
+@on("triton", "short", "segments")
 @pytest.mark.parametrize(("values", "queries"), [(2.0**-30, 2.0**20), (2.0**30, 2.0**-30)])
 def test_magnitudes_outside_half_precision(launch, values, queries):
-    x = oracle.make_prefill_inputs([40], heads=HEADS)
+    x = oracle.make_prefill_inputs([70], heads=HEADS)
     x.v, x.state, x.q = x.v * values, x.state * values, x.q * queries
     check(launch, x, atol=0.01 * values * max(queries, 1))
 
 
+@on("triton", "short", "segments")
 @pytest.mark.parametrize("logit", [-100.0, -18.0, 100.0])
 def test_raw_gates_at_their_extremes(launch, logit):
     x = oracle.make_prefill_inputs([65], heads=HEADS)
@@ -99,6 +138,7 @@ def test_raw_gates_at_their_extremes(launch, logit):
     check(launch, x)
 
 
+@on("triton", "short")
 def test_no_initial_state_means_zero(launch):
     x = oracle.make_prefill_inputs([35, 0, 2], heads=HEADS)
     job = contest_job(x)._replace(source=None)
@@ -108,6 +148,7 @@ def test_no_initial_state_means_zero(launch):
     assert_close(job.target, state, 2)
 
 
+@on("triton", "short")
 @pytest.mark.parametrize(
     "logs",
     [[-5.0] * 65, [0.0] * 65, [-1e6] + [-0.01] * 64, [-0.01] * 20 + [-torch.inf] + [-0.01] * 44],
@@ -125,6 +166,7 @@ def test_given_log_decays(launch, logs):
     assert_close(job.target[0], state, 1)
 
 
+@on("triton", "short", "half", "whole")
 def test_nan_stays_in_its_sequence(launch):
     x = oracle.make_prefill_inputs([5, 40, 37], heads=HEADS)
     clean = contest_job(x)
@@ -138,6 +180,7 @@ def test_nan_stays_in_its_sequence(launch):
     assert torch.equal(job.target[::2], clean.target[::2])
 
 
+@on("triton", "short", "half")
 def test_offsets_outside_the_tokens_are_clamped(launch):
     x = oracle.make_prefill_inputs([10, 30, 0], heads=HEADS)
     guarded = torch.full((120, *x.v.shape[1:]), 7.0, dtype=x.v.dtype, device=oracle.DEVICE)
@@ -148,53 +191,102 @@ def test_offsets_outside_the_tokens_are_clamped(launch):
     assert (guarded[:40] == 7).all() and (guarded[80:] == 7).all()
 
 
-def test_pool_with_views_half_precision_and_normalisation(launch):
-    lengths, reads, writes = [40, 3, 0, 33, 5], [2, -1, 2, 2, 6], [0, 1, 3, -1, 6]
-    x = oracle.make_prefill_inputs(lengths, heads=(2, 6), keys="raw", dtype=torch.float16)
-    q, k, v = torch.cat([x.q, x.k, x.v], 1).split([2, 2, 6], 1)
+@on("triton", "short", "half")
+def test_lone_sequence_need_not_have_all_tokens(launch):
+    x = oracle.make_prefill_inputs([200], heads=HEADS)
+    x.cu_seqlens = torch.tensor([3, 140], device=oracle.DEVICE)
+    x.k[:3] = x.k[140:] = torch.nan
+    job = contest_job(x)
+    launch(job)
+    output, state = oracle.prefill(**vars(x))
+    assert_close(job.out[3:140], output[3:140], 1)
+    assert_close(job.target, state, 2)
+    assert job.out[:3].isnan().all() and job.out[140:].isnan().all()
+
+
+def check_pool(launch, x, reads, writes, atol=0.01):
+    """As a server calls it: fp16 views, normalised in the kernel, and a bf16 pool that takes checkpoints."""
+    heads = [tensor.shape[1] for tensor in (x.q, x.k, x.v)]
+    q, k, v = torch.cat([x.q, x.k, x.v], 1).split(heads, 1)
     alpha, beta = torch.stack(oracle.gates(x.A_log, x.a, x.dt_bias, x.b), -1).float().unbind(-1)
-    memory = torch.randn(16, 6, 128, 128, generator=torch.manual_seed(0)).to(oracle.DEVICE, torch.bfloat16)
+    memory = x.state.bfloat16()
     expected = memory.double()
-    pool, expected_pool = memory[2:14:2], expected[2:14:2]
+    pool, expected_pool = memory[2:-2:2], expected[2:-2:2]
     slots = torch.tensor([reads, writes], dtype=torch.int32, device=oracle.DEVICE).T.contiguous()
-    job = Prefill(q, k, v, poisoned(x.v), x.cu_seqlens.int(), 0.3, alpha, beta, normalise=True)
+    pages = [7, -1, 8]  # for the first sequence; the others' entries lie past the end
+    kept = Checkpoints(pool, 64, slots.new_tensor([0] + [3] * len(reads)), slots.new_tensor(pages))
+    out = q.new_full((len(q), max(heads), 128), torch.nan)
+    job = Prefill(q, k, v, out, x.cu_seqlens.int(), 0.3, alpha, beta, normalise=True, checkpoints=kept)
     launch(job._replace(source=pool, target=pool, read_slots=slots[:, 0], write_slots=slots[:, 1]))
 
+    q, k, v = (
+        t.repeat_interleave(max(heads) // t.shape[1], 1) for t in (oracle.l2norm(q), oracle.l2norm(k), v)
+    )
     for (start, end), read, write in zip(pairwise(x.cu_seqlens.tolist()), reads, writes, strict=True):
-        tokens = (t[start:end] for t in (oracle.l2norm(q), oracle.l2norm(k), v, alpha, beta))
-        first = expected_pool[read] if 0 <= read < 6 else torch.zeros_like(expected_pool[0])
-        output, state = oracle.recurrence(*tokens, first, 0.3)
-        assert_close(job.out[start:end], output, 1)
-        if 0 <= write < 6:
+        state = expected_pool[read] if 0 <= read < len(pool) else torch.zeros_like(expected_pool[0])
+        for index, first in enumerate(range(start, end, 64)):
+            run = slice(first, min(first + 64, end))
+            output, state = oracle.recurrence(*(t[run] for t in (q, k, v, alpha, beta)), state, 0.3)
+            assert_close(out[run], output, 1, atol)
+            if start == 0 and first + 64 <= end and pages[index] >= 0:
+                expected_pool[pages[index]] = state
+        if 0 <= write < len(pool):
             expected_pool[write] = state
-    assert_close(memory, expected, 2)
-    exact = [row for row in range(16) if row not in (2, 4)]
-    assert torch.equal(memory[exact].double(), expected[exact])
+    assert_close(memory, expected, 2, atol)
+    untouched = (expected == x.state.bfloat16()).flatten(1).all(1)
+    assert torch.equal(memory[untouched].double(), expected[untouched])
 
 
-@pytest.mark.skipif(ON_GPU or not shutil.which("g++"), reason="for the emulator, which needs g++")
-def test_result_depends_on_neither_the_split_nor_the_order_of_warps():
-    x = oracle.make_prefill_inputs([222, 290], heads=HEADS)
-    jobs = {size: contest_job(x) for size in (1, 4, 16, 32)}
-    for size, job in jobs.items():
-        prefill_emulator.launch(job, multiprocessors=size, seed=size)
-    assert [prefill_cuda.plan(job, size)[1].split for size, job in jobs.items()] == [0, 1, 2, 3]
-    for job in jobs.values():
-        assert torch.equal(job.out, jobs[4].out) and torch.equal(job.target, jobs[4].target)
+def pool_inputs(lengths, grouped="values"):
+    x = oracle.make_inputs((sum(lengths),), 22, heads=(2, 2), keys="raw", decay="weak", dtype=torch.float16)
+    x.k, x.cu_seqlens = x.k[:, :1], torch.tensor([0, *lengths], device=oracle.DEVICE).cumsum(0)
+    x.q, x.v = (x.q[:, :1], x.v) if grouped == "values" else (x.q, x.v[:, :1])
+    return x
 
 
-@pytest.mark.skipif(ON_GPU or not shutil.which("g++"), reason="for the emulator, which needs g++")
-def test_second_layer_of_blocks_changes_no_bit():
-    x = oracle.make_prefill_inputs([0, 40, 200, 330], heads=(1, 1), decay="weak")
-    alone, relayed, in_place = contest_job(x), contest_job(x), contest_job(x)
-    in_place = in_place._replace(source=in_place.target.copy_(x.state)[:])
-    for job, size, layers in ((alone, 15, 1), (relayed, 16, 2), (in_place, 16, 1)):
-        assert prefill_cuda.plan(job, size)[0] == (8, layers)
-        prefill_emulator.launch(job, multiprocessors=size)
-        assert torch.equal(job.out, alone.out) and torch.equal(job.target, alone.target)
+@on("triton", "short", "segments")
+def test_pool_with_views_half_precision_normalisation_and_checkpoints(launch):
+    check_pool(launch, pool_inputs([192, 3, 0, 33, 5]), reads=[2, -1, 2, 2, 9], writes=[0, 1, 3, -1, 9])
+
+
+@on("short")
+def test_more_query_heads_than_value_heads(launch):
+    check_pool(launch, pool_inputs([70, 3], grouped="queries"), reads=[2, 1], writes=[0, 1])
+
+
+@on("triton", "short", "segments")
+@pytest.mark.parametrize("case", ["large state", "zero key", "large keys"])
+def test_half_precision_limits_neither_state_nor_updates(launch, case):
+    x = pool_inputs([100, 0])
+    if case == "large state":
+        x.state[:, :, 5, 7] = 70000
+    elif case == "zero key":
+        x.k[[2, 40]], x.v[[2, 40]] = 0, 70
+    else:
+        x.k *= 2000
+        x.state *= 0
+    check_pool(launch, x, reads=[2, -1], writes=[0, -1], atol=100 if case == "large state" else 0.01)
+
+
+def test_result_depends_on_neither_the_teams_nor_the_order_of_warps():
+    x = oracle.make_prefill_inputs([0, 40, 500], heads=HEADS, decay="weak")
+    plans = [(1, 1), (1, 4), (0, 2)]  # One team takes all; a relay of three legs; whole heads
+    jobs = [contest_job(x) for _ in plans]
+    for job, (split, teams) in zip(jobs, plans, strict=True):
+        launch_cuda(job, long_grid(3, HEADS[1], teams * HEADS[1] << split, split, relay=True), seed=teams)
+        assert torch.equal(job.out, jobs[0].out) and torch.equal(job.target, jobs[0].target)
+
+
+@pytest.mark.parametrize(("count", "teams"), [(21, 1), (66, 4)])
+def test_more_sequences_than_a_page(count, teams):
+    x = oracle.make_prefill_inputs([0] * (count - 3) + [1, 300, 2], heads=HEADS)
+    grid = long_grid(count, HEADS[1], teams * HEADS[1], 0, relay=True)
+    assert grid.blocks[1] == 2
+    check(partial(launch_cuda, grid=grid), x)
 
 
 @pytest.mark.gpu
+@on("triton")
 @pytest.mark.parametrize(
     "lengths", [[100], [2000, 77], [1200, 1190, 519, 1210, 1201, 1199, 1205], [70] * 60], ids=len
 )
@@ -209,7 +301,8 @@ def test_repeated_runs_are_bitwise_equal(launch, lengths):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [384, 385, 8192])
+@on("triton")
+@pytest.mark.parametrize("count", [64, 65, 8192])
 def test_far_more_blocks_than_the_gpu_holds(launch, count):
     x = oracle.make_prefill_inputs([1], decay="weak")
     tokens = oracle.make_inputs((count,), 0)
@@ -226,6 +319,7 @@ def test_far_more_blocks_than_the_gpu_holds(launch, count):
 
 
 @pytest.mark.gpu
+@on("triton")
 def test_graph_replays_with_other_offsets(launch):
     x = oracle.make_prefill_inputs([10] * 12)
     job = contest_job(x)
@@ -240,7 +334,39 @@ def test_graph_replays_with_other_offsets(launch):
     assert_close(job.target, state, 2)
 
 
+def between_unmapped_pages(tensor, at_end):
+    """A copy that has no memory just before it, or just after it. The memory is never given back."""
+    from cuda.bindings import driver
+
+    page, size = 2 << 20, -(-tensor.nbytes // (2 << 20)) * (2 << 20)
+    kind, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+    kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    kind.location.type = access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    start = int(driver.cuMemAddressReserve(size + 2 * page, 0, 0, 0)[1]) + page
+    assert not driver.cuMemMap(start, size, 0, driver.cuMemCreate(size, kind, 0)[1], 0)[0]
+    assert not driver.cuMemSetAccess(start, size, [access], 1)[0]
+    address = start + (size - tensor.nbytes) * at_end
+    interface = {"shape": (tensor.nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+    return memory.view(tensor.dtype).view_as(tensor).copy_(tensor)
+
+
 @pytest.mark.gpu
+@on("triton")
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("lengths", [[5, 40], [550]], ids=str)
+def test_tensors_beside_unmapped_memory(launch, lengths, at_end):
+    plain = contest_job(oracle.make_prefill_inputs(lengths))
+    tensors = {name: value for name, value in plain._asdict().items() if torch.is_tensor(value)}
+    job = plain._replace(**{name: between_unmapped_pages(value, at_end) for name, value in tensors.items()})
+    launch(plain)
+    launch(job)
+    assert torch.equal(job.out, plain.out) and torch.equal(job.target, plain.target)
+
+
+@pytest.mark.gpu
+@on("triton")
 def test_slot_past_two_billion_elements(launch):
     x = oracle.make_prefill_inputs([40])
     pool = torch.empty(16385, 8, 128, 128, dtype=torch.bfloat16, device="cuda")

@@ -48,9 +48,12 @@ def test_the_packed_prefill_hands_nvrtc_what_the_library_does(tag, monkeypatch):
     for name in [name for name in sys.modules if name.startswith(PREFILL)]:
         del sys.modules[name]
     library = home.bundled_folder() / "solution/harness_kernels/gdn"
-    source, headers = packed.nvrtc.read_sources(Path(packed.__file__).with_name("prefill_kernel.cu"))
-    assert (source, headers) == nvrtc.read_sources(library / "prefill_kernel.cu")
-    assert set(headers) == {path.name for path in library.glob("prefill_*.cuh")}
+    reached = set()
+    for name in ("prefill_short.cu", "prefill_long.cu"):
+        source, headers = packed.nvrtc.read_sources(Path(packed.__file__).with_name(name))
+        assert (source, headers) == nvrtc.read_sources(library / name)
+        reached |= set(headers)
+    assert reached == {path.name for path in library.glob("prefill_*.cuh")}
 
 
 @pytest.mark.parametrize(

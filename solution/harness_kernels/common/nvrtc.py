@@ -102,7 +102,17 @@ def tensor_map(boxes: Boxes) -> bytes:
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
-    return ctypes.string_at(encoded.getPtr(), 128)
+    descriptor = ctypes.string_at(encoded.getPtr(), 128)
+    return patch_small_map(descriptor, boxes, _checked(*driver.cuDriverGetVersion()))
+
+
+def patch_small_map(descriptor: bytes, boxes: Boxes, driver_version: int) -> bytes:
+    """Drivers up to 13.1 can set bit 85 for a tensor under 128 KiB, and Blackwell then reads outside it."""
+    strides = zip(boxes.sizes, (2, *boxes.byte_strides), strict=True)
+    memory_bytes = 2 + sum((size - 1) * stride for size, stride in strides)
+    if driver_version > 13010 or memory_bytes >= 128 * 1024:
+        return descriptor
+    return (int.from_bytes(descriptor, "little") & ~(1 << 85)).to_bytes(len(descriptor), "little")
 
 
 def allocate_zeros(words: int, stream: torch.cuda.Stream) -> int:

@@ -1,120 +1,142 @@
-// A feeding warp: owns one stage, and takes every STAGES-th chunk through it from its inputs to its outputs.
+// The warps that serve the long kernel's scan. Each goes through the block's items, chunk by chunk.
 #pragma once
+#include "prefill_plan.cuh"
 #include "prefill_prepare.cuh"
+#include "prefill_states.cuh"
 
-// `tokens` is what is left of the sequence. The maps' second axis ends after 32 rows, so starting late on it
-// yields zeros for the rows past the sequence's end, and never the next sequence's numbers.
-DEVICE void fetch_chunk(const Maps& maps, Share share, Span tokens, Stage stage) {
-  const u32 key_head = share.head / (VALUE_HEADS / KEY_HEADS);
-  const u32 count = tokens.length < CHUNK ? tokens.length : CHUNK, late = CHUNK - count, end = tokens.start + count;
-  arrive_expecting(stage.fetched, (4 + VALUE_TILES) * TILE);
+// Where a chunk lies in the maps; `tokens` is what is left of its item. Their second axis ends after 32 rows,
+// so a box that starts late on it reads zeros past the item's end and writes nothing there.
+struct Box {
+  int late, window;
+  DEVICE Box(Span tokens) : late(max(CHUNK - tokens.length, 0)), window(tokens.start - late) {}
+  // An item that ends within the batch's first 31 tokens is in no window, and is copied without TMA.
+  DEVICE bool exists() const { return window >= 0; }
+};
+
+// Calls visit(a piece's place in a tile, its token, its first channel, whether that token is the item's).
+template <class Visit> DEVICE void for_pieces(Stage stage, Span tokens, u32 lane, Visit visit) {
+#pragma unroll 1
+  for (int row = lane / 8; row < CHUNK; row += 4)
+    visit(piece_at(stage.tiles, row, lane % 8), tokens.start + row, lane % 8 * 8, row < tokens.length);
+}
+
+DEVICE void fetch_pieces(const Arguments& args, Share share, Span tokens, Stage stage, u32 lane) {
+  for_pieces(stage, tokens, lane, [&](u32 place, int token, u32 channel, bool live) {
+    const Element* k = args.k + token * K.outer + share.key_head() * K.head + channel;
+    const Element* q = args.q + token * Q.outer + share.query_head() * Q.head + channel;
+    const Element* v = args.v + token * V.outer + share.value_head() * V.head + share.first_row + channel;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      start_piece(place + KEYS + half * HALF, k + 64 * half, live);
+      start_piece(place + QUERIES + half * HALF, q + 64 * half, live);
+      if (half < VALUE_TILES) start_piece(place + VALUES + half * TILE, v + 64 * half, live);
+    }
+  });
+  commit_pieces();
+  await_pieces<0>();
+  fence_async();
+}
+
+DEVICE void store_pieces(const Arguments& args, Share share, Span tokens, Stage stage, u32 lane) {
+  for_pieces(stage, tokens, lane, [&](u32 place, int token, u32 channel, bool live) {
+    Element* out = args.out + token * OUT.outer + share.head * OUT.head + share.first_row + channel;
+#pragma unroll
+    for (int i = 0; i < VALUE_TILES; ++i)
+      if (live) *reinterpret_cast<Quad*>(out + 64 * i) = load_quad(place + VALUES + i * TILE);
+  });
+  fence_async();
+}
+
+// By one thread. An item without values gets a box that lies wholly outside the map.
+DEVICE void fetch_boxes(const Maps& maps, Share share, Box box, Stage stage, bool queries, bool values) {
+  auto fetch = [&](u32 tile, const TensorMap& map, u32 channel, u32 late, u32 head) {
+    // Whole heads keep the memory busy, and were measured to lose by the hint.
+    start_box(stage.tiles + tile, map, channel, late, box.window, head, stage.fetched, cache_policy(!WHOLE_HEAD));
+  };
+  arrive_expecting(stage.fetched, (2 + 2 * queries + VALUE_TILES) * TILE);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    start_box(stage.tiles + KEYS + half * HALF, maps.k, 64 * half, late, end, key_head, stage.fetched);
-    start_box(stage.tiles + QUERIES + half * HALF, maps.q, 64 * half, late, end, key_head, stage.fetched);
+    fetch(KEYS + half * HALF, maps.k, 64 * half, box.late, share.key_head());
+    if (queries) fetch(QUERIES + half * HALF, maps.q, 64 * half, box.late, share.query_head());
   }
 #pragma unroll
   for (int i = 0; i < VALUE_TILES; ++i)
-    start_box(stage.tiles + VALUES + i * TILE, maps.v, share.first_row + 64 * i, late, end, share.head, stage.fetched);
+    fetch(VALUES + i * TILE, maps.v, share.first_row + 64 * i, values ? box.late : CHUNK, share.value_head());
 }
 
-// The same without TMA, which takes a microsecond to start. Keys, queries and values are a group each.
-DEVICE void fetch_first_chunk(const Arguments& args, Share share, Span tokens, Stage stage, u32 lane) {
-  const u32 key_head = share.head / (VALUE_HEADS / KEY_HEADS), channel = lane % 8 * 8;
-  const u32 place = piece_at(stage.tiles, lane / 8, lane % 8), token = tokens.start + lane / 8;
-  auto fetch = [&](u32 tile, u32 next_tile, int tiles, const Element* source, i64 stride, bool needed) {
-    source += token * stride + channel;
-#pragma unroll
-    for (int row = 0; row < CHUNK; row += 4)
-#pragma unroll
-      for (int i = 0; i < tiles; ++i) {
-        const bool live = needed && row + int(lane / 8) < tokens.length;
-        start_piece(beyond(place, row, 0) + tile + i * next_tile, source + row * stride + 64 * i, live);
-      }
-    commit_pieces();
-  };
-  fetch(KEYS, HALF, 2, args.k + key_head * K.head, K.outer, true);
-  fetch(QUERIES, HALF, 2, args.q + key_head * Q.head, Q.outer, true);
-  fetch(VALUES, TILE, VALUE_TILES, args.v + share.head * V.head + share.first_row, V.outer, channel < share.rows);
+DEVICE void prefetch_state(const Arguments& args, Share share, Item item) {
+  const i64 slot = read_slot(args, sequence_of(args, item));
+  const Source* rows = args.source + slot * SOURCE.outer + share.head * SOURCE.head + share.first_row * HEAD_SIZE;
+  if (slot >= 0 && elected()) prefetch_bytes(rows, share.rows * HEAD_SIZE * sizeof(Source));
 }
 
-struct Gates { Gate g; Beta beta; };
+// So many chunks are on their way at first. Were all stages filled and prepared at once, the first would be
+// ready no sooner than the last.
+constexpr u32 FIRST_CHUNKS = WHOLE_HEAD ? 1 : 2;
 
-DEVICE Gates load_gates(const Arguments& args, u32 head, Span tokens, u32 lane) {
-  Gates gates = {};
-  const u32 token = tokens.start + lane;
-  if (int(lane) < tokens.length) {
-    if constexpr (DECAY != Decay::none) gates.g = load_now(args.g + token * G.outer + head * G.head);
-    if constexpr (STRENGTH != Strength::one) gates.beta = load_now(args.beta + token * BETA.outer + head * BETA.head);
-  }
-  return gates;
-}
-
-DEVICE void feed_chunks(const Arguments& args, const Maps& maps, Share share, u32 index, u32 lane) {
-  const Stage stage = stage_at(index);
-  const Offsets offsets(args, share.sequence);
-  ALog A_log = {};
-  DtBias dt_bias = {};
-  if constexpr (DECAY == Decay::raw) {
-    A_log = load_now(args.A_log + share.head * A_LOG_STRIDE);
-    dt_bias = load_now(args.dt_bias + share.head * DT_BIAS_STRIDE);
-  }
-
-  // A lone sequence nearly always has all the tokens, so they are asked for before cu_seqlens has arrived.
-  // The warps take turns, so that chunks arrive in their order.
-  Span guess = {0, args.tokens};
-  if (args.sequences > 1) guess = offsets.span(args.tokens);
-  Span tokens = after_chunks(guess, index);
-  Gates gates = load_gates(args, share.head, tokens, lane);
-  if (index > 0) await_meeting(index, 64);
-  if (tokens.length > 0) fetch_first_chunk(args, share, tokens, stage, lane);
-  if (index + 1 < STAGES) pass_meeting(index + 1, 64);
-  if (tokens.length <= 0) return;
-
-  const Span sequence = offsets.span(args.tokens);
-  const Leg leg(args, sequence);
-  tokens = after_chunks(leg.tokens, index);
-  if (sequence.length != guess.length || tokens.length <= 0) {
-    await_pieces<0>();
-    if (tokens.length <= 0) return;
-    gates = load_gates(args, share.head, tokens, lane);
-    fetch_first_chunk(args, share, tokens, stage, lane);
-  }
-
-  for (u32 round = 0;; ++round) {
-    const float step = log2_decay(widen(gates.g), widen(A_log), widen(dt_bias));
-    const bool decays = DECAY != Decay::none && int(lane) < tokens.length;
-    const bool silent = round * STAGES + index < leg.silent_chunks;
-    const float strength = strength_of(widen(gates.beta));
-    if (silent) prepare_chunk<false>(stage, round, decays ? step : 0.0f, strength, args.scale, lane);
-    else prepare_chunk<true>(stage, round, decays ? step : 0.0f, strength, args.scale, lane);
-    await_pieces<0>();
-    if constexpr (WGMMA) fence_async();
-    arrive(stage.ready);
-
-    const Span next = after_chunks(tokens, STAGES);
-    gates = load_gates(args, share.head, next, lane);
-    Element* out = args.out + (tokens.start + lane / 8) * OUT.outer + share.head * OUT.head;
-    out += share.first_row + lane % 8 * 8;
-    const int count = !silent && lane % 8 * 8 < share.rows ? tokens.length - int(lane / 8) : 0;
-    await_barrier(stage.scanned, round & 1);
-    const u32 place = piece_at(stage.tiles + VALUES, lane / 8, lane % 8);
-    Quad outputs[CHUNK / 4][VALUE_TILES];
-#pragma unroll
-    for (int row = 0; row < CHUNK; row += 4)
-#pragma unroll
-      for (int i = 0; i < VALUE_TILES; ++i) outputs[row / 4][i] = load_quad(beyond(place, row, 0) + i * TILE);
-    if (next.length > 0) {
-      fence_async();
-      __syncwarp();
-      if (elected()) fetch_chunk(maps, share, next, stage);
+DEVICE void fetch_chunks(const Arguments& args, const Maps& maps, Share share, u32 lane) {
+  Cursor cursor;
+  u32 started = 0;
+  for_items([&](Item item) {
+    if (!WHOLE_HEAD && started > 0) prefetch_state(args, share, item);
+#pragma unroll 1
+    for (u32 chunk = 0; chunk < chunks_in(item.tokens.length); ++chunk, ++started, cursor.advance(1)) {
+      const Stage stage = cursor.stage();
+      const Span tokens = after_chunks(item.tokens, chunk);
+      const Box box(tokens);
+      if (started >= FIRST_CHUNKS && started < STAGES) await_barrier(stage_at(started - FIRST_CHUNKS).fetched, 0);
+      await_barrier(stage.stored, cursor.parity ^ 1);
+      if (!box.exists()) fetch_pieces(args, share, tokens, stage, lane);
+      if (box.exists() && elected())
+        fetch_boxes(maps, share, box, stage, chunk >= item.silent_chunks, item.origin != Origin::identity);
+      else arrive(stage.fetched);
     }
+  });
+}
+
+// By one of WARPS warps, which take the chunks in turn.
+template <u32 WARPS> DEVICE void prepare_chunks(const Arguments& args, Share share, u32 warp, u32 lane) {
+  const HeadGates head(args, share.head);
+  Cursor cursor = {warp};
+  u32 chunk = warp;
+  for_items([&](Item item) {
+#pragma unroll 1
+    for (; chunk < chunks_in(item.tokens.length); chunk += WARPS, cursor.advance(WARPS)) {
+      const Stage stage = cursor.stage();
+      const Gates gates = gates_of(head, TokenGates(args, share.head, after_chunks(item.tokens, chunk), lane), lane);
+      // If another warp had this stage last, its `fetched` may still be a phase behind.
+      await_barrier(stage.scanned, cursor.parity ^ 1);
+      await_barrier(stage.fetched, cursor.parity);
+      auto get_gates = [&] { return gates; };
+      if (chunk < item.silent_chunks) prepare_chunk<Part::state>(stage, args.scale, lane, get_gates, [](Blocks&) {});
+      else prepare_chunk<Part::both>(stage, args.scale, lane, get_gates, [](Blocks&) {});
+      if constexpr (WGMMA) fence_async();
+      arrive(stage.ready);
+    }
+    chunk -= chunks_in(item.tokens.length);
+  });
+}
+
+DEVICE void store_chunks(const Arguments& args, const Maps& maps, Share share, u32 lane) {
+  Cursor cursor;
+  for_items([&](Item item) {
+#pragma unroll 1
+    for (u32 chunk = 0; chunk < chunks_in(item.tokens.length); ++chunk, cursor.advance(1)) {
+      const Stage stage = cursor.stage();
+      const Span tokens = after_chunks(item.tokens, chunk);
+      const Box box(tokens);
+      const bool outputs = chunk >= item.silent_chunks;
+      await_barrier(stage.scanned, cursor.parity);
+      fence_async();
+      if (outputs && !box.exists()) store_pieces(args, share, tokens, stage, lane);
+      if (outputs && box.exists() && elected()) {
 #pragma unroll
-    for (int row = 0; row < CHUNK; row += 4)
-#pragma unroll
-      for (int i = 0; i < VALUE_TILES; ++i)
-        if (row < count) *reinterpret_cast<Quad*>(out + row * OUT.outer + 64 * i) = outputs[row / 4][i];
-    if (next.length <= 0) return;
-    tokens = next;
-  }
+        for (int i = 0; i < VALUE_TILES; ++i)
+          store_box(stage.tiles + VALUES + i * TILE, maps.out, share.first_row + 64 * i, box.late, box.window,
+                    share.head);
+        await_stores();
+      }
+      arrive(stage.stored);
+    }
+  });
 }

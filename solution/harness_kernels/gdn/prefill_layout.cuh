@@ -1,4 +1,4 @@
-// The kernel's arguments, a block's share of the work, and its shared memory.
+// The kernels' arguments, a block's share of the work, and its shared memory.
 #pragma once
 #include "prefill_ptx.cuh"
 // Types, strides and options of this build, written by prefill_cuda.py.
@@ -6,20 +6,23 @@
 
 constexpr int HEAD_SIZE = 128;
 constexpr int CHUNK = 32;
+constexpr bool SHORT = BUILD == Build::short_batch, WHOLE_HEAD = BUILD == Build::whole_head;
+// The short kernel's blocks have so few rows of the state that each gets two of a product: see `write_updates`.
+constexpr bool FOLDED = SHORT;
+constexpr int WARP_ROWS = FOLDED ? 8 : 16;
 constexpr int VALUE_TILES = WHOLE_HEAD ? 2 : 1;  // of 64 channels
 constexpr int SCAN_WARPS = 4 * VALUE_TILES;
-constexpr int STAGES = 12 - SCAN_WARPS;  // Each has its own feeding warp.
-constexpr int THREADS = 32 * (SCAN_WARPS + STAGES);
+constexpr u32 STAGES = WHOLE_HEAD ? 7 : 8;
 constexpr u32 ALL_LANES = 0xffffffff;
 
 struct Arguments {
   const Offset* cu_seqlens;
   i32 tokens, sequences;
-  i32 split;          // 2^split blocks share a head's rows: 0 with WHOLE_HEAD, else 1, 2 or 3.
-  i32 tail;           // If not 0, the grid has two layers, and the second writes the last tail / 256 of the outputs.
-  i32 longest_first;  // Needs sequences <= THREADS.
-  i32 prefetch;
+  i32 split;  // 2^split blocks share a head's rows.
   float scale;
+  i32 teams, page, tail, phase;  // See prefill_plan.cuh.
+  i32 source_count, target_count;
+  i32 checkpoint_every, checkpoint_count, checkpoint_entries;
   const Element *q, *k, *v;
   const Gate* g;
   const Beta* beta;
@@ -30,50 +33,48 @@ struct Arguments {
   Element* out;
   const ReadSlot* read_slots;
   const WriteSlot* write_slots;
-  i32 source_count, target_count;
+  Checkpoint* checkpoints;
+  const CheckpointStart* checkpoint_starts;
+  const CheckpointSlot* checkpoint_slots;
+  float* summaries;  // [teams, HEADS, 128, 128]
 };
 
-struct Maps { TensorMap q, k, v; };
+struct Maps { TensorMap q, k, v, out; };  // for the long kernel
 
-// Rows [first_row, first_row + rows) of one head's state, for one sequence.
-struct Share { u32 sequence, head, first_row, rows; };
+// Rows [first_row, first_row + rows) of one head's state.
+struct Share {
+  u32 head, first_row, rows;
+  DEVICE Share(u32 index, u32 split)
+      : head((index >> split) % HEADS), first_row((index << 7 >> split) % HEAD_SIZE), rows(HEAD_SIZE >> split) {}
+  DEVICE u32 query_head() const { return head / (HEADS / QUERY_HEADS); }
+  DEVICE u32 key_head() const { return head / (HEADS / KEY_HEADS); }
+  DEVICE u32 value_head() const { return head / (HEADS / VALUE_HEADS); }
+};
 
-struct Span { int start, length; };
+struct Span {
+  int start, length;
+  DEVICE bool operator!=(Span other) const { return start != other.start || length != other.length; }
+};
+
+DEVICE u32 chunks_in(int tokens) { return u32(tokens + CHUNK - 1) / CHUNK; }
 
 DEVICE Span after_chunks(Span tokens, int chunks) {
   return {tokens.start + chunks * CHUNK, tokens.length - chunks * CHUNK};
 }
 
-// What a block does of its sequence. A scan is faster when it writes no outputs, so a second block can run
-// ahead silently and take over the tail. It repeats the first one's work on the state, and never waits for it.
-struct Leg {
-  Span tokens;
-  u32 silent_chunks;
-  bool is_last;
-  DEVICE Leg(const Arguments& args, Span sequence)
-      : tokens(sequence), silent_chunks(0), is_last(args.tail == 0 || blockIdx.y == 1) {
-    const u32 chunks = u32(sequence.length + CHUNK - 1) / CHUNK, tail = chunks * args.tail / 256;
-    if (blockIdx.y == 1) silent_chunks = chunks - tail;
-    else if (tail > 0) tokens.length = (chunks - tail) * CHUNK;
-  }
-};
-
-// A load that the compiler leaves where it stands, so that its latency overlaps what was meant to.
-template <class T> DEVICE T load_now(const T* address) {
-  if constexpr (same<T, bf16> || same<T, f16>) return {load_now(&address->bits)};
-  else return *static_cast<const volatile T*>(address);
+DEVICE Offset load_offset(const Arguments& args, u32 index) {
+  return load_now(args.cu_seqlens + index * OFFSET_STRIDE);
 }
+DEVICE int clamped(const Arguments& args, i64 offset) { return offset < 0 ? 0 : int(min(offset, i64(args.tokens))); }
+DEVICE Span between(int start, int end) { return {start, max(end - start, 0)}; }
 
-// A sequence's entries of cu_seqlens. Nothing waits for them until `span` is asked for.
+// A sequence's entries of cu_seqlens. Nothing waits for them until `span` is asked for. Lanes take turns to load
+// them: what all lanes load alike, the compiler waits for at once, to move it to a uniform register.
 struct Offsets {
-  Offset start, end;
-  DEVICE Offsets(const Arguments& args, u32 sequence)
-      : start(load_now(args.cu_seqlens + sequence * OFFSET_STRIDE)),
-        end(load_now(args.cu_seqlens + (sequence + 1) * OFFSET_STRIDE)) {}
-  DEVICE Span span(i64 tokens) const {
-    auto clamped = [&](i64 offset) { return offset < 0 ? 0 : int(offset < tokens ? offset : tokens); };
-    const int length = clamped(end) - clamped(start);
-    return {clamped(start), length > 0 ? length : 0};
+  Offset own;
+  DEVICE Offsets(const Arguments& args, u32 sequence, u32 lane) : own(load_offset(args, sequence + lane % 2)) {}
+  DEVICE Span span(const Arguments& args) const {
+    return between(__shfl_sync(ALL_LANES, clamped(args, own), 0), __shfl_sync(ALL_LANES, clamped(args, own), 1));
   }
 };
 
@@ -104,17 +105,38 @@ struct Stage {
   u32 fetched;  // TMA has brought its tokens
   u32 ready;    // the scan may read it
   u32 scanned;  // its outputs have replaced its values
+  u32 stored;   // TMA has taken them
 };
 
 DEVICE Stage stage_at(u32 index) {
   const u32 base = shared_base(), factors = base + STAGES * STAGE_BYTES + index * (FACTOR_BYTES + 32);
   const u32 barriers = factors + FACTOR_BYTES;
-  return {base + index * STAGE_BYTES, factors, barriers, barriers + 8, barriers + 16};
+  return {base + index * STAGE_BYTES, factors, barriers, barriers + 8, barriers + 16, barriers + 24};
 }
 
-static_assert(SHARED_BYTES >= STAGES * (STAGE_BYTES + FACTOR_BYTES + 32) && BLOCK_THREADS == THREADS);
+// Each kernel has its own use for what lies past the stages.
+constexpr u32 RING_BYTES = STAGES * (STAGE_BYTES + FACTOR_BYTES + 32);
+
+// A block's chunks take the stages in turn. `parity` names the phase of the barriers that this chunk completes.
+struct Cursor {
+  u32 index = 0, parity = 0;
+  DEVICE Stage stage() const { return stage_at(index); }
+  DEVICE void advance(u32 chunks) {
+    index += chunks;
+    if (index >= STAGES) index -= STAGES, parity ^= 1;
+  }
+};
 
 template <class T> DEVICE float widen(T x) {
   if constexpr (same<T, float>) return x;
   else return unpack<T>(x.bits).x;
+}
+
+template <class T> DEVICE T running_sum(T x, u32 lane) {
+#pragma unroll
+  for (u32 reach = 1; reach < 32; reach *= 2) {
+    const T earlier = __shfl_up_sync(ALL_LANES, x, reach);
+    if (lane >= reach) x += earlier;
+  }
+  return x;
 }

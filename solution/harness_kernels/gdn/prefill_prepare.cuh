@@ -1,38 +1,10 @@
-// All of a chunk that does not depend on the state, computed by one warp.
+// All of a chunk that does not depend on the state.
 // The symbols are those of prefill_triton.py. Matrices of a chunk are 4x4 blocks of 8x8, lower triangular.
 #pragma once
-#include "prefill_layout.cuh"
-
-constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
-
-// log2 of the share of the state that a token keeps.
-DEVICE float log2_decay(float g, float A_log, float bias) {
-  if constexpr (DECAY == Decay::raw) {
-    float x = g + bias, small = fast_exp2(-fabsf(x) * LOG2_E);
-    // 1 + small rounds away the slow decays, so those take the series of log1p.
-    float series = small * (1.0f - small * (0.5f - small * (1.0f / 3 - small * 0.25f)));
-    g = -fast_exp2(A_log * LOG2_E) * (fmaxf(x, 0.0f) + (small < 0.03f ? series : LN_2 * fast_log2(1.0f + small)));
-  }
-  // The fast logarithm's error near 1 would add up over a long sequence.
-  g = DECAY == Decay::linear ? log2f(g) : g * LOG2_E;
-  return g < LOG_DECAY_FLOOR * LOG2_E ? LOG_DECAY_FLOOR * LOG2_E : g;
-}
-
-DEVICE float strength_of(float beta) {
-  if constexpr (STRENGTH == Strength::logit) return fast_inverse(1.0f + fast_exp2(-beta * LOG2_E));
-  return STRENGTH == Strength::one ? 1.0f : beta;
-}
-
-DEVICE float running_sum(float x, u32 lane) {
-#pragma unroll
-  for (u32 reach = 1; reach < 32; reach *= 2) {
-    float earlier = __shfl_up_sync(ALL_LANES, x, reach);
-    if (lane >= reach) x += earlier;
-  }
-  return x;
-}
+#include "prefill_gates.cuh"
 
 DEVICE float inverse_norm(u32 tile, u32 row) {
+  if constexpr (!NORMALISE) return 1.0f;
   float even = 0, odd = 0;
 #pragma unroll
   for (int piece = 0; piece < HEAD_SIZE / 8; ++piece) {
@@ -45,25 +17,6 @@ DEVICE float inverse_norm(u32 tile, u32 row) {
     }
   }
   return rsqrtf(even + odd + 1e-6f);
-}
-
-// Sums of 16 rows by 8 columns: [half][column block][2 * (row block % 2) + column % 2].
-using Sums = float[2][4][4];
-
-// The lower part of the tile's rows times the transposed keys.
-DEVICE void multiply_by_keys(Sums& sums, u32 tiles, u32 tile, u32 lane) {
-#pragma unroll
-  for (int step = 0; step < HEAD_SIZE / 16; ++step) {
-    Quad keys[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Quad rows = load_blocks(beyond(piece_at(tiles, lane % 16, lane / 16), 16 * half, 2 * step) + tile);
-      keys[half] = load_blocks(beyond(column_place(tiles, lane), 16 * half, 2 * step) + KEYS);
-#pragma unroll
-      for (int j = 0; j < 2 * half + 2; ++j)
-        mma<Element>(sums[half][j], rows, keys[j / 2].word[j % 2 * 2], keys[j / 2].word[j % 2 * 2 + 1]);
-    }
-  }
 }
 
 using Blocks = u32[4][4];  // f16
@@ -123,8 +76,16 @@ struct Spread {
   }
 };
 
+DEVICE void store_factors(Stage stage, float running, float key_scale, float query_scale, u32 lane) {
+  const float kept = fast_exp2(running);
+  const u32 factor = stage.factors + 4 * (lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2);
+  store_word(factor + KEY_FACTORS, __float_as_uint(kept * key_scale));
+  store_word(factor + QUERY_FACTORS, __float_as_uint(kept * query_scale));
+  if (lane == 31) store_word(stage.factors + KEPT, __float_as_uint(kept));
+}
+
 // Stores value(row block, column block, column % 2), and zero above the diagonal.
-template <class Value> DEVICE void store_mixer(u32 tiles, u32 tile, u32 lane, Value value) {
+template <class Value> DEVICE void store_mixer(u32 tile, u32 lane, Value value) {
 #pragma unroll
   for (int i = 0; i < 4; ++i)
 #pragma unroll
@@ -133,37 +94,61 @@ template <class Value> DEVICE void store_mixer(u32 tiles, u32 tile, u32 lane, Va
 #pragma unroll
       for (int n = 0; n < 4; ++n)
         words.word[n] = j + n / 2 <= i ? __float_as_uint(value(i, j + n / 2, n % 2)) : 0;
-      store_blocks(beyond(piece_at(tiles, lane % 8, lane / 8), 8 * i, 2 * j) + tile, words);
+      store_blocks(tile + beyond(piece_at(0, lane % 8, lane / 8), 8 * i, 2 * j), words);
     }
 }
 
-// Lane t brings token t's log2 decay and beta. Rows past the chunk's end are zero and do not decay.
-// Without OUTPUTS, all that concerns the queries is left out.
-template <bool OUTPUTS>
-DEVICE void prepare_chunk(Stage stage, u32 round, float step, float strength, float scale, u32 lane) {
-  const float running = running_sum(step, lane), last = __shfl_sync(ALL_LANES, running, 31);
-  const Spread logs(running, lane), strengths(strength, lane);
-  Sums key_key = {}, query_key = {};
-  if (round > 0) await_barrier(stage.fetched, (round - 1) & 1);
-  await_pieces<2>();
-  __syncwarp();
-  multiply_by_keys(key_key, stage.tiles, KEYS, lane);
-  await_pieces<1>();
-  __syncwarp();
-  if constexpr (OUTPUTS) multiply_by_keys(query_key, stage.tiles, QUERIES, lane);
-  const float key_scale = NORMALISE ? inverse_norm(stage.tiles + KEYS, lane) : 1.0f;
-  const float query_scale = NORMALISE && OUTPUTS ? inverse_norm(stage.tiles + QUERIES, lane) : 1.0f;
-  const Spread key_scales(key_scale, lane), query_scales(query_scale, lane);
-  const Spread remaining(fast_exp2(last - running) * key_scale, lane);
+// sum[16 x 8] += the scores' column block of two row blocks, times a block of the inverse.
+DEVICE void solve(float* sum, const float (&top)[2], const float (&bottom)[2], u32 transposed) {
+  const Pair b = unpack<f16>(transposed);
+  const Quad a = {__float_as_uint(top[0]), __float_as_uint(bottom[0]), __float_as_uint(top[1]),
+                  __float_as_uint(bottom[1])};
+  mma<float>(sum, a, __float_as_uint(b.x), __float_as_uint(b.y));
+}
 
-  const float kept = fast_exp2(running);
-  const u32 factor = stage.factors + 4 * (lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2);
-  store_word(factor + KEY_FACTORS, __float_as_uint(kept * key_scale));
-  store_word(factor + QUERY_FACTORS, __float_as_uint(kept * query_scale * scale));
-  if (lane == 31) store_word(stage.factors + KEPT, __float_as_uint(kept));
+// What a warp prepares: the mixer for the state, the one for the outputs, or both.
+enum class Part { state, outputs, both };
+
+// The lower blocks of K K^T, of Q K^T or of both. A product has two blocks of rows: for both, eight tokens'
+// keys and their queries, and otherwise sixteen tokens.
+template <Part PART> struct Gram {
+  static constexpr bool BOTH = PART == Part::both;
+  float sums[4][4][4] = {};
+  DEVICE Gram(u32 tiles, u32 lane) {
+    const u32 top = piece_at(tiles + (PART == Part::outputs ? QUERIES : KEYS), lane % 8, lane / 16);
+    const u32 place = lane / 8 % 2 == 0 ? top : BOTH ? top + QUERIES : top - 8 * 128;
+#pragma unroll
+    for (int step = 0; step < HEAD_SIZE / 16; ++step) {
+      const Quad keys[2] = {load_blocks(beyond(column_place(tiles + KEYS, lane), 0, 2 * step)),
+                            load_blocks(beyond(column_place(tiles + KEYS, lane), 16, 2 * step))};
+#pragma unroll
+      for (int i = BOTH ? 0 : 1; i < 4; i += BOTH ? 1 : 2) {
+        const Quad rows = load_blocks(beyond(place, 8 * i, 2 * step));
+#pragma unroll
+        for (int j = 0; j <= i; ++j)
+          mma<Element>(sums[i][j], rows, keys[j / 2].word[j % 2 * 2], keys[j / 2].word[j % 2 * 2 + 1]);
+      }
+    }
+  }
+  DEVICE float key(int i, int j, int n) const { return BOTH || i % 2 ? sums[i][j][n] : sums[i + 1][j][2 + n]; }
+  DEVICE float query(int i, int j, int n) const { return BOTH ? sums[i][j][2 + n] : key(i, j, n); }
+};
+
+// The gates are asked for when they are first needed. When two warps share a chunk, `hand_over` takes the
+// inverse's transposed blocks from one to the other.
+template <Part PART, class GetGates, class HandOver>
+DEVICE void prepare_chunk(Stage stage, float scale, u32 lane, GetGates get_gates, HandOver hand_over) {
+  constexpr bool FOR_STATE = PART != Part::outputs, FOR_OUTPUTS = PART != Part::state;
+  const Gram<PART> gram(stage.tiles, lane);
+  const Gates gates = get_gates();
+  const float key_scale = inverse_norm(stage.tiles + KEYS, lane);
+  const float query_scale = FOR_OUTPUTS ? inverse_norm(stage.tiles + QUERIES, lane) : 1.0f;
+  if constexpr (FOR_OUTPUTS || !SHORT) store_factors(stage, gates.running, key_scale, query_scale * scale, lane);
+  const Spread logs(gates.running, lane), strengths(gates.strength, lane);
+  const Spread key_scales(key_scale, lane), query_scales(query_scale, lane);
 
   Blocks joins = {}, inverse = {}, transposed = {};
-  u32 scores[4][4][2] = {};  // Q K^T * D in fp32, since q may have any size
+  float scores[4][4][2] = {};  // Q K^T * D in fp32, since q may have any size
 #pragma unroll
   for (int i = 0; i < 4; ++i)
 #pragma unroll
@@ -173,36 +158,35 @@ DEVICE void prepare_chunk(Stage stage, u32 round, float step, float strength, fl
       for (int n = 0; n < 2; ++n) {
         const int below = j < i ? 1 : int(lane / 4) - int(lane % 4 * 2 + n);
         const float decay = fast_exp2(logs.row[i] - logs.column[j][n]);
-        float key = key_key[i / 2][j][i % 2 * 2 + n] * decay, query = query_key[i / 2][j][i % 2 * 2 + n] * decay;
+        float key = gram.key(i, j, n) * decay, query = gram.query(i, j, n) * decay;
         if constexpr (NORMALISE) {
           key *= key_scales.row[i] * key_scales.column[j][n];
           query *= query_scales.row[i] * key_scales.column[j][n];
         }
         join[n] = below > 0 ? -strengths.row[i] * key : 0.0f;
-        scores[i][j][n] = below >= 0 ? __float_as_uint(query) : 0;
+        scores[i][j][n] = below >= 0 ? query : 0.0f;
       }
       joins[i][j] = pack<f16>(join[0], join[1]);
     }
-  invert(inverse, transposed, joins, lane);
+  const float last = __shfl_sync(ALL_LANES, gates.running, 31);
+  const Spread remaining(fast_exp2(last - gates.running) * key_scale, lane);
+  if constexpr (FOR_STATE) invert(inverse, transposed, joins, lane);
+  hand_over(transposed);
 
-  Sums solved = {};
+  float solved[2][4][4] = {};
 #pragma unroll
-  for (int m = 0; m < (OUTPUTS ? 4 : 0); ++m)
+  for (int m = 0; m < (FOR_OUTPUTS ? 4 : 0); ++m)
 #pragma unroll
-    for (int j = 0; j <= m; ++j) {
-      const Pair b = unpack<f16>(transposed[m][j]);
+    for (int j = 0; j <= m; ++j)
 #pragma unroll
-      for (int i = m / 2 * 2; i < 4; i += 2) {
-        const Quad a = {scores[i][m][0], scores[i + 1][m][0], scores[i][m][1], scores[i + 1][m][1]};
-        mma<float>(solved[i / 2][j], a, __float_as_uint(b.x), __float_as_uint(b.y));
-      }
-    }
-  store_mixer(stage.tiles, TO_STATE, lane, [&](int i, int j, int n) {
-    const Pair pair = unpack<f16>(inverse[i][j]);
-    return (n ? pair.y : pair.x) * (remaining.row[i] * strengths.column[j][n]);
-  });
-  if constexpr (!OUTPUTS) return;
-  store_mixer(stage.tiles, TO_OUTPUT, lane, [&](int i, int j, int n) {
-    return solved[i / 2][j][i % 2 * 2 + n] * (scale * strengths.column[j][n]);
-  });
+      for (int i = m / 2 * 2; i < 4; i += 2) solve(solved[i / 2][j], scores[i][m], scores[i + 1][m], transposed[m][j]);
+  if constexpr (FOR_STATE)
+    store_mixer(stage.tiles + TO_STATE, lane, [&](int i, int j, int n) {
+      const Pair pair = unpack<f16>(inverse[i][j]);
+      return (n ? pair.y : pair.x) * (remaining.row[i] * strengths.column[j][n]);
+    });
+  if constexpr (FOR_OUTPUTS)
+    store_mixer(stage.tiles + TO_OUTPUT, lane, [&](int i, int j, int n) {
+      return solved[i / 2][j][i % 2 * 2 + n] * (scale * strengths.column[j][n]);
+    });
 }

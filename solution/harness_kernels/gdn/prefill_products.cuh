@@ -1,4 +1,4 @@
-// The scan's three products, for a warp's 16 rows of the state. With WGMMA they run in the background,
+// Products for a warp's 16 rows of a warpgroup's 64. With WGMMA they run in the background,
 // in order, until `finish`; otherwise they use the warp-level instructions that Blackwell has too.
 //
 // A fragment's element 4j + 2h + n is row g + 8h, column 8j + 2c + n, in lane 4g + c.
@@ -48,17 +48,43 @@ template <class T, int N> DEVICE void project(float (&sum)[16], u32 (&a)[N], u32
   if constexpr (WGMMA) commit_wgmma();
 }
 
-// state[16 x 128] += update[16 x 32] keys, as two products. Updates along similar keys nearly cancel, so
-// what rounding takes from each is added in the second.
-DEVICE void write_updates(float (&state)[64], const float (&update)[16], u32 tiles, u32 lane) {
+// Sixteen columns of a fragment as an operand of type T, less what `taken` holds of them.
+template <class T> DEVICE Quad term_of(const float* columns, Quad taken = {}) {
+  Quad term;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const Pair pair = unpack<T>(taken.word[i]);
+    term.word[i] = pack<T>(columns[2 * i] - pair.x, columns[2 * i + 1] - pair.y);
+  }
+  return term;
+}
+
+using State = float[64];
+
+// Whether a fragment's element is in a row of the state, and its value there.
+DEVICE constexpr bool is_own(int element) { return !FOLDED || element % 4 < 2; }
+template <int N> DEVICE float total(const float (&fragment)[N], int element) {
+  return FOLDED ? fragment[element] + fragment[element | 2] : fragment[element];
+}
+
+constexpr int UPDATE_PRODUCTS = FOLDED ? 1 : 2;
+
+// state[16 x 128] += update[16 x 32] keys. Updates along similar keys nearly cancel, so what rounding takes from
+// each is added as a second term. That is a second product, unless FOLDED: then the warp has only eight rows of
+// the state, and the second terms add up in the fragment's lower eight. The state is the sum of the two.
+DEVICE void write_updates(State& state, const float (&update)[16], u32 tiles, u32 lane) {
   Quad terms[2][2];
+  float totals[16];
+#pragma unroll
+  for (int i = 0; i < 16; ++i) totals[i] = total(update, i);
   if constexpr (WGMMA) pin_all(state);
 #pragma unroll
-  for (int term = 0; term < 2; ++term) {
+  for (int term = 0; term < UPDATE_PRODUCTS; ++term) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const Pair taken = term ? unpack<Element>(terms[0][i / 4].word[i % 4]) : Pair{0.0f, 0.0f};
-      terms[term][i / 4].word[i % 4] = pack<Element>(update[2 * i] - taken.x, update[2 * i + 1] - taken.y);
+    for (int step = 0; step < 2; ++step) {
+      const Quad first = term_of<Element>(totals + 8 * step), second = term_of<Element>(totals + 8 * step, first);
+      if constexpr (FOLDED) terms[0][step] = {first.word[0], second.word[0], first.word[2], second.word[2]};
+      else terms[term][step] = term == 0 ? first : second;
     }
     if constexpr (WGMMA) {
       pin_all(terms[term][0].word);
@@ -76,7 +102,7 @@ DEVICE void write_updates(float (&state)[64], const float (&update)[16], u32 til
       for (int j = 0; j < 16; j += 2) {
         const Quad b = load_blocks_transposed(beyond(piece_at(tiles, lane % 16, lane / 16), 16 * step, j) + KEYS);
 #pragma unroll
-        for (int term = 0; term < 2; ++term) {
+        for (int term = 0; term < UPDATE_PRODUCTS; ++term) {
           mma<Element>(state + 4 * j, terms[term][step], b.word[0], b.word[1]);
           mma<Element>(state + 4 * j + 4, terms[term][step], b.word[2], b.word[3]);
         }

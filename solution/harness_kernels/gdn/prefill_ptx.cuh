@@ -36,7 +36,29 @@ template <class T> DEVICE Pair unpack(u32 word) {
 
 // Memory
 
+// Loads an input early, so that its latency overlaps what was meant to. A block's warps share it in the L1 cache.
+template <class T> DEVICE T load_now(const T* address) {
+  if constexpr (sizeof(T) == 2) {
+    u16 bits;
+    asm volatile("ld.global.nc.b16 %0, [%1];" : "=h"(bits) : "l"(address) : "memory");
+    return {bits};
+  } else if constexpr (sizeof(T) == 4) {
+    u32 bits;
+    asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(bits) : "l"(address) : "memory");
+    return __builtin_bit_cast(T, bits);
+  } else {
+    T value;
+    asm volatile("ld.global.nc.b64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+    return value;
+  }
+}
+
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+DEVICE void prefetch_bytes(const void* address, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+}
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Starts a copy of 16 bytes, or of 16 zeros without touching `source`.
 DEVICE void start_piece(u32 target, const void* source, bool live) {
@@ -48,11 +70,29 @@ template <int PENDING> DEVICE void await_pieces() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// An L2 policy for data that is used once, or the usual one.
+DEVICE u64 cache_policy(bool evict_first) {
+  u64 policy;
+  if (evict_first) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Has TMA fetch the map's box at (a, b, c, d); `barrier` counts the bytes.
-DEVICE void start_box(u32 target, const TensorMap& map, u32 a, u32 b, u32 c, u32 d, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%2, %3, %4, %5}], [%6];"
-               ::"r"(target), "l"(&map), "r"(a), "r"(b), "r"(c), "r"(d), "r"(barrier) : "memory");
+DEVICE void start_box(u32 target, const TensorMap& map, u32 a, u32 b, u32 c, u32 d, u32 barrier, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+               ::"r"(target), "l"(&map), "r"(a), "r"(b), "r"(c), "r"(d), "r"(barrier), "l"(policy) : "memory");
+}
+
+// Has TMA write a box, less what lies outside the map.
+DEVICE void store_box(u32 source, const TensorMap& map, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+               ::"r"(source), "l"(&map), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+// Waits until TMA has read all that this thread gave it to write.
+DEVICE void await_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Orders this thread's use of shared memory before that of TMA and of wgmma.
@@ -79,11 +119,17 @@ DEVICE u32 load_word(u32 address) {
     asm volatile(instruction " [%0], {%1,%2,%3,%4};" ::"r"(address), QUAD("r", q) : "memory"); \
   }
 QUAD_LOAD(load_quad, "ld.shared.v4.u32")
+QUAD_STORE(store_quad, "st.shared.v4.u32")
 // Four 8x8 blocks of 16-bit numbers. Lane 8b + r names row r of block b.
 QUAD_LOAD(load_blocks, "ldmatrix.sync.aligned.m8n8.x4.shared.b16")
 QUAD_LOAD(load_blocks_transposed, "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16")
 QUAD_STORE(store_blocks, "stmatrix.sync.aligned.m8n8.x4.shared.b16")
 QUAD_STORE(store_blocks_transposed, "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16")
+
+DEVICE u32 transpose_block(u32 word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
 
 // Synchronisation
 

@@ -1,35 +1,7 @@
-// A scanning warp: keeps 16 rows of the state in registers, in fp32, and takes them through every chunk.
+// A scanning warp: keeps its rows of the state in registers, in fp32, and takes them through every chunk.
 // Everything here is transposed, value channels by tokens, so that each product's sum feeds the next.
 #pragma once
-#include "prefill_products.cuh"
-
-template <bool INDEXED, class Slot> DEVICE i64 pool_row(const Slot* slots, i64 stride, u32 sequence) {
-  if constexpr (INDEXED) return slots[sequence * stride];
-  else return sequence;
-}
-
-// Where in a head's state elements 2i and 2i + 1 of lane 0's fragment lie.
-DEVICE int state_offset(int i) { return i % 2 * 8 * HEAD_SIZE + i / 2 * 8; }
-
-template <class T> DEVICE void load_state(float (&state)[64], const T* source) {
-#pragma unroll
-  for (int i = 0; i < 32; ++i) {
-    Pair pair;
-    if constexpr (same<T, float>) pair = *reinterpret_cast<const Pair*>(source + state_offset(i));
-    else pair = unpack<T>(*reinterpret_cast<const u32*>(source + state_offset(i)));
-    state[2 * i] = pair.x;
-    state[2 * i + 1] = pair.y;
-  }
-}
-
-template <class T> DEVICE void store_state(T* target, const float (&state)[64]) {
-#pragma unroll
-  for (int i = 0; i < 32; ++i) {
-    const float x = state[2 * i], y = state[2 * i + 1];
-    if constexpr (same<T, float>) *reinterpret_cast<Pair*>(target + state_offset(i)) = {x, y};
-    else *reinterpret_cast<u32*>(target + state_offset(i)) = pack<T>(x, y);
-  }
-}
+#include "prefill_states.cuh"
 
 // A factor for each of the lane's eight tokens.
 struct Factors {
@@ -41,88 +13,161 @@ struct Factors {
   }
 };
 
-// Advances `state` by one chunk, up to its last two products, which are still running on return.
+template <int N> DEVICE void multiply(float (&fragment)[N], float factor) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) fragment[i] *= factor;
+  if constexpr (WGMMA) pin_all(fragment);
+}
+
+template <int N> DEVICE float largest_of(const float (&fragment)[N], float largest = 0.0f) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) largest = fmaxf(largest, fabsf(fragment[i]));
+  return largest;
+}
+
+// States and updates become operands of the inputs' type, and may lie far outside fp16's range. There a warp
+// holds them times `gain`, a power of two that keeps the largest near 2^7: a chunk's sums have room above it.
+constexpr bool GAINS = same<Element, f16>;
+
+// Changes `gain` to suit numbers up to `largest`, and returns by what factor.
+DEVICE float adjust(float& gain, float largest) {
+  const u32 exponent = __reduce_max_sync(ALL_LANES, __float_as_uint(largest)) >> 23;
+  const float factor = fminf(__uint_as_float((261 - max(exponent, 100u)) << 23), 0x1p48f * fast_inverse(gain));
+  gain *= factor;
+  return factor;
+}
+
+// A warp's value channels of a chunk's tokens, where its outputs go too.
+struct Channels {
+  u32 place;
+  DEVICE Channels(Stage stage, u32 warp, u32 lane) {
+    const u32 tile = stage.tiles + VALUES + (WHOLE_HEAD ? warp / 4 * TILE : 0);
+    place = FOLDED ? piece_at(tile, lane, warp) : beyond(column_place(tile, lane), 0, warp % 4 * 2);
+  }
+  DEVICE void load(float (&values)[16]) const {
+#pragma unroll
+    for (int part = 0; part < WARP_ROWS / 8; ++part) {
+      const Quad words = load_blocks_transposed(place + part * 16 * 128);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Pair pair = unpack<Element>(words.word[i]);
+        values[first_of(part, i)] = pair.x, values[first_of(part, i) + 1] = pair.y;
+      }
+    }
+  }
+  template <class Output> DEVICE void store(Output output) const {
+#pragma unroll
+    for (int part = 0; part < WARP_ROWS / 8; ++part) {
+      Quad words;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        words.word[i] = pack<Element>(output(first_of(part, i)), output(first_of(part, i) + 1));
+      store_blocks_transposed(place + part * 16 * 128, words);
+    }
+  }
+  static DEVICE int first_of(int part, int block) { return FOLDED ? 4 * block : 8 * part + 2 * block; }
+};
+
+// Advances `state` by one chunk, up to its last products, which are still running on return.
 // With OUTPUTS, this warp's values in the stage are replaced by its outputs.
-template <bool OUTPUTS> DEVICE void scan_chunk(float (&state)[64], Stage stage, u32 warp, u32 lane) {
+template <bool OUTPUTS> DEVICE void scan_chunk(State& state, float& gain, Cursor cursor, u32 warp, u32 lane) {
+  const Stage stage = cursor.stage();
   u32 narrow[32], residual[16];
-  float values[16], recalled[16], answered[16], update[16], mixed[16];
+  float values[16] = {}, recalled[16], answered[16], update[16], mixed[16];
 #pragma unroll
   for (int i = 0; i < 32; ++i) narrow[i] = pack<Element>(state[2 * i], state[2 * i + 1]);
   project<Element>(recalled, narrow, stage.tiles, KEYS, lane);
-  const u32 tile = WHOLE_HEAD ? warp / 4 : 0;
-  const u32 own_values = beyond(column_place(stage.tiles + VALUES + tile * TILE, lane), 0, 2 * (warp - 4 * tile));
-  const Quad packed[2] = {load_blocks_transposed(own_values), load_blocks_transposed(own_values + 16 * 128)};
+  if constexpr (OUTPUTS) project<Element>(answered, narrow, stage.tiles, QUERIES, lane);
+  if constexpr (SHORT) await_barrier(stage.ready, cursor.parity);
+  const Channels channels(stage, warp, lane);
+  channels.load(values);
   const Factors key_factors(stage.factors + KEY_FACTORS, lane);
   const float kept = __uint_as_float(load_word(stage.factors + KEPT));
-  if constexpr (OUTPUTS) project<Element>(answered, narrow, stage.tiles, QUERIES, lane);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const Pair pair = unpack<Element>(packed[i / 4].word[i % 4]);
-    values[2 * i] = pair.x;
-    values[2 * i + 1] = pair.y;
-  }
-  if constexpr (WGMMA) pin_all(values);
+  if constexpr (GAINS) multiply(values, gain);
 
   // Eight scanning warps have too few registers to keep `narrow` under way while they go on.
   finish<OUTPUTS && !WHOLE_HEAD>(recalled);
 #pragma unroll
-  for (int i = 0; i < 16; ++i)
-    residual[i / 4 * 4 + i % 2 * 2 + i / 2 % 2] = __float_as_uint(values[i] - key_factors.of(i) * recalled[i]);
+  for (int i = 0; i < 16; ++i) {
+    values[i] = (is_own(i) ? values[i] : -0.0f) - key_factors.of(i) * recalled[i];
+    residual[i / 4 * 4 + i % 2 * 2 + i / 2 % 2] = __float_as_uint(values[i]);
+  }
+  const float largest = largest_of(values);
   project<float>(update, residual, stage.tiles, TO_STATE, lane);
   if constexpr (OUTPUTS) project<float>(mixed, residual, stage.tiles, TO_OUTPUT, lane);
-#pragma unroll
-  for (int i = 0; i < 64; ++i) state[i] *= kept;
-  if constexpr (WGMMA) pin_all(state);
+  // The branch keeps this work here, while those products run. The assembler would move some past the wait.
+  if (!GAINS && kept != 1.0f) multiply(state, kept);
 
   finish<OUTPUTS>(update);
+  const float unit = GAINS ? fast_inverse(gain) : 1.0f;
+  if constexpr (GAINS) {
+    const float factor = adjust(gain, fmaxf(largest_of(update, largest), kept * largest_of(state)));
+    multiply(update, factor), multiply(state, kept * factor);
+  }
   write_updates(state, update, stage.tiles, lane);
   if constexpr (!OUTPUTS) return;
 
   const Factors query_factors(stage.factors + QUERY_FACTORS, lane);
-  finish<2>(mixed);
+  finish<UPDATE_PRODUCTS>(mixed);
   if constexpr (WGMMA) pin_all(answered);
-  auto output = [&](int i) { return query_factors.of(i) * answered[i] + mixed[i]; };
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    Quad words;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) words.word[i] = pack<Element>(output(8 * half + 2 * i), output(8 * half + 2 * i + 1));
-    store_blocks_transposed(own_values + half * 16 * 128, words);
-  }
+  for (int i = 0; i < 16; ++i) mixed[i] += query_factors.of(i) * answered[i];
+  channels.store([&](int i) { return total(mixed, i) * unit; });
 }
 
-template <bool OUTPUTS> DEVICE void scan_range(float (&state)[64], u32 first, u32 end, u32 warp, u32 lane) {
-  if (first >= end) return;
-  await_barrier(stage_at(first % STAGES).ready, first / STAGES & 1);
-  for (u32 next = first + 1; next <= end; ++next) {
-    const Stage stage = stage_at((next - 1) % STAGES);
-    scan_chunk<OUTPUTS>(state, stage, warp, lane);
-    if (next < end) await_barrier(stage_at(next % STAGES).ready, next / STAGES & 1);
+// Where a lane writes its token's outputs in the short kernel, which has no warp to store them.
+struct Outlet {
+  Element* next;
+  int left;
+  DEVICE Outlet(const Arguments& args, Rows rows, Span tokens, u32 lane)
+      : next(args.out + (tokens.start + lane) * OUT.outer + rows.head * OUT.head + rows.row / 8 * 8),
+        left(rows.exist ? tokens.length - int(lane) : 0) {}
+  DEVICE void take(Channels channels) {
+    __syncwarp();
+    const Quad outputs = load_quad(channels.place);
+    if (left > 0) *reinterpret_cast<Quad*>(next) = outputs;
+    next += CHUNK * OUT.outer, left -= CHUNK;
+  }
+};
+
+// Scans `tokens`, whose chunks are in the stages from `cursor` on.
+template <bool OUTPUTS>
+DEVICE void scan_chunks(const Arguments& args, State& state, Rows rows, Cursor& cursor, Span tokens, u32 warp,
+                        u32 lane) {
+  u32 count = chunks_in(tokens.length);
+  if (count == 0) return;
+  Outlet outlet(args, rows, tokens, lane);
+  float gain = 1.0f;
+  if constexpr (GAINS) multiply(state, adjust(gain, largest_of(state)));
+  finish<0>(state);  // Without this the assembler waits for every product before the state is touched.
+  // The short kernel's scan reads keys and queries while the mixers are still being written.
+  auto await_chunk = [&] { await_barrier(SHORT ? cursor.stage().fetched : cursor.stage().ready, cursor.parity); };
+  await_chunk();
+#pragma unroll 1
+  do {
+    const Stage stage = cursor.stage();
+    scan_chunk<OUTPUTS>(state, gain, cursor, warp, lane);
+    if constexpr (SHORT) outlet.take(Channels(stage, warp, lane));
+    cursor.advance(1);
+    if (--count > 0) await_chunk();
     finish<0>(state);
-    arrive(stage.scanned);
-  }
+    if constexpr (!SHORT) arrive(stage.scanned);
+  } while (count > 0);
+  if constexpr (GAINS) multiply(state, fast_inverse(gain));
 }
 
-DEVICE void scan_chunks(const Arguments& args, Share share, u32 warp, u32 lane) {
-  // In a narrow share, the other warps only keep wgmma company.
-  const bool owns_rows = 16 * warp < share.rows;
-  const u32 place = (share.first_row + 16 * warp + lane / 4) * HEAD_SIZE + lane % 4 * 2;
-  float state[64] = {};
-  const i64 read = pool_row<READ_INDEXED>(args.read_slots, READ_STRIDE, share.sequence);
-  const i64 write = pool_row<WRITE_INDEXED>(args.write_slots, WRITE_STRIDE, share.sequence);
-  if (owns_rows && read >= 0 && read < args.source_count)
-    load_state(state, args.source + read * SOURCE.outer + share.head * SOURCE.head + place);
-  Target* target = args.target + write * TARGET.outer + share.head * TARGET.head + place;
-
-  __syncwarp();  // Keeps those loads ahead of the wait for cu_seqlens.
-  const Leg leg(args, Offsets(args, share.sequence).span(args.tokens));
-  const bool writes = leg.is_last && owns_rows && write >= 0 && write < args.target_count;
-  const u32 chunks = u32(leg.tokens.length + CHUNK - 1) / CHUNK;
-  scan_range<false>(state, 0, leg.silent_chunks, warp, lane);
-  scan_range<true>(state, leg.silent_chunks, chunks, warp, lane);
-  if (ZERO_EMPTY && chunks == 0) {
-    if (writes) store_state(target, {});
-    return;
+// The same with outputs and checkpoints, for tokens of `sequence`.
+DEVICE void scan_tokens(const Arguments& args, State& state, Rows rows, Cursor& cursor, u32 sequence, Span tokens,
+                        u32 warp, u32 lane) {
+  if constexpr (!CHECKPOINTED) {
+    scan_chunks<true>(args, state, rows, cursor, tokens, warp, lane);
+  } else {
+    const int start = clamped(args, load_offset(args, sequence)), every = args.checkpoint_every;
+    while (tokens.length > 0) {
+      const int done = tokens.start - start, run = min(tokens.length, every - done % every);
+      scan_chunks<true>(args, state, rows, cursor, {tokens.start, run}, warp, lane);
+      if ((done + run) % every == 0) write_checkpoint(args, state, rows, sequence, done / every);
+      tokens = {tokens.start + run, tokens.length - run};
+    }
   }
-  if (writes) store_state(target, state);
 }

@@ -1,6 +1,7 @@
 // Plain types that the settings of a build are written in. No system header is needed.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -11,7 +12,7 @@ struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
 struct alignas(8) Pair { float x, y; };
 struct alignas(16) Quad { u32 word[4]; };
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(128) TensorMap { u64 opaque[16]; };
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
@@ -21,3 +22,6 @@ struct Strides { i64 outer, head; };
 
 enum class Decay { none, linear, log, raw };
 enum class Strength { one, linear, logit };
+
+// The short kernel, and the long one by how much of a head a block takes.
+enum class Build { short_batch, half_head, whole_head };

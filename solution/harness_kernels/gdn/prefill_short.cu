@@ -1,0 +1,169 @@
+// Gated DeltaNet prefill for up to 256 tokens, whose time goes to getting started.
+//
+// A block takes 16 or 32 rows of one head's state through one sequence, and has a stage for each of its chunks.
+// Four pairs of warps each fetch and prepare every fourth chunk. Four warps compute the gates meanwhile, and then
+// scan. There is no plan, and no TMA, which takes a microsecond to start.
+#include "prefill_prepare.cuh"
+#include "prefill_scan.cuh"
+
+static_assert(THREADS == 384 && SHARED_BYTES >= RING_BYTES);
+
+constexpr u32 PAIRS = 4;
+// Meetings: for each pair, one with the pair before it and two of its own; two that wait for the barriers' set-up.
+constexpr u32 IN_TURN = 0, LANDED = PAIRS, INVERTED = 2 * PAIRS, FEEDING = 3 * PAIRS, SCANNING = FEEDING + 1;
+
+// No stage is used twice here, so its barriers have other work. `fetched` says that the tensor cores may read
+// its keys and queries, and this one that its gates are where its first mixer will be.
+DEVICE u32 gated(Stage stage) { return stage.stored; }
+DEVICE u32 gates_at(Stage stage, u32 lane) { return stage.tiles + TO_STATE + 4 * lane; }
+
+// Calls a head's first tokens into the L2 cache while cu_seqlens, which says whose they are, is on its way.
+DEVICE void prefetch_tokens(const Arguments& args, Share share, u32 sequence, u32 warp, u32 lane) {
+  const u32 block = (sequence << args.split) + (share.first_row << args.split) / HEAD_SIZE;
+  const u32 token = block + lane * (args.sequences << args.split), half = warp % 2 * 64;
+  if (token >= u32(args.tokens)) return;
+  if (warp < 2) {
+    prefetch(args.k + token * K.outer + share.key_head() * K.head + half);
+    prefetch(args.q + token * Q.outer + share.query_head() * Q.head + half);
+    prefetch(args.v + token * V.outer + share.value_head() * V.head + half);
+  } else {
+    if (warp == 2 && DECAY != Decay::none) prefetch(args.g + token * G.outer + share.head * G.head);
+    if (warp == 3 && STRENGTH != Strength::one) prefetch(args.beta + token * BETA.outer + share.head * BETA.head);
+  }
+}
+
+// One warp of a pair fetches a chunk's keys, the other its queries, and each half its values.
+// `tokens` is what is left of the sequence; rows past it are zero.
+DEVICE void fetch_chunk(const Arguments& args, Share share, Span tokens, u32 tiles, bool keys, u32 lane) {
+  const u32 row = lane / 8, piece = lane % 8, place = piece_at(tiles + (keys ? KEYS : QUERIES), row, piece);
+  const i64 stride = keys ? K.outer : Q.outer;
+  const Element* source = keys ? args.k + share.key_head() * K.head : args.q + share.query_head() * Q.head;
+  source += (tokens.start + row) * stride + 8 * piece;
+#pragma unroll
+  for (int down = 0; down < CHUNK; down += 4)
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      start_piece(beyond(place, down, 8 * half), source + down * stride + 64 * half, int(row) + down < tokens.length);
+#pragma unroll
+  for (int down = 0; down < CHUNK; down += 16) {
+    const u32 token = down + 8 * keys + lane / 4, channel = lane % 4 * 8;
+    const Element* values = args.v + (tokens.start + token) * V.outer + share.value_head() * V.head + share.first_row;
+    const bool live = int(token) < tokens.length && channel < share.rows;
+    start_piece(piece_at(tiles + VALUES, token, lane % 4), values + channel, live);
+  }
+  commit_pieces();
+}
+
+// The warp with the keys inverts, and leaves the inverse for its partner where that one's mixer will be.
+DEVICE void prepare_in_pair(Stage stage, float scale, u32 pair, bool keys, u32 lane) {
+  auto get_gates = [&] {
+    await_barrier(gated(stage), 0);
+    const u32 place = gates_at(stage, lane);
+    return Gates{__uint_as_float(load_word(place)), __uint_as_float(load_word(place + 128))};
+  };
+  auto inverse_at = [&](int row) { return stage.tiles + TO_OUTPUT + (32 * row + lane) * sizeof(Quad); };
+  if (keys) {
+    prepare_chunk<Part::state>(stage, scale, lane, get_gates, [&](Blocks& blocks) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) store_quad(inverse_at(i), {blocks[i][0], blocks[i][1], blocks[i][2], blocks[i][3]});
+      await_meeting(INVERTED + pair, 64);
+    });
+  } else {
+    prepare_chunk<Part::outputs>(stage, scale, lane, get_gates, [&](Blocks& blocks) {
+      if constexpr (WGMMA) fence_async();
+      await_meeting(INVERTED + pair, 64);
+      arrive(stage.fetched);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Quad row = load_quad(inverse_at(i));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) blocks[i][j] = row.word[j];
+      }
+      __syncwarp();
+    });
+  }
+  if constexpr (WGMMA) fence_async();
+  arrive(stage.ready);
+}
+
+DEVICE void set_up_barriers() {
+  if (elected())
+#pragma unroll
+    for (u32 index = 0; index < STAGES; ++index) {
+      const Stage stage = stage_at(index);
+      init_barrier(gated(stage), 32), init_barrier(stage.fetched, 32), init_barrier(stage.ready, 64);
+    }
+  __syncwarp();
+  pass_meeting(SCANNING, 32 * (SCAN_WARPS + 1));
+}
+
+DEVICE void feed_sequence(const Arguments& args, Share share, u32 sequence, u32 pair, bool keys, u32 lane) {
+  shrink_registers<152>();
+  if (pair == PAIRS - 1 && !keys) set_up_barriers();  // This warp's turn to fetch comes last.
+  const Offsets offsets(args, sequence, lane);
+  // A lone sequence nearly always has all the tokens, so they are asked for before cu_seqlens has arrived.
+  Span tokens = {0, args.tokens};
+  if (args.sequences > 1) tokens = offsets.span(args);
+  u32 chunk = pair;
+  auto has_chunk = [&] { return int(chunk * CHUNK) < tokens.length; };
+  auto fetch = [&] { fetch_chunk(args, share, after_chunks(tokens, chunk), stage_at(chunk).tiles, keys, lane); };
+  if (pair > 0) await_meeting(IN_TURN + pair, 128);  // Chunks arrive in their order.
+  if (has_chunk()) fetch();
+  if (pair + 1 < PAIRS) pass_meeting(IN_TURN + pair + 1, 128);
+  await_meeting(FEEDING, 64 * PAIRS);
+
+#pragma unroll 1
+  while (has_chunk()) {
+    await_pieces<0>();
+    if (const Span actual = offsets.span(args); actual != tokens) {
+      tokens = actual;
+    } else {
+      await_meeting(LANDED + pair, 64);
+      prepare_in_pair(stage_at(chunk), args.scale, pair, keys, lane);
+      chunk += PAIRS;
+    }
+    if (has_chunk()) fetch();
+  }
+}
+
+DEVICE void publish_gates(Stage stage, Gates gates, u32 lane) {
+  store_word(gates_at(stage, lane), __float_as_uint(gates.running));
+  store_word(gates_at(stage, lane) + 128, __float_as_uint(gates.strength));
+  arrive(gated(stage));
+}
+
+DEVICE void scan_sequence(const Arguments& args, Share share, u32 sequence, u32 warp, u32 lane) {
+  const Rows rows(share, warp, lane);
+  const i64 read = read_slot(args, sequence), write = write_slot(args, sequence);
+  // The state is loaded after the gates, which would wait for it. Each lane calls a quarter of its row to L2.
+  if (rows.exist && read >= 0) prefetch(rows.in(args.source, SOURCE, read) - rows.column + lane % 4 * 32);
+  if (args.sequences > 1 || args.tokens > int(PAIRS * CHUNK)) prefetch_tokens(args, share, sequence, warp, lane);
+  const HeadGates head(args, share.head);
+  const Span guess = {0, args.sequences == 1 ? args.tokens : 0};
+  TokenGates token(args, share.head, after_chunks(guess, warp), lane);
+  const Span tokens = Offsets(args, sequence, lane).span(args);
+  if (tokens != guess) token = TokenGates(args, share.head, after_chunks(tokens, warp), lane);
+  const TokenGates later(args, share.head, after_chunks(tokens, SCAN_WARPS + warp), lane);
+  await_meeting(SCANNING, 32 * (SCAN_WARPS + 1));
+#pragma unroll 1
+  for (u32 chunk = warp; int(chunk * CHUNK) < tokens.length; chunk += SCAN_WARPS) {
+    publish_gates(stage_at(chunk), gates_of(head, token, lane), lane);
+    token = later;
+  }
+  grow_registers<200>();
+  State state;
+  read_source(args, state, rows, read);
+
+  Cursor cursor;
+  scan_tokens(args, state, rows, cursor, sequence, tokens, warp, lane);
+  write_target(args, state, rows, write, tokens.length == 0);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gdn_prefill(const __grid_constant__ Arguments args) {
+  const u32 lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  const Share share(blockIdx.x, args.split);
+  const u32 sequence = (blockIdx.x >> args.split) / HEADS;
+  // Warps four apart share a scheduler, so the two of a pair are two or six apart.
+  if (warp < SCAN_WARPS) scan_sequence(args, share, sequence, warp, lane);
+  else feed_sequence(args, share, sequence, (warp + warp / 8 * 2) % PAIRS, warp < 8, lane);
+}
