@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-import dsa_emulator
 import dsa_oracle as oracle
+import emulator
 from harness_kernels.dsa import clusters, indexer_cuda, sparse_attention, topk_indexer
 
 ON_GPU = torch.cuda.is_available()
@@ -21,7 +21,7 @@ def path(request, monkeypatch):
     if not ON_GPU:
         if not shutil.which("g++"):
             pytest.skip("emulating the CUDA kernels needs g++")
-        dsa_emulator.install(monkeypatch)
+        emulator.install_for_dsa(monkeypatch)
     elif clusters.gpu_of(torch.device("cuda", 0)) is None:
         pytest.skip("the CUDA kernels are not for this GPU")
     most, resident, build = int(request.param.split("-")[1]), clusters.resident, indexer_cuda.build

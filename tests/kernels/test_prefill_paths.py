@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import emulator
 import gdn_oracle as oracle
-import prefill_emulator
 from harness_kernels.gdn import prefill_cuda, prefill_triton
 from harness_kernels.gdn.prefill_grid import SHORT_TOKENS, long_grid, segmented_grid, short_grid
 from harness_kernels.gdn.prefill_job import Checkpoints, Prefill
@@ -41,7 +41,7 @@ def launch_cuda(job, grid, wgmma=True, seed=0):
         return prefill_cuda.launch(job, wgmma, grid)
     if not shutil.which("g++"):
         pytest.skip("emulating the CUDA kernels needs g++")
-    return prefill_emulator.launch(job, grid, wgmma, seed)
+    return emulator.launch_prefill(job, grid, wgmma, seed)
 
 
 def launch_path(path, job):

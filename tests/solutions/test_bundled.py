@@ -53,7 +53,7 @@ def test_the_packed_prefill_hands_nvrtc_what_the_library_does(tag, monkeypatch):
         source, headers = packed.nvrtc.read_sources(Path(packed.__file__).with_name(name))
         assert (source, headers) == nvrtc.read_sources(library / name)
         reached |= set(headers)
-    assert reached == {path.name for path in library.glob("prefill_*.cuh")}
+    assert reached == {path.name for path in (*library.glob("*.cuh"), *library.glob("../common/*.cuh"))}
 
 
 @pytest.mark.parametrize(

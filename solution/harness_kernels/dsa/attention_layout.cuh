@@ -51,8 +51,8 @@ struct Deal {
 };
 
 DEVICE Deal deal(const Shared& shared) {
-  const u32 low = __ballot_sync(WARP, shared.live[lane()]),
-            high = __ballot_sync(WARP, shared.live[32 + lane()]);
+  const u32 low = __ballot_sync(ALL_LANES, shared.live[lane()]),
+            high = __ballot_sync(ALL_LANES, shared.live[32 + lane()]);
   u32 senders = low | high;
 #pragma unroll
   for (u32 width = 16; width >= CLUSTER; width /= 2)

@@ -16,8 +16,8 @@ DEVICE void write_alone(Shared& shared, const Arguments& args, const Sums& sums,
     const float *left = sums.columns[2 * n], *right = sums.columns[2 * n + 1];
     store_blocks(
         shared.keys[0][lane() % 16] + 128 * warp() + 32 * n + lane() / 16 * 16,
-        {pack_bf16(left[0] * top, left[1] * top), pack_bf16(left[2] * bottom, left[3] * bottom),
-         pack_bf16(right[0] * top, right[1] * top), pack_bf16(right[2] * bottom, right[3] * bottom)});
+        {pack<bf16>(left[0] * top, left[1] * top), pack<bf16>(left[2] * bottom, left[3] * bottom),
+         pack<bf16>(right[0] * top, right[1] * top), pack<bf16>(right[2] * bottom, right[3] * bottom)});
   }
   if (warp() == 0 && lane() % 4 < 2)
     args.lse[u64(token()) * HEADS + lane() % 2 * 8 + lane() / 4] = own_lse(sums);
@@ -45,7 +45,7 @@ DEVICE void send_part(Shared& shared, const Sums& sums) {
           fmaxf(largest[half], fmaxf(fabsf(sums.columns[n][2 * half]), fabsf(sums.columns[n][2 * half + 1])));
   }
   const float own = fmaxf(fmaxf(largest[0] * factor[0], largest[1] * factor[1]), 0x1p-70f);
-  const u32 unit = __reduce_max_sync(WARP, __float_as_uint(own) & 0x7f800000) - (14 << 23);
+  const u32 unit = __reduce_max_sync(ALL_LANES, __float_as_uint(own) & 0x7f800000) - (14 << 23);
 
   const u32 noted = 2 * warp() + lane() % 4 / 2;
   send(noted / STRIPS, &shared.notes[rank()][noted % STRIPS][lane() % 2 * 8 + lane() / 4],
@@ -58,7 +58,7 @@ DEVICE void send_part(Shared& shared, const Sums& sums) {
 #pragma unroll
     for (u32 n = 0; n < 4; ++n) {
       const float* pair = sums.columns[i / 2 * 4 + n] + 2 * half;
-      part.word[n] = pack_f16(pair[0] * scale, pair[1] * scale);
+      part.word[n] = pack<f16>(pair[0] * scale, pair[1] * scale);
     }
     send(strip / STRIPS, &shared.parts[rank()][strip % STRIPS][32 * half + lane()], part, &shared.got_parts);
   }
@@ -76,14 +76,14 @@ DEVICE void merge(Shared& shared, const Arguments& args, u32 senders) {
     const Pair note = senders >> own & 1 ? shared.notes[own][strip][head] : Pair{NO_SCORE, 0};
     float most = note.x;
 #pragma unroll
-    for (u32 reach = 1; reach < CLUSTER; reach *= 2) most = fmaxf(most, __shfl_xor_sync(WARP, most, reach));
+    for (u32 reach = 1; reach < CLUSTER; reach *= 2) most = fmaxf(most, __shfl_xor_sync(ALL_LANES, most, reach));
     float weight = fast_exp2(note.x - most), shares[CLUSTER];
     const float share = weight * note.y;
 #pragma unroll
     for (u32 sender = 0; sender < CLUSTER; ++sender)
-      shares[sender] = __shfl_sync(WARP, share, (lane() & 16) + sender);
+      shares[sender] = __shfl_sync(ALL_LANES, share, (lane() & 16) + sender);
 #pragma unroll
-    for (u32 reach = 1; reach < CLUSTER; reach *= 2) weight += __shfl_xor_sync(WARP, weight, reach);
+    for (u32 reach = 1; reach < CLUSTER; reach *= 2) weight += __shfl_xor_sync(ALL_LANES, weight, reach);
     const float inverse = fast_inverse(weight);
     if (rank() == 0 && strip == 0 && pair == 0) args.lse[row] = most + fast_log2(weight);
 
@@ -91,11 +91,11 @@ DEVICE void merge(Shared& shared, const Arguments& args, u32 senders) {
     Pair sum = {};
 #pragma unroll
     for (u32 sender = 0; sender < CLUSTER; ++sender) {
-      const Pair part = unpack_f16(
+      const Pair part = unpack<f16>(
           senders >> sender & 1 ? reinterpret_cast<const u32*>(shared.parts[sender][strip])[threadIdx.x] : 0);
       sum.x += shares[sender] * part.x, sum.y += shares[sender] * part.y;
     }
     reinterpret_cast<u32*>(args.output + row * CKV_BYTES)[(rank() * STRIPS + strip) * 16 + pair] =
-        pack_bf16(sum.x * inverse, sum.y * inverse);
+        pack<bf16>(sum.x * inverse, sum.y * inverse);
   }
 }

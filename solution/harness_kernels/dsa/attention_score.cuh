@@ -16,7 +16,7 @@ DEVICE void share_row(Shared& shared, const Arguments& args, const Quad (&row)[4
 #pragma unroll
   for (u32 i = 0; i < 4; ++i) {
     const u32* four = row[i].word;
-    const u32 live = __ballot_sync(WARP, min(min(four[0], four[1]), min(four[2], four[3])) < args.rows);
+    const u32 live = __ballot_sync(ALL_LANES, min(min(four[0], four[1]), min(four[2], four[3])) < args.rows);
     reinterpret_cast<Quad*>(shared.indices)[i * SCORERS + threadIdx.x % SCORERS] = row[i];
     if (lane() == 0) reinterpret_cast<u32*>(shared.live)[4 * i + warp() % 4] = live;
   }
@@ -29,10 +29,10 @@ DEVICE void weigh(Shared& shared, const Arguments& args, const Quad (&queries)[3
 #pragma unroll
   for (u32 step = 0; step < 36; step += 2) {
     const Quad key = load_blocks(keys + 32 * step);
-    mma_bf16(sums[step % 4], queries[step], key.word[0], key.word[1]);
-    mma_bf16(sums[step % 4 + 1], queries[step + 1], key.word[2], key.word[3]);
+    mma<bf16>(sums[step % 4], queries[step], key.word[0], key.word[1]);
+    mma<bf16>(sums[step % 4 + 1], queries[step + 1], key.word[2], key.word[3]);
   }
-  const float unless_wild = __ballot_sync(WARP, valid[0] || valid[1]) ? 0 : NO_SCORE;
+  const float unless_wild = __ballot_sync(ALL_LANES, valid[0] || valid[1]) ? 0 : NO_SCORE;
   float x[4], level[] = {unless_wild, unless_wild};
   bool tame = true;
 #pragma unroll
@@ -41,14 +41,14 @@ DEVICE void weigh(Shared& shared, const Arguments& args, const Quad (&queries)[3
     tame &= fabsf(x[i]) < TAME;
     if (!valid[i % 2]) x[i] = NO_SCORE;
   }
-  const u32 wild = __ballot_sync(WARP, !tame);
+  const u32 wild = __ballot_sync(ALL_LANES, !tame);
   if (wild) {
 #pragma unroll
     for (u32 half = 0; half < 2; ++half) {
       float most = fmaxf(x[2 * half], x[2 * half + 1]);
-      most = fmaxf(most, __shfl_xor_sync(WARP, most, 1));
+      most = fmaxf(most, __shfl_xor_sync(ALL_LANES, most, 1));
       // A whole number, so that weights are rescaled exactly.
-      level[half] = rintf(fmaxf(most, __shfl_xor_sync(WARP, most, 2)));
+      level[half] = rintf(fmaxf(most, __shfl_xor_sync(ALL_LANES, most, 2)));
       x[2 * half] -= level[half], x[2 * half + 1] -= level[half];
     }
   }
@@ -57,9 +57,9 @@ DEVICE void weigh(Shared& shared, const Arguments& args, const Quad (&queries)[3
 #pragma unroll
   for (u32 half = 0; half < 2; ++half) {
     const float even = fast_exp2(x[2 * half]), odd = fast_exp2(x[2 * half + 1]);
-    const u32 first = terms[0][half] = pack_bf16(even, odd);
+    const u32 first = terms[0][half] = pack<bf16>(even, odd);
     terms[1][half] =
-        pack_bf16(even - __uint_as_float(first << 16), odd - __uint_as_float(first & 0xffff0000));
+        pack<bf16>(even - __uint_as_float(first << 16), odd - __uint_as_float(first & 0xffff0000));
   }
 #pragma unroll
   for (u32 term = 0; term < 2; ++term)

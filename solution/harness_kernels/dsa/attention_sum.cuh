@@ -4,11 +4,11 @@
 
 // A warp fetches four keys. Each lane has one of the tile's indices. Padding becomes zeros.
 DEVICE void fetch_keys(Shared& shared, const Arguments& args, u32 stage, u32 index) {
-  if (__ballot_sync(WARP, index < args.rows)) {
-    const u32 own = __shfl_sync(WARP, index, 4 * warp() + lane() / 8);
+  if (__ballot_sync(ALL_LANES, index < args.rows)) {
+    const u32 own = __shfl_sync(ALL_LANES, index, 4 * warp() + lane() / 8);
 #pragma unroll
     for (u32 n = 0; n < 4; ++n) {
-      const u32 row = __shfl_sync(WARP, index, 4 * warp() + n);
+      const u32 row = __shfl_sync(ALL_LANES, index, 4 * warp() + n);
       u8* target = shared.keys[stage][4 * warp() + n] + 16 * lane();
       const u8* source = args.ckv + u64(row) * args.ckv_stride + 16 * lane();
       start_copy(target, source, row < args.rows);
@@ -56,11 +56,11 @@ DEVICE void accumulate(const Shared& shared, u32 stage, Sums& sums, const Quad (
   else sums.level[0] = sums.level[1] = 0;
 #pragma unroll
   for (u32 i = 0; i < 4; ++i) {
-    mma_bf16(sums.weight, weights[i], BF16_ONES, BF16_ONES);  // which needs no shuffles
+    mma<bf16>(sums.weight, weights[i], BF16_ONES, BF16_ONES);  // which needs no shuffles
 #pragma unroll
     for (u32 n = 0; n < 8; ++n) {
       const u32* column = values[i / 2][n / 2].word + n % 2 * 2;
-      mma_bf16(sums.columns[n], weights[i], column[0], column[1]);
+      mma<bf16>(sums.columns[n], weights[i], column[0], column[1]);
     }
   }
 }

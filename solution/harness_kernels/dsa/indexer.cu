@@ -79,11 +79,10 @@ DEVICE Queries load_queries(const Arguments& args, u32 row) {
 DEVICE void share_queries(Shared& shared, const Queries& queries) {
 #pragma unroll
   for (u32 i = 0; i < 8; ++i) {
-    u32 halves[2];
-    widen_e4m3(queries.quads[i / 4].word[i % 4], halves[0], halves[1]);
+    const Twin halves = e4m3_to_f16(queries.quads[i / 4].word[i % 4]);
 #pragma unroll
     for (u32 half = 0; half < 2; ++half)
-      reinterpret_cast<u32*>(query_piece(shared, threadIdx.x / 4, i, half))[lane() % 4] = halves[half];
+      reinterpret_cast<u32*>(query_piece(shared, threadIdx.x / 4, i, half))[lane() % 4] = halves.word[half];
   }
   if (threadIdx.x < HEADS) shared.weights[threadIdx.x] = __uint_as_float(queries.weight);
   if (WGMMA) fence_async();
@@ -110,8 +109,10 @@ DEVICE float score(Shared& shared, const Keys& keys) {
 #pragma unroll
   for (u32 step = 0; step < 8; ++step)
 #pragma unroll
-    for (u32 n = 0; n < 2; ++n)
-      widen_e4m3(keys.channels[n][step / 4].word[step % 4], wide[step].word[n], wide[step].word[2 + n]);
+    for (u32 n = 0; n < 2; ++n) {
+      const Twin halves = e4m3_to_f16(keys.channels[n][step / 4].word[step % 4]);
+      wide[step].word[n] = halves.word[0], wide[step].word[2 + n] = halves.word[1];
+    }
 
   float dots[32] = {};
   if constexpr (WGMMA) {
@@ -120,7 +121,7 @@ DEVICE float score(Shared& shared, const Keys& keys) {
     begin_wgmma();
 #pragma unroll
     for (u32 step = 0; step < 8; ++step) wgmma_f16(dots, wide[step], query_piece(shared, 0, step, 0));
-    await_wgmma();
+    commit_wgmma(), await_wgmma<0>();
 #pragma unroll
     for (float& dot : dots) pin(dot);
   } else {
@@ -130,8 +131,8 @@ DEVICE float score(Shared& shared, const Keys& keys) {
       for (u32 n = 0; n < 4; ++n) {
         const Quad q =
             load_blocks(query_piece(shared, 16 * n + lane() / 16 * 8 + lane() % 8, step, lane() / 8 % 2));
-        mma_f16(dots + 8 * n, wide[step], q.word[0], q.word[1]);
-        mma_f16(dots + 8 * n + 4, wide[step], q.word[2], q.word[3]);
+        mma<f16>(dots + 8 * n, wide[step], q.word[0], q.word[1]);
+        mma<f16>(dots + 8 * n + 4, wide[step], q.word[2], q.word[3]);
       }
   }
 
@@ -145,15 +146,15 @@ DEVICE float score(Shared& shared, const Keys& keys) {
           (i % 2 ? weights.y : weights.x) * fmaxf(dots[4 * n + i] * __uint_as_float(keys.scales[i / 2]), 0);
   }
   const bool odd = lane() % 2;
-  const float sum = (odd ? sums[1] : sums[0]) + __shfl_xor_sync(WARP, odd ? sums[0] : sums[1], 1);
-  return sum + __shfl_xor_sync(WARP, sum, 2);
+  const float sum = (odd ? sums[1] : sums[0]) + __shfl_xor_sync(ALL_LANES, odd ? sums[0] : sums[1], 1);
+  return sum + __shfl_xor_sync(ALL_LANES, sum, 2);
 }
 
 constexpr u32 STRIDE = CLUSTER * WARPS / 4;  // pages that a cluster scores at once
 constexpr u32 DEPTH = IN_SHARED ? (CAPACITY + STRIDE - 1) / STRIDE : 2;  // pages that a warp has in flight
 
 // The shuffle tells the compiler that lanes agree.
-DEVICE u32 first_column() { return blockIdx.x % CLUSTER + CLUSTER * __shfl_sync(WARP, warp() / 4, 0); }
+DEVICE u32 first_column() { return blockIdx.x % CLUSTER + CLUSTER * __shfl_sync(ALL_LANES, warp() / 4, 0); }
 
 // A row's length, and the first pages that this warp would score.
 struct Row {
@@ -247,13 +248,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
     if (first > 0) own = load_row(args, first + lane());
     const u32 length = clamp_length(args, own.length);
 #pragma unroll 1
-    for (u32 long_rows = __ballot_sync(WARP, length > TOP_K); long_rows; long_rows &= long_rows - 1) {
+    for (u32 long_rows = __ballot_sync(ALL_LANES, length > TOP_K); long_rows; long_rows &= long_rows - 1) {
       if (to_skip-- > 0) continue;
       const u32 at = __ffs(long_rows) - 1;
       u32 pages[DEPTH];
 #pragma unroll
-      for (u32 i = 0; i < DEPTH; ++i) pages[i] = __shfl_sync(WARP, own.pages[i], at);
-      rank_row(shared, args, first + at, __shfl_sync(WARP, length, at), pages, turn++);
+      for (u32 i = 0; i < DEPTH; ++i) pages[i] = __shfl_sync(ALL_LANES, own.pages[i], at);
+      rank_row(shared, args, first + at, __shfl_sync(ALL_LANES, length, at), pages, turn++);
       __syncwarp();
       to_skip = gridDim.x / CLUSTER - 1;
     }

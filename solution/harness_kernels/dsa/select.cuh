@@ -44,9 +44,9 @@ struct Bins {
 DEVICE Bins sample_bins(const float* scores, u32 length) {
   const Floats four = *reinterpret_cast<const Floats*>(scores + lane() * ((length / 128 - 1) | 1) * 4);
   const float* x = four.at;
-  const float most = unordered(__reduce_max_sync(WARP, ordered(fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3])))));
+  const float most = unordered(__reduce_max_sync(ALL_LANES, ordered(fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3])))));
   const float least =
-      unordered(__reduce_min_sync(WARP, ordered(fminf(fminf(x[0], x[1]), fminf(x[2], x[3])))));
+      unordered(__reduce_min_sync(ALL_LANES, ordered(fminf(fminf(x[0], x[1]), fminf(x[2], x[3])))));
   return {most + (most - least) * 0.25f, fast_inverse((most - least) * 1.5f)};
 }
 
@@ -54,7 +54,7 @@ DEVICE Bins sample_bins(const float* scores, u32 length) {
 DEVICE u32 sum_over_warps(Selection& selection, u32 turn, u32 value, u32 warps) {
   if (lane() == 0) selection.totals[turn][warp()] = value;
   __syncthreads();
-  return __reduce_add_sync(WARP, lane() < warps ? selection.totals[turn][lane()] : 0);
+  return __reduce_add_sync(ALL_LANES, lane() < warps ? selection.totals[turn][lane()] : 0);
 }
 
 DEVICE void find_cut_bin(Selection& selection) {
@@ -62,10 +62,10 @@ DEVICE void find_cut_bin(Selection& selection) {
   u32 through = both;
 #pragma unroll
   for (u32 reach = 1; reach < 32; reach *= 2) {
-    const u32 other = __shfl_up_sync(WARP, through, reach);
+    const u32 other = __shfl_up_sync(ALL_LANES, through, reach);
     if (lane() >= reach) through += other;
   }
-  through += sum_over_warps(selection, 0, __reduce_add_sync(WARP, both), warp());
+  through += sum_over_warps(selection, 0, __reduce_add_sync(ALL_LANES, both), warp());
   const u32 before = through - both;
   if (before < TOP_K && TOP_K <= through) {
     const bool second = before + first < TOP_K;
@@ -90,7 +90,7 @@ DEVICE void select_bit_by_bit(Selection& selection, const float* scores, u32 len
     own = 0;
 #pragma unroll 1
     for (u32 token = start; token < end; token += 32) own += standing(scores[token], token) >= (cut | bit);
-    own = __reduce_add_sync(WARP, own);
+    own = __reduce_add_sync(ALL_LANES, own);
     const u32 count = sum_over_warps(selection, turn ^= 1, own, WARPS);
     if (count >= TOP_K) cut |= bit;
     if (count == TOP_K) break;
@@ -99,7 +99,7 @@ DEVICE void select_bit_by_bit(Selection& selection, const float* scores, u32 len
 #pragma unroll 1
   for (u32 token = start; token - lane() < end; token += 32) {
     const bool wins = token < end && standing(scores[token], token) >= cut;
-    const u32 winners = __ballot_sync(WARP, wins);
+    const u32 winners = __ballot_sync(ALL_LANES, wins);
     if (wins) chosen[place + __popc(winners << 1 << (31 - lane()))] = cache_row(pages, token);
     place += __popc(winners);
   }
@@ -143,7 +143,7 @@ DEVICE void select(Selection& selection, const float* scores, u32 length, const 
       selection.contenders[atomicAdd(&selection.contender_count, 1)] = standing(scores[token], token);
     }
   }
-  u32 place = sum_over_warps(selection, 1, __reduce_add_sync(WARP, own), warp());
+  u32 place = sum_over_warps(selection, 1, __reduce_add_sync(ALL_LANES, own), warp());
 
   for (u32 batch = 0; batch < batches; ++batch) {
     if (!ONE_BATCH) load(batch);
@@ -155,7 +155,7 @@ DEVICE void select(Selection& selection, const float* scores, u32 length, const 
     }
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
-      const u32 winners = __ballot_sync(WARP, bin[i] < cut_bin);
+      const u32 winners = __ballot_sync(ALL_LANES, bin[i] < cut_bin);
       store_if(bin[i] < cut_bin, chosen + (place + __popc(winners & ((1u << lane()) - 1))),
                rows[i / 2] + i % 2 * 32);
       place += __popc(winners);
@@ -171,7 +171,7 @@ DEVICE void select(Selection& selection, const float* scores, u32 length, const 
     for (u32 other = lane() % 8; other < in_cut; other += 8)
       better += selection.contenders[other] > contender;
     // One byte for each of the warp's four contenders.
-    better = __reduce_add_sync(WARP, better << (lane() & 24)) >> (lane() & 24) & 0xff;
+    better = __reduce_add_sync(ALL_LANES, better << (lane() & 24)) >> (lane() & 24) & 0xff;
     if (at < in_cut && lane() % 8 == 0 && above_cut + better < TOP_K) chosen[above_cut + better] = row;
   }
 }

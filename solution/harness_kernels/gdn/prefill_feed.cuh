@@ -27,13 +27,12 @@ DEVICE void fetch_pieces(const Arguments& args, Share share, Span tokens, Stage 
     const Element* v = args.v + token * V.outer + share.value_head() * V.head + share.first_row + channel;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      start_piece(place + KEYS + half * HALF, k + 64 * half, live);
-      start_piece(place + QUERIES + half * HALF, q + 64 * half, live);
-      if (half < VALUE_TILES) start_piece(place + VALUES + half * TILE, v + 64 * half, live);
+      start_copy(place + KEYS + half * HALF, k + 64 * half, live);
+      start_copy(place + QUERIES + half * HALF, q + 64 * half, live);
+      if (half < VALUE_TILES) start_copy(place + VALUES + half * TILE, v + 64 * half, live);
     }
   });
-  commit_pieces();
-  await_pieces<0>();
+  await_copies();
   fence_async();
 }
 
@@ -51,7 +50,8 @@ DEVICE void store_pieces(const Arguments& args, Share share, Span tokens, Stage 
 DEVICE void fetch_boxes(const Maps& maps, Share share, Box box, Stage stage, bool queries, bool values) {
   auto fetch = [&](u32 tile, const TensorMap& map, u32 channel, u32 late, u32 head) {
     // Whole heads keep the memory busy, and were measured to lose by the hint.
-    start_box(stage.tiles + tile, map, channel, late, box.window, head, stage.fetched, cache_policy(!WHOLE_HEAD));
+    const u64 policy = WHOLE_HEAD ? evict_normal() : evict_first();
+    start_box(stage.tiles + tile, map, channel, late, box.window, head, stage.fetched, policy);
   };
   arrive_expecting(stage.fetched, (2 + 2 * queries + VALUE_TILES) * TILE);
 #pragma unroll

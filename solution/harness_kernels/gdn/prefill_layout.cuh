@@ -1,6 +1,7 @@
 // The kernels' arguments, a block's share of the work, and its shared memory.
 #pragma once
 #include "prefill_ptx.cuh"
+#include "prefill_types.cuh"
 // Types, strides and options of this build, written by prefill_cuda.py.
 #include "prefill_settings.h"
 
@@ -13,7 +14,6 @@ constexpr int WARP_ROWS = FOLDED ? 8 : 16;
 constexpr int VALUE_TILES = WHOLE_HEAD ? 2 : 1;  // of 64 channels
 constexpr int SCAN_WARPS = 4 * VALUE_TILES;
 constexpr u32 STAGES = WHOLE_HEAD ? 7 : 8;
-constexpr u32 ALL_LANES = 0xffffffff;
 
 struct Arguments {
   const Offset* cu_seqlens;

@@ -43,15 +43,15 @@ DEVICE void fetch_chunk(const Arguments& args, Share share, Span tokens, u32 til
   for (int down = 0; down < CHUNK; down += 4)
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      start_piece(beyond(place, down, 8 * half), source + down * stride + 64 * half, int(row) + down < tokens.length);
+      start_copy(beyond(place, down, 8 * half), source + down * stride + 64 * half, int(row) + down < tokens.length);
 #pragma unroll
   for (int down = 0; down < CHUNK; down += 16) {
     const u32 token = down + 8 * keys + lane / 4, channel = lane % 4 * 8;
     const Element* values = args.v + (tokens.start + token) * V.outer + share.value_head() * V.head + share.first_row;
     const bool live = int(token) < tokens.length && channel < share.rows;
-    start_piece(piece_at(tiles + VALUES, token, lane % 4), values + channel, live);
+    start_copy(piece_at(tiles + VALUES, token, lane % 4), values + channel, live);
   }
-  commit_pieces();
+  commit_copies();
 }
 
 // The warp with the keys inverts, and leaves the inverse for its partner where that one's mixer will be.
@@ -114,7 +114,7 @@ DEVICE void feed_sequence(const Arguments& args, Share share, u32 sequence, u32 
 
 #pragma unroll 1
   while (has_chunk()) {
-    await_pieces<0>();
+    await_committed();
     if (const Span actual = offsets.span(args); actual != tokens) {
       tokens = actual;
     } else {

@@ -1,21 +1,6 @@
-// Plain types that the settings of a build are written in. No system header is needed.
+// The types that the settings of a build are written in.
 #pragma once
-
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using i32 = int;
-using i64 = long long;
-
-struct bf16 { u16 bits; };
-struct f16 { u16 bits; };
-struct alignas(8) Pair { float x, y; };
-struct alignas(16) Quad { u32 word[4]; };
-struct alignas(128) TensorMap { u64 opaque[16]; };
-
-template <class A, class B> constexpr bool same = false;
-template <class A> constexpr bool same<A, A> = true;
+#include "../common/base_types.cuh"
 
 // The stride, in elements, of a tensor's first axis (tokens or slots) and of its head axis.
 struct Strides { i64 outer, head; };

@@ -24,15 +24,15 @@ DEVICE bool group_is_kept(const float (&scores)[RUN]) {
   for (u32 i = 1; i < RUN; ++i) second = fmaxf(second, fminf(top, scores[i])), top = fmaxf(top, scores[i]);
 #pragma unroll
   for (u32 distance = 1; distance < GROUP_LANES; distance *= 2) {
-    const float other = __shfl_xor_sync(WARP, top, distance);
-    second = fmaxf(fminf(top, other), fmaxf(second, __shfl_xor_sync(WARP, second, distance)));
+    const float other = __shfl_xor_sync(ALL_LANES, top, distance);
+    second = fmaxf(fminf(top, other), fmaxf(second, __shfl_xor_sync(ALL_LANES, second, distance)));
     top = fmaxf(top, other);
   }
   const i32 own = ordered(top + second);
   u32 better = 0;
 #pragma unroll
   for (u32 group = 0; group < GROUPS; ++group) {
-    const i32 other = __shfl_sync(WARP, own, group * GROUP_LANES);
+    const i32 other = __shfl_sync(ALL_LANES, own, group * GROUP_LANES);
     better += other > own || (other == own && group < lane() / GROUP_LANES);
   }
   return better < KEPT_GROUPS;
@@ -49,7 +49,7 @@ DEVICE u32 choose(i32 (&keys)[RUN]) {
     u32 bit = 0;
 #pragma unroll
     for (u32 i = RUN; i--;) bit = keys[i] == own ? 1u << i : bit;
-    const u32 holders = __ballot_sync(WARP, own == __reduce_max_sync(WARP, own));
+    const u32 holders = __ballot_sync(ALL_LANES, own == __reduce_max_sync(ALL_LANES, own));
     bit = (holders & -holders) == 1u << lane() ? bit : 0;
     chosen |= bit;
 #pragma unroll
@@ -80,7 +80,7 @@ DEVICE Choices route_token(const Call& call, const Run<Logit>& logits, const Run
     local |= u32(choices.first_local + i < LOCAL_EXPERTS) << i;
   }
   const bool kept = group_is_kept(scores);
-  if (!__any_sync(WARP, kept && local)) return choices;
+  if (!__any_sync(ALL_LANES, kept && local)) return choices;
 
   i32 keys[RUN];
 #pragma unroll
@@ -90,7 +90,7 @@ DEVICE Choices route_token(const Call& call, const Run<Logit>& logits, const Run
 #pragma unroll
   for (u32 i = 0; i < RUN; ++i) sum += chosen >> i & 1 ? choices.weights[i] : 0.0f;
 #pragma unroll
-  for (u32 distance = 1; distance < 32; distance *= 2) sum += __shfl_xor_sync(WARP, sum, distance);
+  for (u32 distance = 1; distance < 32; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
   const float scale = __fdividef(call.factor, sum + 1e-20f);
 #pragma unroll
   for (u32 i = 0; i < RUN; ++i) choices.weights[i] *= scale;

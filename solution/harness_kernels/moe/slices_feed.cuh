@@ -23,12 +23,12 @@ struct Feeder {
       u64& full = shared.stage_ring.full[turns.stage.slot];
       if constexpr (Product::FIRST) {
         const u32 row = expert * 2 * INTERMEDIATE + slice * Up::ROWS;
-        arrive_expecting(full, STAGE_BYTES);
-        copy_box(stage, weights.w1, row, block, full, policy);
-        copy_box(stage + STAGE_BYTES / 2, weights.w1, row + INTERMEDIATE, block, full, policy);
+        arrive_expecting(&full, STAGE_BYTES);
+        copy_box(stage, weights.w1, row, block, &full, policy);
+        copy_box(stage + STAGE_BYTES / 2, weights.w1, row + INTERMEDIATE, block, &full, policy);
       } else {
-        arrive_expecting(full, Down::ROWS * Down::STAGE_BLOCKS * BLOCK);
-        copy_box(stage, weights.w2, expert * HIDDEN + slice * Down::ROWS, block, full, policy);
+        arrive_expecting(&full, Down::ROWS * Down::STAGE_BLOCKS * BLOCK);
+        copy_box(stage, weights.w2, expert * HIDDEN + slice * Down::ROWS, block, &full, policy);
       }
     }
     turns.stage.advance();
@@ -53,8 +53,8 @@ struct Feeder {
     const u8* values = (Product::FIRST ? call.x : reinterpret_cast<const u8*>(inner)) + start;
     const u8* sources[BATCH];
 #pragma unroll
-    for (u32 i = 0; i < BATCH; ++i) sources[i] = values + __shfl_sync(WARP, row, first + i) * Product::ROW_BYTES;
-    const u32 token = __shfl_sync(WARP, row, first + lane() % BATCH);
+    for (u32 i = 0; i < BATCH; ++i) sources[i] = values + __shfl_sync(ALL_LANES, row, first + i) * Product::ROW_BYTES;
+    const u32 token = __shfl_sync(ALL_LANES, row, first + lane() % BATCH);
 
     shared.batch_ring.await_empty(turns.batch);
     Batch& batch = shared.batches[turns.batch.slot];
@@ -69,7 +69,7 @@ struct Feeder {
       if (const u32 at = 4 * half + lane() / BATCH; Product::FIRST && block + at < HIDDEN_BLOCKS)
         copy_float(&batch.value_scales[at][lane() % BATCH], call.x_scale + ((block + at) * call.tokens + token));
     copy_float(&batch.weight_scales[0][0] + lane(), scale);
-    arrive_after_copies(shared.batch_ring.full[turns.batch.slot]);
+    arrive_after_copies(&shared.batch_ring.full[turns.batch.slot]);
     turns.batch.advance();
   }
 
@@ -79,7 +79,7 @@ struct Feeder {
       const u32 probed = written_passes + lane();
       const bool whole = probed < shared.plan.pass_count &&
                          load_acquire(call.counters + WRITTEN + probed) == Up::SLICES * INNER_WRITERS;
-      written_passes += __clz(__brev(__ballot_sync(WARP, !whole)));
+      written_passes += __clz(__brev(__ballot_sync(ALL_LANES, !whole)));
       __syncwarp();
     }
   }

@@ -83,3 +83,4 @@ struct Turns {
   Turn<BATCHES> batch;
   Turn<TASKS> task;
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);

@@ -42,7 +42,7 @@ DEVICE void list_passes(Plan& plan, Draft& draft) {
     u32 through = own;
 #pragma unroll
     for (u32 distance = 1; distance < 32; distance *= 2) {
-      const u32 earlier = __shfl_up_sync(WARP, through, distance);
+      const u32 earlier = __shfl_up_sync(ALL_LANES, through, distance);
       through += lane() >= distance ? earlier : 0;
     }
     const u32 start = before + through - own, first_pair = start & 0xffff;
@@ -50,7 +50,7 @@ DEVICE void list_passes(Plan& plan, Draft& draft) {
 #pragma unroll 1
     for (u32 done = 0, pass = start >> 16; done < load; done += PASS, ++pass)
       plan.passes[pass] = {u16(expert), u16(first_pair + done), u16(min(load - done, PASS))};
-    before += __shfl_sync(WARP, through, 31);
+    before += __shfl_sync(ALL_LANES, through, 31);
   }
   if (lane() == 0) plan.pass_count = before >> 16;
 }

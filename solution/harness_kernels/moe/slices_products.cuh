@@ -32,16 +32,16 @@ DEVICE Operand load_inner(const Batch& batch, u32 block) {
     tokens.values[i] = reinterpret_cast<const Twin*>(batch.values[lane() / 4])[32 * block + 4 * i + lane() % 4];
     largest = larger_bf16(largest, larger_bf16(tokens.values[i].word[0], tokens.values[i].word[1]));
   }
-  largest = larger_bf16(largest, __shfl_xor_sync(WARP, largest, 1));
-  largest = larger_bf16(largest, __shfl_xor_sync(WARP, largest, 2));
+  largest = larger_bf16(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
+  largest = larger_bf16(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
   const u32 exponent = max(max(largest >> 23 & 255, largest >> 7 & 255), 15u) - 14;  // leaves values below 2^15
   const float unit = __uint_as_float(exponent << 23), inverse = __uint_as_float((254 - exponent) << 23);
 #pragma unroll
   for (u32 i = 0; i < 16; ++i) {
     u32& word = tokens.values[i / 2].word[i % 2];
-    word = pack_f16(__uint_as_float(word << 16) * inverse, __uint_as_float(word & 0xffff0000) * inverse);
+    word = pack<f16>(__uint_as_float(word << 16) * inverse, __uint_as_float(word & 0xffff0000) * inverse);
   }
-  tokens.scales = {__shfl_sync(WARP, unit, lane() % 4 * 8), __shfl_sync(WARP, unit, lane() % 4 * 8 + 4)};
+  tokens.scales = {__shfl_sync(ALL_LANES, unit, lane() % 4 * 8), __shfl_sync(ALL_LANES, unit, lane() % 4 * 8 + 4)};
   return tokens;
 }
 
@@ -83,7 +83,10 @@ struct Multiplier {
     if (Product::BLOCKS % Product::STAGE_BLOCKS == 0 || first_block + block < Product::BLOCKS) {
       const Operand tokens = Product::FIRST ? load_tokens(batch, block) : load_inner(batch, block);
 #pragma unroll
-      for (u32 i = 0; i < 16; ++i) mma(product.at + i % 2 * 4, rows[i % 2][i / 2], tokens.values[i / 2]);
+      for (u32 i = 0; i < 16; ++i) {
+        const Twin values = tokens.values[i / 2];
+        mma<f16>(product.at + i % 2 * 4, rows[i % 2][i / 2], values.word[0], values.word[1]);
+      }
 #pragma unroll
       for (u32 i = 0; i < 8; ++i)
         product.at[i] *= batch.weight_scales[rank][i / 2] * (i % 2 ? tokens.scales.y : tokens.scales.x);
@@ -97,7 +100,7 @@ struct Multiplier {
     Gathered& all = shared.sums[side ^= 1];
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) all[rank][lane() % 4 * 2 + i % 2][i / 2 * 8 + lane() / 4] = sums.at[i];
-    sync_some(32 * PRODUCT_WARPS);
+    await_meeting(1, 32 * PRODUCT_WARPS);
     return all;
   }
 
@@ -109,7 +112,7 @@ struct Multiplier {
 #pragma unroll
     for (u32 i = 0; i < PRODUCT_WARPS; ++i) up += all[i][token][row], gate += all[i][token][16 + row];
     const float value = up * silu(gate) * shared.plan.weights[pair];
-    inner[pair * INTERMEDIATE + slice * Up::ROWS + row] = {u16(pack_bf16(value, 0.0f))};
+    inner[pair * INTERMEDIATE + slice * Up::ROWS + row] = {u16(pack<bf16>(value, 0.0f))};
   }
 
   // A barrier parts each pass from the next, so the order of the sum is fixed.
@@ -131,11 +134,11 @@ struct Multiplier {
   }
 
   DEVICE void store_totals(u32 slice) {
-    sync_some(32 * PRODUCT_WARPS);
+    await_meeting(1, 32 * PRODUCT_WARPS);
     if (const u32 channel = slice * Down::ROWS + 2 * lane(); 2 * lane() < Down::ROWS && channel < HIDDEN)
       for (u32 token = rank; token < call.tokens; token += PRODUCT_WARPS) {
         const Pair total = shared.totals[token][lane()];
-        *reinterpret_cast<u32*>(call.output + (token * HIDDEN + channel)) = pack_bf16(total.x, total.y);
+        *reinterpret_cast<u32*>(call.output + (token * HIDDEN + channel)) = pack<bf16>(total.x, total.y);
       }
     clear_totals();
   }

@@ -32,14 +32,14 @@ DEVICE void feed_tile(Shared& shared, const Call& call, const Weights& weights, 
 #pragma unroll 1
   for (u32 step = 0; step < STEPS; ++step, turns.stage.advance()) {
     const u32 slot = turns.stage.slot, scales_slot = turns.scales_slot(step);
-    if (step == (STEPS > NOTICE ? STEPS - NOTICE : 0) && thread == 0) arrive(shared.next_wanted);
+    if (step == (STEPS > NOTICE ? STEPS - NOTICE : 0) && thread == 0) arrive(&shared.next_wanted);
     shared.stage_ring.await_empty(turns.stage);
     u64& full = shared.stage_ring.full[slot];
     if (elected()) {  // each warp fetches a half
-      arrive_expecting(full, BLOCK * BLOCK);
+      arrive_expecting(&full, BLOCK * BLOCK);
       auto& half = shared.stages[slot].weights[rank];
-      copy_box(half, UP ? weights.w1 : weights.w2, weight_row, step, full, policy);
-      if (UP) copy_box(half[64], weights.w1, weight_row + INTERMEDIATE, step, full, policy);
+      copy_box(half, UP ? weights.w1 : weights.w2, weight_row, step, &full, policy);
+      if (UP) copy_box(half[64], weights.w1, weight_row + INTERMEDIATE, step, &full, policy);
     }
 #pragma unroll
     for (u32 i = 0; i < TILE_ROWS / 8; ++i) {
@@ -51,9 +51,9 @@ DEVICE void feed_tile(Shared& shared, const Call& call, const Weights& weights, 
       for (u32 i = 0; i < TILE_ROWS / FEEDERS; ++i)
         if (const u32 row = thread + FEEDERS * i; row < rows)
           copy_16_bytes(shared.scales[scales_slot][row], scales[i] + step);
-    arrive_after_copies(full);
+    arrive_after_copies(&full);
 #pragma unroll
-    for (const u8*& source : sources) source += BLOCK, pin(source);
+    for (const u8*& source : sources) source += BLOCK, keep(source);
   }
   turns.end_tile(STEPS);
 }

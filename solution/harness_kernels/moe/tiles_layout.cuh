@@ -74,3 +74,4 @@ struct Shared {
   u64 may_write[2], finished[2];  // for each of `tiles`
   u64 next_wanted;
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);

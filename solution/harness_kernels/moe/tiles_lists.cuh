@@ -8,7 +8,7 @@ constexpr u32 CHUNKS_DRAWN = 0, CHUNKS_DONE = 1, BLOCKS_DONE = 2;
 DEVICE u32* list_length(const Call& call, u32 expert) { return call.counters + 32 * (1 + expert); }
 
 DEVICE void list_token(const Call& call, const Scratch& scratch, u32 token, const Choices& choices) {
-  const u32 holders = __ballot_sync(WARP, choices.bits);
+  const u32 holders = __ballot_sync(ALL_LANES, choices.bits);
   if (lane() == 0) scratch.unserved[token] = !holders;
   if (!holders) return;
   const u32 opening = (holders & -holders) == 1u << lane() ? choices.bits & -choices.bits : 0;

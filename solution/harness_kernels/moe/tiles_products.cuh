@@ -23,7 +23,7 @@ template <u32 HALVES> struct Share {
     const u32 first_values = describe(shared.stages[0].values[first_row / 64 * 64]);
     const u32 first_weights = describe(shared.stages[0].weights[first_half]);
     u32 offset = turn.slot * (sizeof(Stage) / 16), row = first_row + lane() / 4;
-    pin(row);
+    keep(row);
     float product[64];
     bool arrived = false;
 #pragma unroll 1
@@ -46,7 +46,7 @@ template <u32 HALVES> struct Share {
         if (half == HALVES - 1) {
           turn.advance();
           offset = turn.slot * (sizeof(Stage) / 16);
-          arrived = has_completed(shared.stage_ring.full[turn.slot], turn.parity);
+          arrived = has_completed(&shared.stage_ring.full[turn.slot], turn.parity);
         }
         await_wgmma(product);
         if (half == HALVES - 1) arrive_as_warp(shared.stage_ring.empty[slot]);
@@ -83,11 +83,11 @@ template <u32 HALVES> struct Share {
     }
 #pragma unroll
     for (u32 i = 0; i < 4; ++i)
-      largest[i % 2] = fmaxf(largest[i % 2], __shfl_xor_sync(WARP, largest[i % 2], 1 + i / 2));
+      largest[i % 2] = fmaxf(largest[i % 2], __shfl_xor_sync(ALL_LANES, largest[i % 2], 1 + i / 2));
     if constexpr (HALVES == 1) {
       const u32 row = first_row + lane() / 4;
       if (lane() % 4 == 0) tile.largest[group][row] = largest[0], tile.largest[group][row + 8] = largest[1];
-      sync_some(32 * PRODUCT_WARPS);
+      await_meeting(1, 32 * PRODUCT_WARPS);
 #pragma unroll
       for (u32 h = 0; h < 2; ++h) largest[h] = fmaxf(largest[h], tile.largest[1 - group][row + 8 * h]);
     }
@@ -126,7 +126,7 @@ template <u32 HALVES> struct Share {
         const float* part = sums[quarter / 2] + quarter % 2 * 32 + 4 * j;
         Quad blocks;
 #pragma unroll
-        for (u32 i = 0; i < 4; ++i) blocks.word[i] = pack_bf16(part[2 * i], part[2 * i + 1]);
+        for (u32 i = 0; i < 4; ++i) blocks.word[i] = pack<bf16>(part[2 * i], part[2 * i + 1]);
         store_blocks(&shared.staging[rank][lane() % 16][16 * ((j + lane() / 16) ^ lane() % 8)], blocks);
       }
       drain_staging([&](u32 row, u32 piece, Quad share) {
@@ -140,7 +140,7 @@ template <u32 HALVES> struct Share {
 
   DEVICE void run(const Call& call, const Scratch& scratch, Kind kind, Turns& turns, Turn<2> turn) {
     multiply(turns, kind == Kind::up ? HIDDEN_BLOCKS : INNER_BLOCKS);
-    await_barrier(shared.may_write[turn.slot], turn.parity);
+    await_barrier(&shared.may_write[turn.slot], turn.parity);
     if (kind == Kind::up) write_inner(scratch);
     else add_output(call);
     arrive_as_warp(shared.finished[turn.slot]);

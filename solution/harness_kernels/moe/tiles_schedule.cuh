@@ -55,7 +55,7 @@ DEVICE void draw_tiles(Shared& shared, const Call& call, const Scratch& scratch)
   Schedule schedule;
   Turn<2> turn;
   for (u32 parity = 1;; parity ^= 1, turn.advance()) {
-    await_barrier(shared.next_wanted, parity);
+    await_barrier(&shared.next_wanted, parity);
     const u32 ticket = uniform(draw(&progress.tickets));
     const Kind kind = schedule.seek(shared.loads, ticket);
     Tile& tile = shared.tiles[turn.slot];
@@ -89,7 +89,7 @@ DEVICE void draw_tiles(Shared& shared, const Call& call, const Scratch& scratch)
 // Writes zeros for the unserved among the next `count` tokens of this block's share.
 DEVICE void clear_unserved(const Call& call, const Scratch& scratch, u32& next, u32 count) {
   const u32 token = next + lane() * gridDim.x;
-  u32 unserved = __ballot_sync(WARP, lane() < count && token < call.tokens && scratch.unserved[token]);
+  u32 unserved = __ballot_sync(ALL_LANES, lane() < count && token < call.tokens && scratch.unserved[token]);
   for (; unserved; unserved &= unserved - 1) {
     bf16* row = call.output + u64(next + (__ffs(unserved) - 1) * gridDim.x) * HIDDEN;
 #pragma unroll 4
@@ -103,7 +103,7 @@ DEVICE void report_tiles(Shared& shared, const Call& call, const Scratch& scratc
   u32 row_tiles = 0, next_token = blockIdx.x;
   for (u32 expert = lane(); expert < LOCAL_EXPERTS; expert += 32)
     row_tiles += divide_up(shared.loads[expert], TILE_ROWS);
-  const u32 tiles = __reduce_add_sync(WARP, row_tiles) * (UP_COLUMNS + DOWN_COLUMNS);
+  const u32 tiles = __reduce_add_sync(ALL_LANES, row_tiles) * (UP_COLUMNS + DOWN_COLUMNS);
   const u32 tokens_per_tile = min(call.tokens / max(tiles, 1u) + 2, 32u);
 
   for (Turn<2> turn;; shared.tile_ring.release(turn)) {
@@ -111,7 +111,7 @@ DEVICE void report_tiles(Shared& shared, const Call& call, const Scratch& scratc
     const Tile& tile = shared.tiles[turn.slot];
     if (tile.kind == Kind::stop) break;
     clear_unserved(call, scratch, next_token, tokens_per_tile);
-    await_barrier(shared.finished[turn.slot], turn.parity);
+    await_barrier(&shared.finished[turn.slot], turn.parity);
     Progress& progress = *scratch.progress;
     if (lane() == 0)
       count_release(tile.kind == Kind::up ? progress.written + tile.row_tile : progress.summed + tile.column);

@@ -1,30 +1,14 @@
-// Plain types, and the sizes of a build. No system header is needed.
+// The sizes of a build, and what every kernel is given.
 #pragma once
-
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using i32 = int;
-
-struct bf16 { u16 bits; };
-struct f16 { u16 bits; };
-struct alignas(8) Pair { float x, y; };
-struct alignas(8) Twin { u32 word[2]; };
-struct alignas(16) Quad { u32 word[4]; };
-struct alignas(128) TensorMap { u64 opaque[16]; };
-
+#include "../common/base_types.cuh"
 // Written by builds.py: the types Logit and Bias, THREADS, SHARED_BYTES, the fields of job.Sizes in capitals,
 // and each kernel's own constants.
 #include "settings.h"
 
-#define DEVICE __device__ __forceinline__
-
-constexpr u32 WARP = 0xffffffff;
 constexpr u32 BLOCK = 128;  // values that share a scale
 constexpr u32 HIDDEN_BLOCKS = HIDDEN / BLOCK, INNER_BLOCKS = INTERMEDIATE / BLOCK;
 
-// What every kernel is given, as in builds.py. A pair is a token and a local expert that it chose.
+// As in builds.py. A pair is a token and a local expert that it chose.
 struct Call {
   const Logit* logits;    // [tokens, EXPERTS]
   const Bias* bias;       // [EXPERTS]
@@ -45,5 +29,5 @@ struct Weights { TensorMap w1, w2; };
 __host__ __device__ constexpr u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
 DEVICE u32 lane() { return threadIdx.x % 32; }
 // For a value that all lanes share: tells the compiler so.
-DEVICE u32 uniform(u32 value) { return __shfl_sync(WARP, value, 0); }
+DEVICE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
 DEVICE u32 warp() { return uniform(threadIdx.x / 32); }

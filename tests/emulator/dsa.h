@@ -1,0 +1,35 @@
+// Stands in for the DSA kernels' ptx.cuh.
+#define DSA_PTX
+#include "types.cuh"
+
+inline u32 scale_bf16(u32 word, float factor) {
+  const Pair pair = unpack<bf16>(word);
+  return pack<bf16>(pair.x * factor, pair.y * factor);
+}
+
+inline u32 load_word(const void* address) { return *static_cast<const u32*>(address); }
+inline Quad load_quad(const void* address) { return *static_cast<const Quad*>(address); }
+inline void store_if(bool wanted, i32* address, i32 value) {
+  if (wanted) *address = value;
+}
+
+inline void publish_barriers() {}
+// As under compute-sanitizer's racecheck, which is stricter than a GPU: all threads must wait, too.
+inline void arrive_in_cluster() { ++own_fibre->cluster_arrivals; }
+inline void release_to_cluster() { arrive_in_cluster(); }
+inline void await_cluster() {
+  if (std::exchange(own_fibre->cluster_arrivals, 0) != 1) fault = "a wait needs one arrival before it";
+  meet(whole_cluster, fibres.size());
+}
+
+template <class T> void send(u32 rank, T* target, T value, u64* barrier) {
+  const auto found = barriers.find(blocks[rank].shared + Place(barrier).offset);
+  if (found == barriers.end() || !blocks[rank].alive) fault = "a store to a block that is not ready", yield();
+  u8* there = blocks[rank].shared + Place(target).offset;
+  memset(there, 0xff, sizeof value);
+  defer(found->second, [=, &bytes = found->second.bytes] {
+    memcpy(there, &value, sizeof value), bytes -= sizeof value;
+  });
+}
+
+inline void wgmma_f16(float* sum, Quad a, Place b) { wgmma<f16>(sum, 64, a, 64ull << 32 | b.offset >> 4, true, false); }
