@@ -16,7 +16,10 @@ from harness_kernels.gdn.prefill_job import Checkpoints, Prefill
         (256, 4, 8, "short_batch", False),
         (257, 1, 8, "half_head", False),
         (256, 5, 8, "half_head", False),
-        (8192, 2, 8, "half_head", True),
+        (2499, 1, 8, "half_head", False),
+        (2500, 1, 8, "half_head", True),
+        (2999, 2, 8, "half_head", False),
+        (3000, 2, 8, "half_head", True),
         (8192, 1, 32, "half_head", False),
         (8192, 8, 32, "whole_head", False),
     ],
@@ -27,12 +30,15 @@ def test_kernel_follows_the_sizes(tokens, sequences, heads, build, segmented):
 
 
 def test_every_grid_is_within_the_kernels_limits():
-    sizes = product((1, 256, 257, 10**5), (1, 2, 10, 11, 65, 2**20 - 2), (1, 6, 48, 200), (1, 14, 132, 148))
+    sizes = product(
+        (1, 256, 257, 10**5), (1, 2, 10, 11, 32, 65, 2**20 - 2), (1, 6, 48, 200), (1, 14, 132, 148)
+    )
     for tokens, sequences, heads, multiprocessors in sizes:
         grid = choose_grid(tokens, sequences, heads, multiprocessors, in_place=False)
         blocks, pages = grid.blocks
         if grid.build == "short_batch":
-            assert tokens <= 256 and grid.split >= 2 and blocks == sequences * heads << grid.split
+            assert tokens <= 256 and grid.split >= 2 and blocks == grid.teams * heads << grid.split
+            assert sequences < 32 and grid.teams - sequences in (0, 1) and blocks <= multiprocessors
             continue
         assert 1 <= grid.teams <= 32 and blocks == grid.teams * heads << grid.split
         assert sequences <= pages * grid.page and pages < 2**16
@@ -40,9 +46,14 @@ def test_every_grid_is_within_the_kernels_limits():
         assert not grid.segmented or grid.teams >= 3 * sequences
 
 
-def test_state_that_may_be_overwritten_gets_no_relay():
-    x = oracle.make_prefill_inputs([300], heads=(1, 1))
+@pytest.mark.parametrize("tokens", [100, 300])
+def test_state_that_may_be_overwritten_gets_no_relay(tokens):
+    def has_relay(job):
+        grid = prefill_cuda.grid_for(job, 132)
+        return grid.teams > 1 and grid.tail > 0
+
+    x = oracle.make_prefill_inputs([tokens], heads=(1, 1))
     job = Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0, source=x.state, target=x.state.clone())
-    assert prefill_cuda.grid_for(job, 132).tail > 0
+    assert has_relay(job)
     for change in ({"target": x.state[:]}, {"checkpoints": Checkpoints(x.state, 64, x.cu_seqlens)}):
-        assert prefill_cuda.grid_for(job._replace(**change), 132).tail == 0
+        assert not has_relay(job._replace(**change))

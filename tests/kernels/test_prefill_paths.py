@@ -11,20 +11,27 @@ import torch
 import emulator
 import gdn_oracle as oracle
 from harness_kernels.gdn import prefill_cuda, prefill_triton
-from harness_kernels.gdn.prefill_grid import SHORT_TOKENS, long_grid, segmented_grid, short_grid
+from harness_kernels.gdn.prefill_grid import (
+    SHORT_SEQUENCES,
+    SHORT_TOKENS,
+    long_grid,
+    segmented_grid,
+    short_grid,
+)
 from harness_kernels.gdn.prefill_job import Checkpoints, Prefill
 
 ON_GPU = torch.cuda.is_available()
 HEADS = (4, 8) if ON_GPU else (1, 1)
 SCALE = 128**-0.5
 
-# By sequences and heads. Three teams are few enough to take several sequences each, and enough for a relay.
+# By sequences, heads and whether relays are safe. Three teams are few enough to take several sequences each,
+# and enough for a relay.
 GRIDS = {
-    "short": lambda n, heads: short_grid(n, heads, 4),
-    "narrow": lambda n, heads: short_grid(n, heads, 8 * n * heads),
-    "half": lambda n, heads: long_grid(n, heads, 6 * heads, 1, relay=True),
-    "whole": lambda n, heads: long_grid(n, heads, 3 * heads, 0, relay=True),
-    "segments": lambda n, heads: segmented_grid(n, heads, min(max(3 * n, 7), 32)),
+    "short": lambda n, heads, relay: short_grid(n, heads, 4 * (n + 1) * heads, relay),
+    "narrow": lambda n, heads, _: short_grid(n, heads, 8 * n * heads, relay=False),
+    "half": lambda n, heads, relay: long_grid(n, heads, 6 * heads, 1, relay),
+    "whole": lambda n, heads, relay: long_grid(n, heads, 3 * heads, 0, relay),
+    "segments": lambda n, heads, _: segmented_grid(n, heads, min(max(3 * n, 7), 32)),
 }
 PATHS = ["triton", *GRIDS, "short-mma", "half-mma", "whole-mma"]
 
@@ -47,11 +54,11 @@ def launch_cuda(job, grid, wgmma=True, seed=0):
 def launch_path(path, job):
     name, _, mma = path.partition("-")
     sequences = len(job.cu_seqlens) - 1
-    too_long = name in ("short", "narrow") and len(job.v) > SHORT_TOKENS
+    too_long = name in ("short", "narrow") and (len(job.v) > SHORT_TOKENS or sequences > SHORT_SEQUENCES)
     if too_long or (name == "segments" and sequences > 10):
         name = "half"
-    grid = GRIDS[name](sequences, job.out.shape[1])
-    launch_cuda(job, grid._replace(tail=0) if job.source is job.target else grid, wgmma=not mma)
+    grid = GRIDS[name](sequences, job.out.shape[1], job.source is not job.target)
+    launch_cuda(job, grid, wgmma=not mma)
 
 
 @pytest.fixture
@@ -275,6 +282,22 @@ def test_result_depends_on_neither_the_teams_nor_the_order_of_warps():
     for job, (split, teams) in zip(jobs, plans, strict=True):
         launch_cuda(job, long_grid(3, HEADS[1], teams * HEADS[1] << split, split, relay=True), seed=teams)
         assert torch.equal(job.out, jobs[0].out) and torch.equal(job.target, jobs[0].target)
+
+
+@pytest.mark.parametrize("lengths", [[0], [7], [40, 130, 0], [96, 96], [0] * 30 + [70]], ids=len)
+def test_short_relay_changes_no_bit_and_no_checkpoint(lengths):
+    x = oracle.make_prefill_inputs([*lengths, 1], heads=HEADS, decay="weak")
+    x.cu_seqlens, x.state = x.cu_seqlens[:-1], x.state[:-1]
+    starts = torch.tensor([0, *lengths], device=oracle.DEVICE).div(64, rounding_mode="floor").cumsum(0)
+    results = []
+    for relay in (False, True):
+        kept = Checkpoints(x.state.new_zeros(2, *x.state.shape[1:]), 64, starts)
+        job = contest_job(x)._replace(checkpoints=kept)
+        grid = short_grid(len(lengths), HEADS[1], 4 * (len(lengths) + 1) * HEADS[1], relay)
+        assert grid.teams == len(lengths) + relay
+        launch_cuda(job, grid)
+        results.append((job.out[:-1], job.target, kept.states))
+    assert all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize(("count", "teams"), [(21, 1), (66, 4)])

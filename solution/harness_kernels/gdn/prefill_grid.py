@@ -3,12 +3,15 @@
 from typing import NamedTuple
 
 SHORT_TOKENS = 256  # in all: what the short kernel's stages hold
-SEGMENTED_TOKENS = 2500  # for each sequence; from here, segments repay their second launch
+SHORT_SEQUENCES = 31  # so that a warp holds their offsets
+SEGMENTED_TOKENS = 2500  # in one sequence; from here, segments repay their second launch
+SEGMENTED_MEAN = 1500  # tokens for each of several sequences, whose longest then tends to have enough
 TAIL = 66  # of 256. On an H100 a chunk without outputs takes about 0.7 of the time, so legs end together.
+SHORT_TAIL = 80  # the same for the short kernel
 
 
 class Grid(NamedTuple):
-    """prefill_plan.cuh explains teams, pages, relays and segments, which are the long kernel's."""
+    """prefill_plan.cuh and prefill_legs.cuh explain teams, pages, relays and segments."""
 
     build: str
     blocks: tuple[int, int]
@@ -19,10 +22,11 @@ class Grid(NamedTuple):
     segmented: bool = False
 
 
-def short_grid(sequences: int, heads: int, multiprocessors: int) -> Grid:
+def short_grid(sequences: int, heads: int, multiprocessors: int, relay: bool) -> Grid:
+    teams = sequences + (relay and 4 * (sequences + 1) * heads <= multiprocessors)
     # Moving the state takes long, and idle multiprocessors can share that.
-    split = 3 if 8 * sequences * heads <= multiprocessors else 2
-    return Grid("short_batch", (sequences * heads << split, 1), split)
+    split = 3 if 8 * teams * heads <= multiprocessors else 2
+    return Grid("short_batch", (teams * heads << split, 1), split, teams, tail=SHORT_TAIL)
 
 
 def long_grid(sequences: int, heads: int, multiprocessors: int, split: int, relay: bool) -> Grid:
@@ -43,12 +47,13 @@ def segmented_grid(sequences: int, heads: int, teams: int) -> Grid:
 
 def choose_grid(tokens: int, sequences: int, heads: int, multiprocessors: int, in_place: bool) -> Grid:
     """With `in_place`, the states that are read may be overwritten."""
-    if tokens <= SHORT_TOKENS and 4 * sequences * heads <= multiprocessors:
-        return short_grid(sequences, heads, multiprocessors)
+    # A relay's later legs read the state that the first starts from, at no known time.
+    relay = not in_place
+    if tokens <= SHORT_TOKENS and sequences <= min(multiprocessors // (4 * heads), SHORT_SEQUENCES):
+        return short_grid(sequences, heads, multiprocessors, relay)
     teams = min(multiprocessors // (2 * heads), 32)
-    if teams >= 3 * sequences and tokens >= SEGMENTED_TOKENS * sequences:
+    if teams >= 3 * sequences and tokens >= max(SEGMENTED_TOKENS, SEGMENTED_MEAN * sequences):
         return segmented_grid(sequences, heads, teams)
     # With this much work for each multiprocessor, throughput matters more than the longest sequence.
     whole_heads = 2 * sequences * heads > multiprocessors and tokens * heads >= 1024 * multiprocessors
-    # A relay's later legs read the state that the first starts from, at no known time.
-    return long_grid(sequences, heads, multiprocessors, split=0 if whole_heads else 1, relay=not in_place)
+    return long_grid(sequences, heads, multiprocessors, split=0 if whole_heads else 1, relay=relay)

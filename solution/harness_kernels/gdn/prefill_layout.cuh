@@ -68,16 +68,6 @@ DEVICE Offset load_offset(const Arguments& args, u32 index) {
 DEVICE int clamped(const Arguments& args, i64 offset) { return offset < 0 ? 0 : int(min(offset, i64(args.tokens))); }
 DEVICE Span between(int start, int end) { return {start, max(end - start, 0)}; }
 
-// A sequence's entries of cu_seqlens. Nothing waits for them until `span` is asked for. Lanes take turns to load
-// them: what all lanes load alike, the compiler waits for at once, to move it to a uniform register.
-struct Offsets {
-  Offset own;
-  DEVICE Offsets(const Arguments& args, u32 sequence, u32 lane) : own(load_offset(args, sequence + lane % 2)) {}
-  DEVICE Span span(const Arguments& args) const {
-    return between(__shfl_sync(ALL_LANES, clamped(args, own), 0), __shfl_sync(ALL_LANES, clamped(args, own), 1));
-  }
-};
-
 // A tile is 32 rows of 128 bytes. The 16-byte pieces of a row are permuted as the tensor cores expect,
 // which also keeps eight rows of one piece in different banks.
 constexpr u32 TILE = 4096, HALF = 2 * TILE;

@@ -23,14 +23,17 @@ template <int PENDING, int N> DEVICE void finish(float (&sum)[N]) {
   }
 }
 
-// sum[16 x 32] = a tile^T, where each row of the tile is 32 bytes per four words of a.
-template <class T, int N> DEVICE void project(float (&sum)[16], u32 (&a)[N], u32 tiles, u32 tile, u32 lane) {
+// sum[16 x 32] = a tile^T, where each row of the tile is 32 bytes per step, which is four words of a.
+// This starts the steps from `first` up to `end`. `finish` counts them with the next that are committed.
+template <class T, int N>
+DEVICE void project_steps(float (&sum)[16], u32 (&a)[N], u32 tiles, u32 tile, u32 lane, int first, int end) {
   if constexpr (WGMMA) {
-    pin_all(a);
+#pragma unroll
+    for (int i = 4 * first; i < 4 * end; ++i) pin(a[i]);
     begin_wgmma();
   }
 #pragma unroll
-  for (int step = 0; step < N / 4; ++step) {
+  for (int step = first; step < end; ++step) {
     const Quad part = {a[4 * step], a[4 * step + 1], a[4 * step + 2], a[4 * step + 3]};
     if constexpr (WGMMA) {
       wgmma_32<T>(sum, part, describe(tiles, tile + step / 4 * HALF + step % 4 * 32), step > 0);
@@ -45,7 +48,15 @@ template <class T, int N> DEVICE void project(float (&sum)[16], u32 (&a)[N], u32
       }
     }
   }
+}
+
+DEVICE void commit() {
   if constexpr (WGMMA) commit_wgmma();
+}
+
+template <class T, int N> DEVICE void project(float (&sum)[16], u32 (&a)[N], u32 tiles, u32 tile, u32 lane) {
+  project_steps<T>(sum, a, tiles, tile, lane, 0, N / 4);
+  commit();
 }
 
 // Sixteen columns of a fragment as an operand of type T, less what `taken` holds of them.

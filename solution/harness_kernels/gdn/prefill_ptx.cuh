@@ -9,19 +9,20 @@ DEVICE u32 shared_base() {
 
 // Memory
 
-// Loads an input early, so that its latency overlaps what was meant to. A block's warps share it in the L1 cache.
+// Loads an input early, so that its latency overlaps what was meant to. The assembler would sink a read-only
+// load (.nc) past barriers, to its first use.
 template <class T> DEVICE T load_now(const T* address) {
   if constexpr (sizeof(T) == 2) {
     u16 bits;
-    asm volatile("ld.global.nc.b16 %0, [%1];" : "=h"(bits) : "l"(address) : "memory");
+    asm volatile("ld.global.b16 %0, [%1];" : "=h"(bits) : "l"(address) : "memory");
     return {bits};
   } else if constexpr (sizeof(T) == 4) {
     u32 bits;
-    asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(bits) : "l"(address) : "memory");
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(bits) : "l"(address) : "memory");
     return __builtin_bit_cast(T, bits);
   } else {
     T value;
-    asm volatile("ld.global.nc.b64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+    asm volatile("ld.global.b64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
     return value;
   }
 }

@@ -6,6 +6,7 @@
 // A factor for each of the lane's eight tokens.
 struct Factors {
   Quad words[2];
+  Factors() = default;
   DEVICE Factors(u32 address, u32 lane)
       : words{load_quad(address + lane % 4 * 32), load_quad(address + lane % 4 * 32 + 16)} {}
   DEVICE float of(int element) const {
@@ -68,21 +69,33 @@ struct Channels {
   static DEVICE int first_of(int part, int block) { return FOLDED ? 4 * block : 8 * part + 2 * block; }
 };
 
+// Of the eight steps of a product with the state: how many are packed at a time, and how many of the queries' go
+// before the update. These, and the order of a chunk's work, were the fastest on an H100.
+constexpr int PACKED_STEPS = WHOLE_HEAD ? 2 : 8, EARLY_STEPS = SHORT ? 8 : 4;
+
 // Advances `state` by one chunk, up to its last products, which are still running on return.
 // With OUTPUTS, this warp's values in the stage are replaced by its outputs.
 template <bool OUTPUTS> DEVICE void scan_chunk(State& state, float& gain, Cursor cursor, u32 warp, u32 lane) {
   const Stage stage = cursor.stage();
   u32 narrow[32], residual[16];
   float values[16] = {}, recalled[16], answered[16], update[16], mixed[16];
-#pragma unroll
-  for (int i = 0; i < 32; ++i) narrow[i] = pack<Element>(state[2 * i], state[2 * i + 1]);
-  project<Element>(recalled, narrow, stage.tiles, KEYS, lane);
-  if constexpr (OUTPUTS) project<Element>(answered, narrow, stage.tiles, QUERIES, lane);
-  if constexpr (SHORT) await_barrier(stage.ready, cursor.parity);
   const Channels channels(stage, warp, lane);
-  channels.load(values);
-  const Factors key_factors(stage.factors + KEY_FACTORS, lane);
   const float kept = __uint_as_float(load_word(stage.factors + KEPT));
+  Factors key_factors;
+  if constexpr (!WHOLE_HEAD) channels.load(values), key_factors = Factors(stage.factors + KEY_FACTORS, lane);
+#pragma unroll
+  for (int first = 0; first < 8; first += PACKED_STEPS) {
+    const int end = first + PACKED_STEPS;
+#pragma unroll
+    for (int i = 4 * first; i < 4 * end; ++i) narrow[i] = pack<Element>(state[2 * i], state[2 * i + 1]);
+    project_steps<Element>(recalled, narrow, stage.tiles, KEYS, lane, first, end);
+  }
+  commit();
+  if constexpr (OUTPUTS) project_steps<Element>(answered, narrow, stage.tiles, QUERIES, lane, 0, EARLY_STEPS), commit();
+  // The branch keeps this work here, while those products run. The assembler would move some past the wait.
+  if (!GAINS && !SHORT && kept != 1.0f) multiply(state, kept);
+  if constexpr (SHORT) await_barrier(stage.ready, cursor.parity);
+  if constexpr (WHOLE_HEAD) channels.load(values), key_factors = Factors(stage.factors + KEY_FACTORS, lane);
   if constexpr (GAINS) multiply(values, gain);
 
   // Eight scanning warps have too few registers to keep `narrow` under way while they go on.
@@ -94,9 +107,9 @@ template <bool OUTPUTS> DEVICE void scan_chunk(State& state, float& gain, Cursor
   }
   const float largest = largest_of(values);
   project<float>(update, residual, stage.tiles, TO_STATE, lane);
+  if constexpr (OUTPUTS && !SHORT) project_steps<Element>(answered, narrow, stage.tiles, QUERIES, lane, EARLY_STEPS, 8);
   if constexpr (OUTPUTS) project<float>(mixed, residual, stage.tiles, TO_OUTPUT, lane);
-  // The branch keeps this work here, while those products run. The assembler would move some past the wait.
-  if (!GAINS && kept != 1.0f) multiply(state, kept);
+  if (!GAINS && SHORT && kept != 1.0f) multiply(state, kept);
 
   finish<OUTPUTS>(update);
   const float unit = GAINS ? fast_inverse(gain) : 1.0f;
@@ -136,6 +149,7 @@ DEVICE void scan_chunks(const Arguments& args, State& state, Rows rows, Cursor& 
                         u32 lane) {
   u32 count = chunks_in(tokens.length);
   if (count == 0) return;
+  if constexpr (!WHOLE_HEAD) lane = __shfl_sync(ALL_LANES, lane, lane);  // Or every chunk reads threadIdx anew.
   Outlet outlet(args, rows, tokens, lane);
   float gain = 1.0f;
   if constexpr (GAINS) multiply(state, adjust(gain, largest_of(state)));
@@ -147,7 +161,7 @@ DEVICE void scan_chunks(const Arguments& args, State& state, Rows rows, Cursor& 
   do {
     const Stage stage = cursor.stage();
     scan_chunk<OUTPUTS>(state, gain, cursor, warp, lane);
-    if constexpr (SHORT) outlet.take(Channels(stage, warp, lane));
+    if constexpr (SHORT && OUTPUTS) outlet.take(Channels(stage, warp, lane));
     cursor.advance(1);
     if (--count > 0) await_chunk();
     finish<0>(state);

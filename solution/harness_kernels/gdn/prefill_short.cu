@@ -1,8 +1,9 @@
 // Gated DeltaNet prefill for up to 256 tokens, whose time goes to getting started.
 //
-// A block takes 16 or 32 rows of one head's state through one sequence, and has a stage for each of its chunks.
+// A block takes 16 or 32 rows of one head's state through one leg, and has a stage for each of its chunks.
 // Four pairs of warps each fetch and prepare every fourth chunk. Four warps compute the gates meanwhile, and then
 // scan. There is no plan, and no TMA, which takes a microsecond to start.
+#include "prefill_legs.cuh"
 #include "prefill_prepare.cuh"
 #include "prefill_scan.cuh"
 
@@ -13,14 +14,14 @@ constexpr u32 PAIRS = 4;
 constexpr u32 IN_TURN = 0, LANDED = PAIRS, INVERTED = 2 * PAIRS, FEEDING = 3 * PAIRS, SCANNING = FEEDING + 1;
 
 // No stage is used twice here, so its barriers have other work. `fetched` says that the tensor cores may read
-// its keys and queries, and this one that its gates are where its first mixer will be.
+// its tokens, and that its factors are there; this one, that its gates are where its first mixer will be.
 DEVICE u32 gated(Stage stage) { return stage.stored; }
 DEVICE u32 gates_at(Stage stage, u32 lane) { return stage.tiles + TO_STATE + 4 * lane; }
 
 // Calls a head's first tokens into the L2 cache while cu_seqlens, which says whose they are, is on its way.
-DEVICE void prefetch_tokens(const Arguments& args, Share share, u32 sequence, u32 warp, u32 lane) {
-  const u32 block = (sequence << args.split) + (share.first_row << args.split) / HEAD_SIZE;
-  const u32 token = block + lane * (args.sequences << args.split), half = warp % 2 * 64;
+DEVICE void prefetch_tokens(const Arguments& args, Share share, u32 team, u32 warp, u32 lane) {
+  const u32 block = (team << args.split) + (share.first_row << args.split) / HEAD_SIZE;
+  const u32 token = block + lane * (args.teams << args.split), half = warp % 2 * 64;
   if (token >= u32(args.tokens)) return;
   if (warp < 2) {
     prefetch(args.k + token * K.outer + share.key_head() * K.head + half);
@@ -33,17 +34,21 @@ DEVICE void prefetch_tokens(const Arguments& args, Share share, u32 sequence, u3
 }
 
 // One warp of a pair fetches a chunk's keys, the other its queries, and each half its values.
-// `tokens` is what is left of the sequence; rows past it are zero.
-DEVICE void fetch_chunk(const Arguments& args, Share share, Span tokens, u32 tiles, bool keys, u32 lane) {
+// Rows past the leg's end are zero.
+DEVICE void fetch_chunk(const Arguments& args, Share share, Leg leg, u32 chunk, bool keys, u32 lane) {
+  const Span tokens = after_chunks(leg.tokens, chunk);
+  const u32 tiles = stage_at(chunk).tiles;
   const u32 row = lane / 8, piece = lane % 8, place = piece_at(tiles + (keys ? KEYS : QUERIES), row, piece);
   const i64 stride = keys ? K.outer : Q.outer;
   const Element* source = keys ? args.k + share.key_head() * K.head : args.q + share.query_head() * Q.head;
   source += (tokens.start + row) * stride + 8 * piece;
+  if (keys || chunk >= leg.silent_chunks) {
 #pragma unroll
-  for (int down = 0; down < CHUNK; down += 4)
+    for (int down = 0; down < CHUNK; down += 4)
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      start_copy(beyond(place, down, 8 * half), source + down * stride + 64 * half, int(row) + down < tokens.length);
+      for (int half = 0; half < 2; ++half)
+        start_copy(beyond(place, down, 8 * half), source + down * stride + 64 * half, int(row) + down < tokens.length);
+  }
 #pragma unroll
   for (int down = 0; down < CHUNK; down += 16) {
     const u32 token = down + 8 * keys + lane / 4, channel = lane % 4 * 8;
@@ -55,24 +60,30 @@ DEVICE void fetch_chunk(const Arguments& args, Share share, Span tokens, u32 til
 }
 
 // The warp with the keys inverts, and leaves the inverse for its partner where that one's mixer will be.
-DEVICE void prepare_in_pair(Stage stage, float scale, u32 pair, bool keys, u32 lane) {
+DEVICE void prepare_in_pair(Stage stage, float scale, u32 pair, bool keys, bool silent, u32 lane) {
   auto get_gates = [&] {
     await_barrier(gated(stage), 0);
     const u32 place = gates_at(stage, lane);
     return Gates{__uint_as_float(load_word(place)), __uint_as_float(load_word(place + 128))};
   };
   auto inverse_at = [&](int row) { return stage.tiles + TO_OUTPUT + (32 * row + lane) * sizeof(Quad); };
+  auto await_inverse = [&] {
+    if constexpr (WGMMA) fence_async();
+    await_meeting(INVERTED + pair, 64);
+    arrive(stage.fetched);
+  };
   if (keys) {
     prepare_chunk<Part::state>(stage, scale, lane, get_gates, [&](Blocks& blocks) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) store_quad(inverse_at(i), {blocks[i][0], blocks[i][1], blocks[i][2], blocks[i][3]});
       await_meeting(INVERTED + pair, 64);
     });
+  } else if (silent) {
+    store_factors(stage, get_gates().running, inverse_norm(stage.tiles + KEYS, lane), 0.0f, lane);
+    await_inverse();
   } else {
     prepare_chunk<Part::outputs>(stage, scale, lane, get_gates, [&](Blocks& blocks) {
-      if constexpr (WGMMA) fence_async();
-      await_meeting(INVERTED + pair, 64);
-      arrive(stage.fetched);
+      await_inverse();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const Quad row = load_quad(inverse_at(i));
@@ -97,29 +108,29 @@ DEVICE void set_up_barriers() {
   pass_meeting(SCANNING, 32 * (SCAN_WARPS + 1));
 }
 
-DEVICE void feed_sequence(const Arguments& args, Share share, u32 sequence, u32 pair, bool keys, u32 lane) {
+DEVICE void feed_leg(const Arguments& args, Share share, u32 team, u32 pair, bool keys, u32 lane) {
   shrink_registers<152>();
   if (pair == PAIRS - 1 && !keys) set_up_barriers();  // This warp's turn to fetch comes last.
-  const Offsets offsets(args, sequence, lane);
-  // A lone sequence nearly always has all the tokens, so they are asked for before cu_seqlens has arrived.
-  Span tokens = {0, args.tokens};
-  if (args.sequences > 1) tokens = offsets.span(args);
+  const Offsets offsets(args, lane);
+  Leg leg = likely_leg(args, team);
+  if (args.sequences > 1) leg = offsets.leg(args, team, lane);
   u32 chunk = pair;
-  auto has_chunk = [&] { return int(chunk * CHUNK) < tokens.length; };
-  auto fetch = [&] { fetch_chunk(args, share, after_chunks(tokens, chunk), stage_at(chunk).tiles, keys, lane); };
+  auto has_chunk = [&] { return int(chunk * CHUNK) < leg.tokens.length; };
+  auto fetch = [&] { fetch_chunk(args, share, leg, chunk, keys, lane); };
   if (pair > 0) await_meeting(IN_TURN + pair, 128);  // Chunks arrive in their order.
   if (has_chunk()) fetch();
   if (pair + 1 < PAIRS) pass_meeting(IN_TURN + pair + 1, 128);
   await_meeting(FEEDING, 64 * PAIRS);
 
+  const Leg actual = args.sequences > 1 ? leg : offsets.leg(args, team, lane);
 #pragma unroll 1
   while (has_chunk()) {
     await_committed();
-    if (const Span actual = offsets.span(args); actual != tokens) {
-      tokens = actual;
+    if (actual.tokens != leg.tokens) {
+      leg = actual;
     } else {
       await_meeting(LANDED + pair, 64);
-      prepare_in_pair(stage_at(chunk), args.scale, pair, keys, lane);
+      prepare_in_pair(stage_at(chunk), args.scale, pair, keys, chunk < leg.silent_chunks, lane);
       chunk += PAIRS;
     }
     if (has_chunk()) fetch();
@@ -132,19 +143,26 @@ DEVICE void publish_gates(Stage stage, Gates gates, u32 lane) {
   arrive(gated(stage));
 }
 
-DEVICE void scan_sequence(const Arguments& args, Share share, u32 sequence, u32 warp, u32 lane) {
-  const Rows rows(share, warp, lane);
-  const i64 read = read_slot(args, sequence), write = write_slot(args, sequence);
-  // The state is loaded after the gates, which would wait for it. Each lane calls a quarter of its row to L2.
-  if (rows.exist && read >= 0) prefetch(rows.in(args.source, SOURCE, read) - rows.column + lane % 4 * 32);
-  if (args.sequences > 1 || args.tokens > int(PAIRS * CHUNK)) prefetch_tokens(args, share, sequence, warp, lane);
+DEVICE void scan_leg(const Arguments& args, Share share, u32 team, u32 warp, u32 lane) {
+  // These loads take one trip to memory together, as long as none is used before the meeting.
+  const Offsets offsets(args, lane);
   const HeadGates head(args, share.head);
-  const Span guess = {0, args.sequences == 1 ? args.tokens : 0};
-  TokenGates token(args, share.head, after_chunks(guess, warp), lane);
-  const Span tokens = Offsets(args, sequence, lane).span(args);
-  if (tokens != guess) token = TokenGates(args, share.head, after_chunks(tokens, warp), lane);
-  const TokenGates later(args, share.head, after_chunks(tokens, SCAN_WARPS + warp), lane);
+  const Leg guess = likely_leg(args, team);
+  auto load_gates = [&](Span tokens, u32 chunk) {
+    return TokenGates(args, share.head, after_chunks(tokens, chunk), lane);
+  };
+  TokenGates token = load_gates(guess.tokens, warp), later = load_gates(guess.tokens, SCAN_WARPS + warp);
+  // The state is loaded after the gates, which would wait for it. Each lane calls a quarter of its row to L2.
+  const Rows rows(share, warp, lane);
+  const i64 likely = read_slot(args, guess.sequence);
+  if (rows.exist && likely >= 0) prefetch(rows.in(args.source, SOURCE, likely) - rows.column + lane % 4 * 32);
+  if (args.sequences > 1 || args.tokens > int(PAIRS * CHUNK)) prefetch_tokens(args, share, team, warp, lane);
   await_meeting(SCANNING, 32 * (SCAN_WARPS + 1));
+
+  const Leg leg = offsets.leg(args, team, lane);
+  const Span tokens = leg.tokens;
+  if (tokens != guess.tokens) token = load_gates(tokens, warp), later = load_gates(tokens, SCAN_WARPS + warp);
+  const i64 read = read_slot(args, leg.sequence), write = leg.is_last ? write_slot(args, leg.sequence) : -1;
 #pragma unroll 1
   for (u32 chunk = warp; int(chunk * CHUNK) < tokens.length; chunk += SCAN_WARPS) {
     publish_gates(stage_at(chunk), gates_of(head, token, lane), lane);
@@ -155,15 +173,16 @@ DEVICE void scan_sequence(const Arguments& args, Share share, u32 sequence, u32 
   read_source(args, state, rows, read);
 
   Cursor cursor;
-  scan_tokens(args, state, rows, cursor, sequence, tokens, warp, lane);
+  scan_chunks<false>(args, state, rows, cursor, {tokens.start, int(leg.silent_chunks * CHUNK)}, warp, lane);
+  scan_tokens(args, state, rows, cursor, leg.sequence, after_chunks(tokens, leg.silent_chunks), warp, lane);
   write_target(args, state, rows, write, tokens.length == 0);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) gdn_prefill(const __grid_constant__ Arguments args) {
   const u32 lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   const Share share(blockIdx.x, args.split);
-  const u32 sequence = (blockIdx.x >> args.split) / HEADS;
+  const u32 team = (blockIdx.x >> args.split) / HEADS;
   // Warps four apart share a scheduler, so the two of a pair are two or six apart.
-  if (warp < SCAN_WARPS) scan_sequence(args, share, sequence, warp, lane);
-  else feed_sequence(args, share, sequence, (warp + warp / 8 * 2) % PAIRS, warp < 8, lane);
+  if (warp < SCAN_WARPS) scan_leg(args, share, team, warp, lane);
+  else feed_leg(args, share, team, (warp + warp / 8 * 2) % PAIRS, warp < 8, lane);
 }
