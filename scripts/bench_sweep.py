@@ -11,7 +11,7 @@ official  ten prefill workloads, beside flashinfer-bench's `run` with the contes
 defaults  the same with no flags to `run`, and its 10 warm-ups and 50 iterations for us too; it is
           stopped at 55 times our time with a full cache, so its figure is a lower bound
 warm      as official, with ours through an open Bench and an edit before every run; `run` is
-          stopped at 110 times our time
+          stopped at 102 times our time
 scaling   time and peak memory for 30 and 300 small workloads; needs no GPU and ignores DATASET
 """
 
@@ -106,7 +106,7 @@ def warm(dataset: Path, work: Path) -> None:
             spans.append(monotonic() - start)
     ours = statistics.median(spans[2:])
     print(f"ours: {spans[0]:.1f} s, then {ours:.2f} s, from {min(spans[2:]):.2f} to {max(spans[2:]):.2f}")
-    time_official(work, (spans[0], ours), CONTEST_FLAGS, limit_s=110 * ours)
+    time_official(work, (spans[0], ours), CONTEST_FLAGS, limit_s=102 * ours)
 
 
 def defaults(dataset: Path, work: Path) -> None:
