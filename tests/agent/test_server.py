@@ -97,7 +97,8 @@ def test_an_agent_writes_fixes_and_ranks_a_kernel(project, tmp_path):
             assert (
                 refused.is_error and said in text(refused) and refused.structured_content["error"]["message"]
             )
-        (server,) = [p for p in psutil.Process().children() if "mcp" in p.cmdline()]
+        children = psutil.Process().children()  # a zombie among them has no command line
+        (server,) = [p for p in children if "mcp" in (p.as_dict(["cmdline"])["cmdline"] or [])]
         assert server.pid not in {connection.pid for connection in psutil.net_connections("inet")}
 
     serve(project, conversation)

@@ -60,12 +60,13 @@ def compilations(tmp_path, monkeypatch):
 )
 def test_cpp_runs_on_a_cpu_and_another_process_reuses_the_library(binding, sources, compilations):
     solution = make_solution(sources, "cpp", binding=binding)
-    _, other = another_process(solution)  # before this one has the library in memory
+    process, other = another_process(solution)  # before this one has the library in memory
     out = torch.zeros(3)
     build(solution, SCALE, "cpu")(torch.arange(3.0), 1.5, out)
     assert out.tolist() == [0, 1.5, 3]
     other.send("build")
     assert other.recv() == (None, [0, 2, 4])
+    process.join()
     assert compilations() == 2
 
 
@@ -86,7 +87,7 @@ def test_a_killed_build_leaves_no_lock_and_waiting_builds_compile_once(compilati
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     solution = make_solution({"main.cpp": SEVEN}, "cpp")
     (tmp_path / "hold").touch()
-    (killed, first), (_, waiting) = another_process(solution), another_process(solution)
+    (killed, first), (second, waiting) = another_process(solution), another_process(solution)
     first.send("build")
     while not compilations():
         assert killed.is_alive()
@@ -97,6 +98,7 @@ def test_a_killed_build_leaves_no_lock_and_waiting_builds_compile_once(compilati
     (tmp_path / "hold").unlink()
     assert build(solution, SCALE, "cpu")() == 7
     assert waiting.recv()[0] == 7
+    second.join()
     assert compilations() == 2
 
 
