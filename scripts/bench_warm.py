@@ -101,7 +101,8 @@ def pytest(_dataset: str, work: Path) -> None:
         command = [sys.executable, "-m", "pytest", "-p", plugin]
         return median_s(lambda: subprocess.run(command, cwd=work, check=True, stdout=subprocess.DEVNULL), 1)
 
-    added = [run("harness.pytest_plugin") - run("no:harness.pytest_plugin") for _ in range(15)]
+    # So many, since one run's noise is larger than the difference.
+    added = [run("harness.pytest_plugin") - run("no:harness.pytest_plugin") for _ in range(150)]
     print(f"the plugin adds {statistics.median(added) * 1e3:.0f} ms, the median of {len(added)} pairs")
 
 
