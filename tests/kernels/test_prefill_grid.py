@@ -20,6 +20,7 @@ from harness_kernels.gdn.prefill_job import Checkpoints, Prefill
         (2500, 1, 8, "half_head", True),
         (2999, 2, 8, "half_head", False),
         (3000, 2, 8, "half_head", True),
+        (8192, 2, 8, "half_head", True),
         (8192, 1, 32, "half_head", False),
         (8192, 8, 32, "whole_head", False),
     ],
@@ -38,7 +39,7 @@ def test_every_grid_is_within_the_kernels_limits():
         blocks, pages = grid.blocks
         if grid.build == "short_batch":
             assert tokens <= 256 and grid.split >= 2 and blocks == grid.teams * heads << grid.split
-            assert sequences < 32 and grid.teams - sequences in (0, 1) and blocks <= multiprocessors
+            assert sequences < 32 and grid.teams == sequences + (grid.tail > 0) and blocks <= multiprocessors
             continue
         assert 1 <= grid.teams <= 32 and blocks == grid.teams * heads << grid.split
         assert sequences <= pages * grid.page and pages < 2**16
@@ -48,12 +49,8 @@ def test_every_grid_is_within_the_kernels_limits():
 
 @pytest.mark.parametrize("tokens", [100, 300])
 def test_state_that_may_be_overwritten_gets_no_relay(tokens):
-    def has_relay(job):
-        grid = prefill_cuda.grid_for(job, 132)
-        return grid.teams > 1 and grid.tail > 0
-
     x = oracle.make_prefill_inputs([tokens], heads=(1, 1))
     job = Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0, source=x.state, target=x.state.clone())
-    assert has_relay(job)
+    assert prefill_cuda.grid_for(job, 132).tail > 0
     for change in ({"target": x.state[:]}, {"checkpoints": Checkpoints(x.state, 64, x.cu_seqlens)}):
-        assert not has_relay(job._replace(**change))
+        assert prefill_cuda.grid_for(job._replace(**change), 132).tail == 0

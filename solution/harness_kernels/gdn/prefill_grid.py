@@ -23,10 +23,11 @@ class Grid(NamedTuple):
 
 
 def short_grid(sequences: int, heads: int, multiprocessors: int, relay: bool) -> Grid:
-    teams = sequences + (relay and 4 * (sequences + 1) * heads <= multiprocessors)
+    relay = relay and 4 * (sequences + 1) * heads <= multiprocessors
+    teams = sequences + relay
     # Moving the state takes long, and idle multiprocessors can share that.
     split = 3 if 8 * teams * heads <= multiprocessors else 2
-    return Grid("short_batch", (teams * heads << split, 1), split, teams, tail=SHORT_TAIL)
+    return Grid("short_batch", (teams * heads << split, 1), split, teams, tail=SHORT_TAIL * relay)
 
 
 def long_grid(sequences: int, heads: int, multiprocessors: int, split: int, relay: bool) -> Grid:

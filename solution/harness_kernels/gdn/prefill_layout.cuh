@@ -20,7 +20,7 @@ struct Arguments {
   i32 tokens, sequences;
   i32 split;  // 2^split blocks share a head's rows.
   float scale;
-  i32 teams, page, tail, phase;  // See prefill_plan.cuh.
+  i32 teams, page, tail, phase;  // See prefill_plan.cuh and prefill_legs.cuh.
   i32 source_count, target_count;
   i32 checkpoint_every, checkpoint_count, checkpoint_entries;
   const Element *q, *k, *v;
