@@ -83,6 +83,7 @@ class Boxes(NamedTuple):
     l2_promotion: int = 128  # bytes that L2 fetches together: 64, 128 or 256
 
 
+@functools.lru_cache(maxsize=1024)  # torch hands out the same addresses again and again
 def tensor_map(boxes: Boxes) -> bytes:
     """TMA's description of `boxes`, with 128-byte swizzling and zeros past the tensor's end."""
     from cuda.bindings import driver

@@ -88,7 +88,6 @@ def _counters_of(stream: torch.cuda.Stream) -> int:
     return nvrtc.allocate_zeros(_COUNTERS, stream)
 
 
-@functools.lru_cache(maxsize=1024)
 def _tensor_map(address: int, shape: torch.Size, box: tuple[int, int]) -> bytes:
     experts, rows, width = shape
     sizes = (BLOCK // 2, experts * rows, width // BLOCK)  # in 16-bit numbers
