@@ -8,14 +8,15 @@
 struct Leg {
   u32 sequence;
   Span tokens;
-  u32 silent_chunks = 0;  // So many at its start have no outputs.
-  bool is_last = true;
+  u32 silent_chunks;  // So many at its start have no outputs.
+  bool is_last;
 
-  DEVICE Leg(const Arguments& args, u32 team, u32 longest, Span whole) : sequence(team), tokens(whole) {
+  DEVICE Leg(const Arguments& args, u32 team, u32 longest, Span whole) {
     const u32 chunks = chunks_in(whole.length), early = chunks - (chunks * args.tail + 64) / 256;
-    if (team == u32(args.sequences)) sequence = longest, silent_chunks = early;
-    else if (team == longest && args.teams > args.sequences)
-      tokens.length = min(whole.length, int(early * CHUNK)), is_last = false;
+    const bool runs_ahead = team == u32(args.sequences);
+    is_last = !((team == longest) & (args.teams > args.sequences));
+    sequence = runs_ahead ? longest : team, silent_chunks = runs_ahead ? early : 0;
+    tokens = {whole.start, min(whole.length, is_last ? whole.length : int(early * CHUNK))};
   }
 };
 
@@ -24,16 +25,18 @@ DEVICE Leg likely_leg(const Arguments& args, u32 team) {
   return Leg(args, team, 0, {0, args.sequences == 1 ? args.tokens : 0});
 }
 
-// cu_seqlens, an entry to a lane. Nothing waits for it until `leg` is asked for.
+// cu_seqlens, a sequence to a lane. Nothing waits for it until `leg` is asked for.
 struct Offsets {
-  Offset own;
-  DEVICE Offsets(const Arguments& args, u32 lane) : own(load_offset(args, min(lane, u32(args.sequences)))) {}
+  Offset start, end;
+  DEVICE Offsets(const Arguments& args, u32 lane)
+      : start(load_offset(args, min(lane, u32(args.sequences)))),
+        end(load_offset(args, min(lane + 1, u32(args.sequences)))) {}
   DEVICE Leg leg(const Arguments& args, u32 team, u32 lane) const {
-    const int start = clamped(args, own);
-    const Span span = between(start, __shfl_sync(ALL_LANES, start, min(lane + 1, 31u)));
-    const u32 longest = 31 - __reduce_max_sync(ALL_LANES, span.length * 32 + 31 - lane) % 32;
-    const u32 holder = team == u32(args.sequences) ? longest : team;
-    const Span whole = {__shfl_sync(ALL_LANES, start, holder), __shfl_sync(ALL_LANES, span.length, holder)};
-    return Leg(args, team, longest, whole);
+    const Span span = between(clamped(args, start), clamped(args, end));
+    // A key sorts by length and holds the whole span, so that one exchange between lanes is enough.
+    const u32 key = span.length << 16 | (31 - lane) << 10 | span.start;
+    const u32 longest = __reduce_max_sync(ALL_LANES, key), own = __shfl_sync(ALL_LANES, key, team);
+    const u32 chosen = team == u32(args.sequences) ? longest : own;
+    return Leg(args, team, 31 - (longest >> 10 & 31), {int(chosen % 1024), int(chosen >> 16)});
   }
 };

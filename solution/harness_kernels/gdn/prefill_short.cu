@@ -18,18 +18,17 @@ constexpr u32 IN_TURN = 0, LANDED = PAIRS, INVERTED = 2 * PAIRS, FEEDING = 3 * P
 DEVICE u32 gated(Stage stage) { return stage.stored; }
 DEVICE u32 gates_at(Stage stage, u32 lane) { return stage.tiles + TO_STATE + 4 * lane; }
 
-// Calls a head's first tokens into the L2 cache while cu_seqlens, which says whose they are, is on its way.
-DEVICE void prefetch_tokens(const Arguments& args, Share share, u32 team, u32 warp, u32 lane) {
-  const u32 block = (team << args.split) + (share.first_row << args.split) / HEAD_SIZE;
-  const u32 token = block + lane * (args.teams << args.split), half = warp % 2 * 64;
+// A head's blocks call its first tokens into the L2 cache, before any knows its own or has their addresses.
+DEVICE void prefetch_tokens(const Arguments& args) {
+  const Share share(blockIdx.x, 0);
+  const u32 token = blockIdx.x / HEADS + threadIdx.x / 4 * (gridDim.x / HEADS), channel = threadIdx.x % 4 * 32;
   if (token >= u32(args.tokens)) return;
-  if (warp < 2) {
-    prefetch(args.k + token * K.outer + share.key_head() * K.head + half);
-    prefetch(args.q + token * Q.outer + share.query_head() * Q.head + half);
-    prefetch(args.v + token * V.outer + share.value_head() * V.head + half);
-  } else {
-    if (warp == 2 && DECAY != Decay::none) prefetch(args.g + token * G.outer + share.head * G.head);
-    if (warp == 3 && STRENGTH != Strength::one) prefetch(args.beta + token * BETA.outer + share.head * BETA.head);
+  prefetch(args.k + token * K.outer + share.key_head() * K.head + channel);
+  prefetch(args.q + token * Q.outer + share.query_head() * Q.head + channel);
+  prefetch(args.v + token * V.outer + share.value_head() * V.head + channel);
+  if (channel == 0 && args.sequences > 1) {
+    if (DECAY != Decay::none) prefetch(args.g + token * G.outer + share.head * G.head);
+    if (STRENGTH != Strength::one) prefetch(args.beta + token * BETA.outer + share.head * BETA.head);
   }
 }
 
@@ -146,6 +145,7 @@ DEVICE void publish_gates(Stage stage, Gates gates, u32 lane) {
 DEVICE void scan_leg(const Arguments& args, Share share, u32 team, u32 warp, u32 lane) {
   // These loads take one trip to memory together, as long as none is used before the meeting.
   const Offsets offsets(args, lane);
+  prefetch_tokens(args);
   const HeadGates head(args, share.head);
   const Leg guess = likely_leg(args, team);
   auto load_gates = [&](Span tokens, u32 chunk) {
@@ -156,7 +156,6 @@ DEVICE void scan_leg(const Arguments& args, Share share, u32 team, u32 warp, u32
   const Rows rows(share, warp, lane);
   const i64 likely = read_slot(args, guess.sequence);
   if (rows.exist && likely >= 0) prefetch(rows.in(args.source, SOURCE, likely) - rows.column + lane % 4 * 32);
-  if (args.sequences > 1 || args.tokens > int(PAIRS * CHUNK)) prefetch_tokens(args, share, team, warp, lane);
   await_meeting(SCANNING, 32 * (SCAN_WARPS + 1));
 
   const Leg leg = offsets.leg(args, team, lane);
