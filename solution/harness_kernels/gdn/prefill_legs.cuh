@@ -21,9 +21,8 @@ struct Leg {
 };
 
 // A lone sequence nearly always has all the tokens, so they can be asked for before cu_seqlens has arrived.
-DEVICE Leg likely_leg(const Arguments& args, u32 team) {
-  return Leg(args, team, 0, {0, args.sequences == 1 ? args.tokens : 0});
-}
+DEVICE Span likely_span(const Arguments& args) { return {0, args.sequences == 1 ? args.tokens : 0}; }
+DEVICE Leg likely_leg(const Arguments& args, u32 team) { return Leg(args, team, 0, likely_span(args)); }
 
 // cu_seqlens, a sequence to a lane. Nothing waits for it until `leg` is asked for.
 struct Offsets {

@@ -71,7 +71,7 @@ struct Channels {
 
 // Of the eight steps of a product with the state: how many are packed at a time, and how many of the queries' go
 // before the update. These, and the order of a chunk's work, were the fastest on an H100.
-constexpr int PACKED_STEPS = WHOLE_HEAD ? 2 : 8, EARLY_STEPS = SHORT ? 8 : 4;
+constexpr int PACKED_STEPS = WHOLE_HEAD ? 2 : 8, EARLY_STEPS = 4;
 
 // Advances `state` by one chunk, up to its last products, which are still running on return.
 // With OUTPUTS, this warp's values in the stage are replaced by its outputs.
@@ -107,7 +107,7 @@ template <bool OUTPUTS> DEVICE void scan_chunk(State& state, float& gain, Cursor
   }
   const float largest = largest_of(values);
   project<float>(update, residual, stage.tiles, TO_STATE, lane);
-  if constexpr (OUTPUTS && !SHORT) project_steps<Element>(answered, narrow, stage.tiles, QUERIES, lane, EARLY_STEPS, 8);
+  if constexpr (OUTPUTS) project_steps<Element>(answered, narrow, stage.tiles, QUERIES, lane, EARLY_STEPS, 8);
   if constexpr (OUTPUTS) project<float>(mixed, residual, stage.tiles, TO_OUTPUT, lane);
   if (!GAINS && SHORT && kept != 1.0f) multiply(state, kept);
 

@@ -32,7 +32,7 @@ DEVICE void prefetch_tokens(const Arguments& args) {
   }
 }
 
-// One warp of a pair fetches a chunk's keys, the other its queries, and each half its values.
+// One warp of a pair fetches a chunk's keys, and the other, which has time to spare, its queries and values.
 // Rows past the leg's end are zero.
 DEVICE void fetch_chunk(const Arguments& args, Share share, Leg leg, u32 chunk, bool keys, u32 lane) {
   const Span tokens = after_chunks(leg.tokens, chunk);
@@ -49,8 +49,8 @@ DEVICE void fetch_chunk(const Arguments& args, Share share, Leg leg, u32 chunk, 
         start_copy(beyond(place, down, 8 * half), source + down * stride + 64 * half, int(row) + down < tokens.length);
   }
 #pragma unroll
-  for (int down = 0; down < CHUNK; down += 16) {
-    const u32 token = down + 8 * keys + lane / 4, channel = lane % 4 * 8;
+  for (int down = 0; down < CHUNK && !keys; down += 8) {
+    const u32 token = down + lane / 4, channel = lane % 4 * 8;
     const Element* values = args.v + (tokens.start + token) * V.outer + share.value_head() * V.head + share.first_row;
     const bool live = int(token) < tokens.length && channel < share.rows;
     start_copy(piece_at(tiles + VALUES, token, lane % 4), values + channel, live);
@@ -116,10 +116,12 @@ DEVICE void feed_leg(const Arguments& args, Share share, u32 team, u32 pair, boo
   u32 chunk = pair;
   auto has_chunk = [&] { return int(chunk * CHUNK) < leg.tokens.length; };
   auto fetch = [&] { fetch_chunk(args, share, leg, chunk, keys, lane); };
-  if (pair > 0) await_meeting(IN_TURN + pair, 128);  // Chunks arrive in their order.
+  // Chunks arrive in their order. The first pair is on the longest path, so it waits for no other's fetch.
+  if (pair > 0) await_meeting(FEEDING, 64 * PAIRS);
+  if (pair > 1) await_meeting(IN_TURN + pair, 128);
   if (has_chunk()) fetch();
-  if (pair + 1 < PAIRS) pass_meeting(IN_TURN + pair + 1, 128);
-  await_meeting(FEEDING, 64 * PAIRS);
+  if (pair == 0) await_meeting(FEEDING, 64 * PAIRS);
+  else if (pair + 1 < PAIRS) pass_meeting(IN_TURN + pair + 1, 128);
 
   const Leg actual = args.sequences > 1 ? leg : offsets.leg(args, team, lane);
 #pragma unroll 1
@@ -147,20 +149,21 @@ DEVICE void scan_leg(const Arguments& args, Share share, u32 team, u32 warp, u32
   const Offsets offsets(args, lane);
   prefetch_tokens(args);
   const HeadGates head(args, share.head);
-  const Leg guess = likely_leg(args, team);
+  const Span guess = likely_span(args);
   auto load_gates = [&](Span tokens, u32 chunk) {
     return TokenGates(args, share.head, after_chunks(tokens, chunk), lane);
   };
-  TokenGates token = load_gates(guess.tokens, warp), later = load_gates(guess.tokens, SCAN_WARPS + warp);
+  TokenGates token = load_gates(guess, warp), later = load_gates(guess, SCAN_WARPS + warp);
   // The state is loaded after the gates, which would wait for it. Each lane calls a quarter of its row to L2.
   const Rows rows(share, warp, lane);
-  const i64 likely = read_slot(args, guess.sequence);
+  const i64 likely = read_slot(args, likely_leg(args, team).sequence);
   if (rows.exist && likely >= 0) prefetch(rows.in(args.source, SOURCE, likely) - rows.column + lane % 4 * 32);
   await_meeting(SCANNING, 32 * (SCAN_WARPS + 1));
 
   const Leg leg = offsets.leg(args, team, lane);
   const Span tokens = leg.tokens;
-  if (tokens != guess.tokens) token = load_gates(tokens, warp), later = load_gates(tokens, SCAN_WARPS + warp);
+  const Span guessed = {0, min(guess.length, int(chunks_in(tokens.length) * CHUNK))};
+  if (tokens != guessed) token = load_gates(tokens, warp), later = load_gates(tokens, SCAN_WARPS + warp);
   const i64 read = read_slot(args, leg.sequence), write = leg.is_last ? write_slot(args, leg.sequence) : -1;
 #pragma unroll 1
   for (u32 chunk = warp; int(chunk * CHUNK) < tokens.length; chunk += SCAN_WARPS) {
