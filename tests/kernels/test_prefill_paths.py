@@ -199,16 +199,17 @@ def test_offsets_outside_the_tokens_are_clamped(launch):
 
 
 @on("triton", "short", "half")
-def test_lone_sequence_need_not_have_all_tokens(launch):
+@pytest.mark.parametrize(("start", "end"), [(3, 140), (0, 40), (0, 64)])
+def test_lone_sequence_need_not_have_all_tokens(launch, start, end):
     x = oracle.make_prefill_inputs([200], heads=HEADS)
-    x.cu_seqlens = torch.tensor([3, 140], device=oracle.DEVICE)
-    x.k[:3] = x.k[140:] = torch.nan
+    x.cu_seqlens = torch.tensor([start, end], device=oracle.DEVICE)
+    x.k[:start] = x.k[end:] = x.a[end:] = torch.nan
     job = contest_job(x)
     launch(job)
     output, state = oracle.prefill(**vars(x))
-    assert_close(job.out[3:140], output[3:140], 1)
+    assert_close(job.out[start:end], output[start:end], 1)
     assert_close(job.target, state, 2)
-    assert job.out[:3].isnan().all() and job.out[140:].isnan().all()
+    assert job.out[:start].isnan().all() and job.out[end:].isnan().all()
 
 
 def check_pool(launch, x, reads, writes, atol=0.01):

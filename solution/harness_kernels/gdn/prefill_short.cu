@@ -10,7 +10,7 @@
 static_assert(THREADS == 384 && SHARED_BYTES >= RING_BYTES);
 
 constexpr u32 PAIRS = 4;
-// Meetings: for each pair, one with the pair before it and two of its own; two that wait for the barriers' set-up.
+// Meetings: one in which a pair gets its turn, and two for each pair alone; two that wait for the barriers' set-up.
 constexpr u32 IN_TURN = 0, LANDED = PAIRS, INVERTED = 2 * PAIRS, FEEDING = 3 * PAIRS, SCANNING = FEEDING + 1;
 
 // No stage is used twice here, so its barriers have other work. `fetched` says that the tensor cores may read
@@ -162,6 +162,7 @@ DEVICE void scan_leg(const Arguments& args, Share share, u32 team, u32 warp, u32
 
   const Leg leg = offsets.leg(args, team, lane);
   const Span tokens = leg.tokens;
+  // The guess holds for a leg that ends sooner, if it ends with a whole chunk.
   const Span guessed = {0, min(guess.length, int(chunks_in(tokens.length) * CHUNK))};
   if (tokens != guessed) token = load_gates(tokens, warp), later = load_gates(tokens, SCAN_WARPS + warp);
   const i64 read = read_slot(args, leg.sequence), write = leg.is_last ? write_slot(args, leg.sequence) : -1;
