@@ -33,6 +33,7 @@ struct Offsets {
   DEVICE Leg leg(const Arguments& args, u32 team, u32 lane) const {
     const Span span = between(clamped(args, start), clamped(args, end));
     // A key sorts by length and holds the whole span, so that one exchange between lanes is enough.
+    static_assert(STAGES * CHUNK < 1024, "a start must fit its ten bits");
     const u32 key = span.length << 16 | (31 - lane) << 10 | span.start;
     const u32 longest = __reduce_max_sync(ALL_LANES, key), own = __shfl_sync(ALL_LANES, key, team);
     const u32 chosen = team == u32(args.sequences) ? longest : own;

@@ -71,7 +71,6 @@ struct Channels {
 
 // Of the eight steps of a product with the state: how many are packed at a time, and how many of the queries' go
 // before the update. These, and the order of a chunk's work, were the fastest on an H100.
-// Updating the state in two halves, to pack one while the other runs, was slower on an H200.
 constexpr int PACKED_STEPS = WHOLE_HEAD ? 2 : 8, EARLY_STEPS = 4;
 
 // Advances `state` by one chunk, up to its last products, which are still running on return.
