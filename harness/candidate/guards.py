@@ -32,23 +32,34 @@ class GuardedBuffer:
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: str) -> None:
         size = torch.Size(shape).numel() * dtype.itemsize
-        self._whole = torch.full((size + 2 * GUARD_BYTES,), _GUARD_VALUE, dtype=torch.uint8, device=device)
+        whole = torch.full((size + 2 * GUARD_BYTES,), _GUARD_VALUE, dtype=torch.uint8, device=device)
         # Through DLPack, so that the tensor starts its own storage, as one from torch.empty would.
-        inside = self._whole[GUARD_BYTES : GUARD_BYTES + size]
+        inside = whole[GUARD_BYTES : GUARD_BYTES + size]
         self.tensor = (
             torch.from_dlpack(inside).view(dtype).view(tuple(shape))
             if size
             else torch.empty(tuple(shape), dtype=dtype, device=device)
         )
+        self.margins = whole[:GUARD_BYTES], whole[-GUARD_BYTES:]
 
     def overrun(self, name: str) -> Finding | None:
-        margins = torch.stack([self._whole[:GUARD_BYTES], self._whole[-GUARD_BYTES:]])
-        before, after = (margins != _GUARD_VALUE).sum(dim=1).tolist()
+        before, after = (torch.stack(self.margins) != _GUARD_VALUE).sum(dim=1).tolist()
         if not before and not after:
             return None
         sides = [f"{n} bytes {side}" for n, side in ((before, "before"), (after, "after")) if n]
         message = f"wrote {' and '.join(sides)} the output's memory; check the masks on its stores"
         return Finding(code="out-of-bounds-write", message=message, output=name)
+
+
+class Snapshot:
+    """What contiguous tensors hold now. On a GPU one comparison of them all costs as much as one of each."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._views = [as_bytes(tensor) for tensor in tensors]
+        self._held = torch.cat(self._views) if tensors else None
+
+    def holds(self) -> bool:
+        return self._held is None or torch.equal(torch.cat(self._views), self._held)
 
 
 def has_data(value: Tensor) -> bool:
@@ -137,7 +148,7 @@ class Instruments:
             (statistics, "median mean"),
             (json, "dumps"),
             (BaseModel, "model_dump"),
-            (torch, "equal"),
+            (torch, "cat equal"),
             (torch.cuda, "synchronize Event"),
             (torch._C, "_cuda_synchronize"),
             (torch.cuda.Event, "record synchronize elapsed_time"),

@@ -36,17 +36,13 @@ def watching(compile_kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 def idle(solution: Solution, device: str) -> bool:
     """On a CPU, on this workload. On a GPU, since the process started."""
-    if solution.spec.language in ("cpp", "cuda"):
+    if solution.spec.language in ("cpp", "cuda") or journal.current.ran or (device != "cpu" and _launched()):
         return False
     if solution.digest not in _kinds:
         _kinds[solution.digest] = _kinds_in(solution)
     kinds = _kinds[solution.digest]
-    if not kinds - {"ctypes"} or journal.current.ran:
+    if not kinds - {"ctypes"} or (device != "cpu" and kinds & {*_UNSEEN}):
         return False
-    if device != "cpu":
-        launched = any(getattr(kernel, "module", True) for kernel in _compiled)
-        if launched or kinds & {*_UNSEEN} or "torch._inductor.runtime.triton_heuristics" in sys.modules:
-            return False
     if kinds & {*_EXTENSION, "ctypes"} and any(
         not p.name.startswith(_TRITONS_OWN) for p in built_libraries()
     ):
@@ -56,6 +52,12 @@ def idle(solution: Solution, device: str) -> bool:
 
 def has_triton_kernels(solution: Solution) -> bool:
     return not _kinds_in(solution).isdisjoint(_TRITON)
+
+
+def _launched() -> bool:
+    """Whether a Triton kernel has been loaded on the GPU, by the solution or by `torch.compile`."""
+    inductor = "torch._inductor.runtime.triton_heuristics" in sys.modules
+    return inductor or any(getattr(kernel, "module", True) for kernel in _compiled)
 
 
 def _kinds_in(solution: Solution) -> set[str]:

@@ -26,6 +26,8 @@ from harness.judge.tensors import (
 from harness.model.result import Finding
 from harness.process.messages import Failure
 
+_SMALL_BYTES = 1 << 20  # a larger input is compared by itself, since a snapshot is one more copy
+
 
 @dataclass(frozen=True)
 class OutputSpec:
@@ -63,6 +65,8 @@ class Trial:
         # A solution may rebind or reshape its arguments. These keep the memory and the form that they had.
         self._inputs = {name: x.detach() for name, x in self.working.items() if isinstance(x, Tensor)}
         self._destinations = [buffer.tensor.detach() for buffer in self._buffers]
+        self._small = [n for n, x in self._inputs.items() if x.nbytes <= _SMALL_BYTES and x.is_contiguous()]
+        self._snapshot = self._new_snapshot()
         self._disguises: dict[str, str] = {}  # by output
         self._returned: object = None
 
@@ -127,6 +131,7 @@ class Trial:
         self.pristine, self.judged = self.pristine | inputs, []
         for name in inputs:
             self._restore(name)
+        self._snapshot = self._new_snapshot()
 
     def outputs(self) -> list[Tensor]:
         """The last call's outputs, read as the official judge reads them."""
@@ -146,19 +151,30 @@ class Trial:
 
     def side_effects(self, outputs: Sequence[Tensor], allowed: Sequence[str]) -> list[Finding]:
         """Writes outside the outputs. `allowed` are the inputs that the reference writes too."""
+        untouched = self._snapshot.holds()
+        cleared = [name for name in self._small if untouched and self._in_place(name)]
         self.written = [
             name
             for name, value in self.pristine.items()
-            if isinstance(value, Tensor) and not same_bits(value, self.tensor(name))
+            if isinstance(value, Tensor) and name not in cleared and not same_bits(value, self.tensor(name))
         ]
-        findings = [
-            buffer.overrun(spec.name) for spec, buffer in zip(self.specs, self._buffers, strict=False)
-        ]
+        guarded = [] if untouched else zip(self.specs, self._buffers, strict=False)
+        findings = [buffer.overrun(spec.name) for spec, buffer in guarded]
         findings += [self._changed(name, outputs) for name in self.written if name not in allowed]
         for name, what in self._disguises.items():
             message = f"the output is {what}, so it could put off work until after the timed call"
             findings.append(Finding(code="lazy-output", message=message, output=name, severity="warning"))
         return [finding for finding in findings if finding]
+
+    def _new_snapshot(self) -> guards.Snapshot:
+        """Of the small inputs and the destinations' margins, which an ordinary call leaves alone."""
+        margins = [margin for buffer in self._buffers for margin in buffer.margins]
+        return guards.Snapshot([*(self._inputs[name] for name in self._small), *margins])
+
+    def _in_place(self, name: str) -> bool:
+        """Whether the solution's argument still has the memory and the form that it was given."""
+        given, argument = self._inputs[name], self.tensor(name)
+        return given.dtype == argument.dtype and given.is_set_to(argument)
 
     def _restore(self, name: str) -> None:
         self.tensor(name).data = self._inputs[name].copy_(_tensor(self.pristine[name]))

@@ -92,15 +92,13 @@ def judge_outputs(
     """One trial. A non-finite output is rejected even where the reference has the same value."""
     official = Official()
     for actual, wanted in zip(outputs, expected, strict=False):
-        refusal = check_form(actual, wanted) or _check_finite(actual)
-        official.absorb(
-            refusal or from_errors(measure_errors(actual, wanted, settings), settings, with_ratio=with_ratio)
-        )
+        official.absorb(check_form(actual, wanted) or _judge_values(actual, wanted, settings, with_ratio))
     return official
 
 
-def _check_finite(actual: Tensor) -> Official | None:
-    if all_finite(actual):
-        return None
+def _judge_values(actual: Tensor, expected: Tensor, settings: Settings, with_ratio: bool) -> Official:
+    errors = measure_errors(actual, expected, settings)
+    if math.isfinite(errors.max_absolute) or all_finite(actual):
+        return from_errors(errors, settings, with_ratio=with_ratio)
     values = as_numbers(actual) if actual.itemsize == 1 else actual
     return rejected("INCORRECT_NUMERICAL", math.inf if values.isinf().any() else math.nan)

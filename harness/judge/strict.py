@@ -49,10 +49,8 @@ def check_output(layout: Layout, actual: Tensor, expected: Tensor, settings: Set
     if actual is expected:
         return Strict(max_row_error=0.0)
     pair = _Pair(layout, actual, expected)
-    totals = torch.zeros(3, dtype=torch.long, device=expected.device)
-    for x, y in flat_slices(pair.actual, pair.expected):
-        totals += torch.stack([mask.sum() for mask in _faults(x, y, settings)])
-    unwritten, nonfinite, mismatched = totals.tolist()
+    counts = (_count_faults(x, y, settings) for x, y in flat_slices(pair.actual, pair.expected))
+    unwritten, nonfinite, mismatched = totals = [sum(kind) for kind in zip(*counts, strict=True)]
     errors = row_errors(pair.actual, pair.expected, row_floor(pair.expected))
     worst = errors.max().item()
 
@@ -61,7 +59,7 @@ def check_output(layout: Layout, actual: Tensor, expected: Tensor, settings: Set
             return _faults(x, y, settings)[kind]
 
         bad = pair.rows_with(mask)
-        summary = f"{int(totals[kind])} of {expected.numel()} elements {what}"
+        summary = f"{totals[kind]} of {expected.numel()} elements {what}"
         return [pair.locate(code, summary, bad, errors.where(bad, -1.0), mask)]
 
     findings = []
@@ -113,11 +111,7 @@ def row_errors(actual: Tensor, expected: Tensor, floor: float = _FLOOR) -> Tenso
     """
     gap, norm = (torch.zeros(len(expected), dtype=torch.float64, device=expected.device) for _ in range(2))
     for rows, columns in blocks(expected):
-        x, y = (as_numbers(t[rows, columns], torch.float64) for t in (actual, expected))
-        parts = (
-            torch.where(_equal(x, y), 0.0, x - y).norm(dim=1).nan_to_num(math.inf, math.inf),
-            y.nan_to_num(0.0, 0.0, 0.0).norm(dim=1),
-        )
+        parts = _norms(*(as_numbers(t[rows, columns], torch.float64) for t in (actual, expected)))
         for total, part in zip((gap, norm), parts, strict=True):
             total[rows] = torch.stack([total[rows], part]).norm(dim=0) if columns.start else part
     # A GPU takes longer to load its sorting kernels than all the rest of this.
@@ -126,8 +120,26 @@ def row_errors(actual: Tensor, expected: Tensor, floor: float = _FLOOR) -> Tenso
     return gap.div_(norm.clamp_(min=typical * floor))
 
 
+def _norms(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each row's difference, and of what is finite in the expected row."""
+    gaps = (actual - expected).norm(dim=1)
+    if math.isfinite(gaps.sum()):  # and so is every value
+        return gaps, expected.norm(dim=1)
+    gaps = torch.where(_equal(actual, expected), 0.0, actual - expected).norm(dim=1)
+    return gaps.nan_to_num(math.inf, math.inf), expected.nan_to_num(0.0, 0.0, 0.0).norm(dim=1)
+
+
 def _equal(x: Tensor, y: Tensor) -> Tensor:
     return (x == y) | (x.isnan() & y.isnan())
+
+
+def _count_faults(actual: Tensor, expected: Tensor, settings: Settings) -> list[int]:
+    """One look clears most right outputs: poison is a NaN, and a difference within atol always passes."""
+    if expected.is_floating_point() and expected.itemsize > 1:
+        largest = (as_numbers(actual) - as_numbers(expected)).abs_().max().item()
+        if math.isfinite(largest) and largest <= settings.atol:
+            return [0, 0, 0]
+    return torch.stack([mask.sum() for mask in _faults(actual, expected, settings)]).tolist()
 
 
 def _faults(actual: Tensor, expected: Tensor, settings: Settings) -> list[Tensor]:

@@ -111,5 +111,6 @@ def _slice_elements(tensor: Tensor) -> int:
 
 
 def all_finite(tensor: Tensor) -> bool:
+    """A finite sum settles it in one pass; only one that overflows needs a look at each element."""
     parts = (as_numbers(x) if x.itemsize == 1 else x for (x,) in flat_slices(tensor))
-    return not tensor.is_floating_point() or all(x.isfinite().all() for x in parts)
+    return not tensor.is_floating_point() or all(math.isfinite(x.sum()) or x.isfinite().all() for x in parts)

@@ -93,7 +93,7 @@ def fingerprint(values: Mapping[str, Value]) -> str:
         digest.update(repr((name, value.dtype, tuple(value.shape))).encode())
         weights = _weights(value.device)
         for part in as_bytes(value).split(4 * _BLOCK_WORDS * (1 if value.is_cpu else _BLOCKS_AT_ONCE)):
-            width = min(_BLOCK_WORDS, len(part) // 4 + 1)
+            width = min(_BLOCK_WORDS, (len(part) + 3) // 4 or 1)
             lacking = -len(part) % (4 * width)
             whole = not lacking and not part.storage_offset() % 4
             padded = part if whole else torch.cat([part, part.new_zeros(lacking)])

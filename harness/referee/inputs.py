@@ -1,7 +1,9 @@
 """A workload's inputs: read from files, or drawn from a seed."""
 
+import functools
 import hashlib
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from safetensors import safe_open
@@ -27,13 +29,16 @@ class InputMaker:
         self._family = family
         self._device = device
         self._fixed: Inputs = {}
-        for name in job.definition.inputs:
-            source = job.workload.input(name)
-            if isinstance(source, ScalarInput):
-                self._fixed[name] = source.value
-            elif isinstance(source, SafetensorsInput):
-                with safe_open(job.blobs[source.path], framework="pt") as file:
-                    self._fixed[name] = file.get_tensor(source.tensor_key).to(device, copy=True)
+        with ExitStack() as stack:
+            opened = functools.cache(lambda path: stack.enter_context(safe_open(job.blobs[path], "pt")))
+            for name in job.definition.inputs:
+                source = job.workload.input(name)
+                if isinstance(source, ScalarInput):
+                    self._fixed[name] = source.value
+                elif isinstance(source, SafetensorsInput):
+                    self._fixed[name] = (
+                        opened(source.path).get_tensor(source.tensor_key).to(device, copy=True)
+                    )
 
     @property
     def varies(self) -> bool:

@@ -35,6 +35,24 @@ def test_non_finite_values_must_match_whatever_the_ratio(actual, expected, codes
     assert found(x, y, matched_ratio=0.5) == codes
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_no_tolerance_is_wide_enough_for_poison_or_an_infinity(dtype):
+    expected = normal(8, 64).to(dtype)
+    unwritten, infinite = expected.clone(), expected.clone()
+    tensors.poison(unwritten[3, 5])
+    infinite[3, 5] = math.inf
+    assert found(unwritten, expected, atol=math.inf) == ["unwritten"]
+    assert found(infinite, expected, atol=math.inf) == ["non-finite"]
+
+
+def test_values_whose_sum_overflows_are_finite():
+    large = torch.full((8, 64), 6e4, dtype=torch.float16)
+    assert tensors.all_finite(large)
+    assert found(large.clone(), large) == []
+    large[0, :2] = torch.tensor([math.inf, -math.inf])
+    assert not tensors.all_finite(large)
+
+
 def test_one_small_wrong_token_among_large_ones():
     expected = normal(100, 64)
     expected[40] *= 2e-3

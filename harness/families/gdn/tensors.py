@@ -124,10 +124,11 @@ class GatedDeltaNet(Family):
         if output.numel() == 0 or output.shape[:-1] != case.tensor("b").shape:
             return super().diagnose(case)
         heads = output.shape[-2]
-        q, k, v = (_norms(case.tensor(name), heads) for name in "qkv")  # [tokens, heads]
+        k = _norms(case.tensor("k"), heads)  # [tokens, heads]
         beta = case.tensor("b").double().sigmoid().reshape(-1, heads)
         if (beta * k * k <= 2.02).all():
             return super().diagnose(case)
+        q, v = (_norms(case.tensor(name), heads) for name in "qv")
         bound = (
             self._state_bound(case, beta * k * v)
             * q
