@@ -57,7 +57,7 @@ def clear_references() -> None:
 
 
 def sweep(dataset: Path, _work: Path, chosen: Sequence[str] = GDN) -> None:
-    evaluate("bundled", "--dataset", "bundled", *chosen)  # compiles the kernels
+    evaluate("bundled", "--dataset", dataset, *chosen, "--quick")  # compiles the kernels, small and large
     clear_references()
     for label, flags in (("empty cache", []), ("full cache", []), ("--quick", ["--quick"])):
         seconds, document = evaluate("bundled", "--dataset", dataset, *chosen, *flags)
