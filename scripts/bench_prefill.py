@@ -27,7 +27,7 @@ from safetensors import safe_open
 from harness.dataset.load import open_dataset
 from harness.formats.workload import SafetensorsInput
 from harness.gpu.timing import measure
-from harness_kernels.gdn import prefill
+from harness_kernels.gdn import prefill_entry
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 import gdn_oracle as oracle
@@ -104,8 +104,8 @@ def compare(x: SimpleNamespace) -> Row:
     )  # fmt: skip
     inputs = (x.q, x.k, x.v, x.state, x.A_log, x.a, x.dt_bias, x.b, x.cu_seqlens, SCALE)
     calls: dict[str, Callable[[], object]] = {
-        "ours": partial(prefill.run, *inputs, *ours),
-        "triton": partial(prefill.run_triton, *inputs, *portable),
+        "ours": partial(prefill_entry.run, *inputs, *ours),
+        "triton": partial(prefill_entry.run_triton, *inputs, *portable),
         "automatic": graphed(partial(peer, use_cp="auto")),
         "one kernel": partial(peer, use_cp=False),
     }

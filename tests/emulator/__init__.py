@@ -2,33 +2,71 @@
 
 import ctypes
 import functools
-import math
 import platform
 import shutil
 import struct
 import subprocess
 import tempfile
-from itertools import product
 from pathlib import Path
 
-from harness_kernels.common import nvrtc
-from harness_kernels.dsa import clusters
-from harness_kernels.gdn import prefill_cuda
+import pytest
+import torch
 
-HERE = Path(__file__).parent
+import harness_kernels
+from harness_kernels.common import gpus, nvrtc
+
+HERE, LIBRARY = Path(__file__).parent, Path(harness_kernels.__file__).parent
 COMPILER = [
     "g++", "-std=c++17", "-fPIC", "-fno-semantic-interposition", "-fno-strict-aliasing",
     "-fno-gnu-unique", "-Wno-psabi",
     "-U_FORTIFY_SOURCE",  # Its longjmp refuses to change stacks.
     *(["-mf16c"] if platform.machine() == "x86_64" else []),
-    f"-I{Path(nvrtc.__file__).parents[1]}",
+    f"-I{LIBRARY}",
 ]  # fmt: skip
 ENTRY = """
-extern "C" const char* emulate(u32 blocks, u32 page, const Arguments* args, const void* maps, u32 seed) {
+extern "C" const char* emulate(u32 blocks, u32 page, const void* const* arguments, u32 seed) {
   blockIdx.y = page;
-  return run_grid(blocks, %d, THREADS, seed, [&] { %s; });
+  return run_grid(blocks, CLUSTER, THREADS, seed, [&] { call(%s, arguments); });
 }
 """
+
+
+def act_as(monkeypatch, capability, multiprocessors=None, seed=0):
+    """From now on the library takes that capability's paths: on the GPU if there is one, else emulated."""
+    if torch.cuda.is_available():
+        monkeypatch.setenv(gpus.OVERRIDE, "{}.{}".format(*capability))
+        try:
+            gpu = gpus.gpu_of(torch.device("cuda", 0))
+        except ValueError as error:
+            pytest.skip(str(error))
+    else:
+        gpu = gpus.Gpu(0, capability, 132, gpus.TABLE[capability])
+        if gpu.paths.cuda and not shutil.which("g++"):
+            pytest.skip("emulating the CUDA kernels needs g++")
+        monkeypatch.setattr(nvrtc, "launch", functools.partial(_launch, seed))
+        monkeypatch.setattr(
+            nvrtc, "resident_clusters", lambda build, gpu: gpu.multiprocessors // build.cluster
+        )
+    gpu = gpu._replace(multiprocessors=multiprocessors or gpu.multiprocessors)
+    monkeypatch.setattr(gpus, "gpu_of", lambda device: gpu)
+
+
+def _launch(seed, build, gpu, grid, *arguments):
+    values = [_maps(value) if isinstance(value, list) else value for value in arguments]
+    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    for page in range(grid[1]):
+        fault = _built(build)(grid[0], page, pointers, seed)
+        assert fault is None, fault
+
+
+def _maps(listed):
+    """As `for_box` in base.h reads them."""
+
+    def packed(boxes):
+        axes = (boxes.sizes, (2, *boxes.byte_strides), boxes.box)
+        return struct.pack("13Q24x", boxes.address, *(n for axis in axes for n in (*axis, 1, 1, 1)[:4]))
+
+    return ctypes.create_string_buffer(b"".join(map(packed, listed)))
 
 
 @functools.cache
@@ -41,54 +79,22 @@ def _workshop():
     return folder
 
 
-def _build(family, source, headers):
+@functools.cache
+def _built(build):
+    source, headers = build.sources()
     folder = Path(tempfile.mkdtemp(dir=_workshop().name))
-    for name, text in {**headers, "base_types.cuh": "", "kernel.cpp": source}.items():  # base.h has the types
+    texts = {
+        **headers,
+        "base_types.cuh": "",
+        "kernel.cpp": source + ENTRY % build.function,
+    }  # base.h has the types
+    for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
-    options = ["-Og", "-shared", "-Wl,-Bsymbolic", "-I.", "-include", "../base.h", "-include", HERE / family]
+    family = HERE / f"{build.source.relative_to(LIBRARY).parts[0]}.h"
+    options = ["-Og", "-shared", "-Wl,-Bsymbolic", "-I.", "-include", "../base.h", "-include", family]
     subprocess.run(
         [*COMPILER, *options, "../core.o", "kernel.cpp", "-o", "kernel.so"], cwd=folder, check=True
     )
     emulate = ctypes.CDLL(str(folder / "kernel.so")).emulate
     emulate.restype = ctypes.c_char_p
     return emulate
-
-
-@functools.cache
-def _prefill(settings):
-    source, headers = prefill_cuda.sources(settings)
-    return _build("prefill.h", source + ENTRY % (1, "call(gdn_prefill, *args, maps)"), headers)
-
-
-@functools.cache
-def _dsa(build):
-    source, headers = build.sources()
-    return _build("dsa.h", source + ENTRY % (build.cluster, f"{build.function}(*args)"), headers)
-
-
-def launch_prefill(job, grid, wgmma=True, seed=0):
-    assert prefill_cuda.fits(job)
-    maps = b"".join(
-        struct.pack("16Q", boxes.address, *boxes.sizes, 2, *boxes.byte_strides, *boxes.box, 0, 0, 0)
-        for boxes in prefill_cuda.boxes(job)
-    )
-    emulate = _prefill(prefill_cuda.settings(job, wgmma, grid.build))
-    phases, scratch = prefill_cuda.launches(job, grid)
-    if scratch is not None:
-        scratch.fill_(math.nan)
-    blocks, pages = grid.blocks
-    for arguments, page in product(phases, range(pages)):
-        fault = emulate(blocks, page, ctypes.byref(arguments), maps, seed)
-        assert fault is None, fault
-
-
-def install_for_dsa(monkeypatch):
-    """From now on, the CPU passes for a Hopper GPU."""
-
-    def launch(build, gpu, count, arguments):
-        fault = _dsa(build)(count * build.cluster, 0, ctypes.byref(arguments), None, 0)
-        assert fault is None, fault
-
-    monkeypatch.setattr(clusters, "gpu_of", lambda device: clusters.Gpu(0, "sm_90a", 132))
-    monkeypatch.setattr(clusters, "resident", lambda build, gpu: 2)
-    monkeypatch.setattr(clusters, "launch", launch)

@@ -161,6 +161,20 @@ HOT inline const char* run_grid(u32 grid, u32 cluster, u32 threads, u32 seed, st
   return nullptr;
 }
 
+// Calls a kernel as the driver does, with a pointer to each argument's bytes.
+template <class T> T copy_of(const void* bytes) {
+  T value;
+  memcpy(&value, bytes, sizeof value);
+  return value;
+}
+template <class... Parameters, size_t... I>
+void call(void kernel(Parameters...), const void* const* arguments, std::index_sequence<I...>) {
+  kernel(copy_of<Parameters>(arguments[I])...);
+}
+template <class... Parameters> void call(void kernel(Parameters...), const void* const* arguments) {
+  call(kernel, arguments, std::index_sequence_for<Parameters...>());
+}
+
 // CUDA's built-in functions
 
 template <class To, class From> To bits_as(From from) {
@@ -295,10 +309,36 @@ HOT inline void await_barrier(Place place, u32 parity) {
     else for (auto& work : std::exchange(barrier.pending, {})) work(), settle(barrier);
   }
 }
-inline void pass_meeting(u32 id, u32 threads) { __syncwarp(), join(own_block->meetings[id], threads); }
-inline void await_meeting(u32 id, u32 threads) { meet(own_block->meetings[id], threads); }
+inline void bar_arrive(u32 id, u32 threads) { __syncwarp(), join(own_block->meetings[id], threads); }
+inline void bar_sync(u32 id, u32 threads) { meet(own_block->meetings[id], threads); }
 template <int COUNT> void shrink_registers() {}
 template <int COUNT> void grow_registers() {}
+
+// TMA
+
+// Calls move(16 bytes of the box in shared memory, their place in the tensor or null). Here a map is the
+// address, then four sizes, byte strides and box sizes.
+template <class Move> void for_box(u32 start, const TensorMap& map, std::array<u64, 4> corner, Move move) {
+  const u64 *sizes = map.opaque + 1, *strides = sizes + 4, *box = strides + 4;
+  for (u32 element = 0; element < box[0] * box[1] * box[2] * box[3]; element += 8) {
+    u64 address = map.opaque[0], rest = element;
+    bool inside = true;
+    for (int axis = 0; axis < 4; rest /= box[axis++]) {
+      const u64 index = corner[axis] + rest % box[axis];
+      inside &= index < sizes[axis], address += index * strides[axis];
+    }
+    move(at<Quad>(swizzled(start + 2 * element)), inside ? reinterpret_cast<Quad*>(address) : nullptr);
+  }
+}
+
+inline void fetch_box(Place target, const TensorMap& map, std::array<u64, 4> corner, Place barrier) {
+  for_box(target.offset, map, corner, [](Quad& piece, Quad*) { piece = {~0u, ~0u, ~0u, ~0u}; });
+  defer(barrier_at(barrier), [=, &bytes = barrier_at(barrier).bytes] {
+    for_box(target.offset, map, corner, [&](Quad& piece, Quad* source) {
+      piece = source ? *source : Quad{}, bytes -= 16;
+    });
+  });
+}
 
 // Products. A row of an operand is eight words, four lanes' worth in each of two registers.
 

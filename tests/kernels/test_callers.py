@@ -9,13 +9,13 @@ import sys
 
 import pytest
 import torch
+from gdn_kernels.gdn_decode import gated_delta_rule_decode_pretranspose
+from gdn_kernels.gdn_kernels.gdn_decode_bf16_state import gated_delta_rule_mtp
+from gdn_kernels.gdn_prefill import chunk_gated_delta_rule
 
 import dsa_oracle
 import gdn_oracle as oracle
 from gdn_kernels import GatedDeltaNet
-from gdn_kernels.gdn_decode import gated_delta_rule_decode_pretranspose
-from gdn_kernels.gdn_kernels.gdn_decode_bf16_state import gated_delta_rule_mtp
-from gdn_kernels.gdn_prefill import chunk_gated_delta_rule
 from harness_kernels.dsa import sparse_attention, topk_indexer
 
 SIZES = {} if torch.cuda.is_available() else {"heads": (1, 1), "dim": 32}

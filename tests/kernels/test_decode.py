@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import gdn_oracle as oracle
 from gdn_kernels import gated_delta_rule_decode, gated_delta_rule_decode_pretranspose, gated_delta_rule_mtp
 from gdn_kernels import gdn_kernels as pooled
-from harness_kernels.gdn import recurrent
+from harness_kernels.gdn.decode import recurrent
 from harness_kernels.gdn.tiling import Tiling
 
 DEVICE = oracle.DEVICE

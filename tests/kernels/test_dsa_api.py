@@ -4,10 +4,13 @@ import pytest
 import torch
 
 import dsa_oracle as oracle
+import emulator
 from harness.candidate.compile_for import compile_choices
 from harness.candidate.launches import record_launches
-from harness_kernels.common import nvrtc
-from harness_kernels.dsa import attention_cuda, clusters, indexer_cuda, sparse_attention, topk_indexer
+from harness_kernels.common import gpus, nvrtc
+from harness_kernels.dsa import sparse_attention, topk_indexer
+from harness_kernels.dsa.attention import cuda_path as attention_cuda
+from harness_kernels.dsa.indexer import cuda_path as indexer_cuda
 
 
 def meta(tensor):
@@ -73,8 +76,8 @@ def test_the_indexer_feeds_attention_in_one_compiled_graph():
     oracle.assert_attends(x, output, lse)
 
 
-@pytest.mark.skipif(not nvrtc.available(), reason="needs cuda-bindings and NVRTC")
-@pytest.mark.parametrize("architecture", clusters.ARCHITECTURES.values())
+@pytest.mark.skipif(not gpus.has_nvrtc(), reason="needs cuda-bindings and NVRTC")
+@pytest.mark.parametrize("architecture", ["sm_90a", "sm_100a"])
 def test_the_cuda_kernels_compile(architecture):
     wgmma = architecture == "sm_90a"
     builds = [attention_cuda.build(16), attention_cuda.build(1)]
@@ -83,7 +86,7 @@ def test_the_cuda_kernels_compile(architecture):
 
 
 def test_the_triton_kernels_compile_for_blackwell(monkeypatch):
-    monkeypatch.setattr(clusters, "gpu_of", lambda device: None)
+    emulator.act_as(monkeypatch, (8, 9))
     with record_launches(execute=False) as launches:
         sparse_attention(**vars(oracle.attention_inputs([3])))
         for length in (5, 3000):

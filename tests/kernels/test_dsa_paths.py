@@ -1,13 +1,12 @@
 """Every DSA kernel against float64. On a CPU, Triton is interpreted and CUDA emulated."""
 
-import shutil
-
 import pytest
 import torch
 
 import dsa_oracle as oracle
 import emulator
-from harness_kernels.dsa import clusters, indexer_cuda, sparse_attention, topk_indexer
+from harness_kernels.common import nvrtc
+from harness_kernels.dsa import sparse_attention, topk_indexer
 
 ON_GPU = torch.cuda.is_available()
 TOP_K = oracle.TOP_K
@@ -17,17 +16,12 @@ TOP_K = oracle.TOP_K
 def path(request, monkeypatch):
     """A GPU for "cuda-N" runs clusters of N blocks at most, two at a time. "-mma" is Blackwell's code."""
     if request.param == "triton":
-        return monkeypatch.setattr(clusters, "gpu_of", lambda device: None)
-    if not ON_GPU:
-        if not shutil.which("g++"):
-            pytest.skip("emulating the CUDA kernels needs g++")
-        emulator.install_for_dsa(monkeypatch)
-    elif clusters.gpu_of(torch.device("cuda", 0)) is None:
-        pytest.skip("the CUDA kernels are not for this GPU")
-    most, resident, build = int(request.param.split("-")[1]), clusters.resident, indexer_cuda.build
-    monkeypatch.setattr(clusters, "resident", lambda b, gpu: min(2, resident(b, gpu)) * (b.cluster <= most))
-    if "mma" in request.param:
-        monkeypatch.setattr(indexer_cuda, "build", lambda columns, _, cluster: build(columns, False, cluster))
+        return emulator.act_as(monkeypatch, (8, 9))
+    emulator.act_as(monkeypatch, (10, 0) if "mma" in request.param else (9, 0))
+    most, resident = int(request.param.split("-")[1]), nvrtc.resident_clusters
+    monkeypatch.setattr(
+        nvrtc, "resident_clusters", lambda b, gpu: min(2, resident(b, gpu)) * (b.cluster <= most)
+    )
 
 
 def paths(*always, on_gpu):

@@ -99,6 +99,8 @@ def test_a_second_copy_of_the_package_keeps_its_own_operators(monkeypatch):
     monkeypatch.setitem(sys.modules, name, second)
     spec.loader.exec_module(second)
     second = importlib.import_module(f"{name}.gdn")
-    assert f"{name}.gdn.pooled" not in sys.modules
     assert_same_effects(decode_step(1, second)[0], *decode_step(1))
-    assert torch.ops.packed_entry_1_gdn.advance_pool is not torch.ops.harness_kernels_gdn.advance_pool
+    assert (
+        torch.ops.packed_entry_1_gdn_decode.advance_pool
+        is not torch.ops.harness_kernels_gdn_decode.advance_pool
+    )

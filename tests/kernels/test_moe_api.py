@@ -6,8 +6,8 @@ import torch
 import moe_oracle as oracle
 from harness.candidate.compile_for import compile_launches
 from harness.candidate.launches import record_launches
-from harness_kernels.common import nvrtc
-from harness_kernels.moe import builds, fp8_block_scale_moe, slices, tiles
+from harness_kernels.common import gpus, nvrtc
+from harness_kernels.moe import cuda_path, fp8_block_scale_moe, slices, tiles
 from harness_kernels.moe.job import Job, Sizes
 
 
@@ -51,19 +51,19 @@ def test_it_compiles_as_one_graph():
     oracle.assert_right(x, step(vars(x)))
 
 
-@pytest.mark.skipif(not nvrtc.available(), reason="needs cuda-bindings and NVRTC")
+@pytest.mark.skipif(not gpus.has_nvrtc(), reason="needs cuda-bindings and NVRTC")
 @pytest.mark.parametrize("path", [slices, tiles])
 def test_the_cuda_kernels_compile_at_their_largest_sizes(path):
     """They assert that their shared memory fits."""
-    widest, most = builds.MOST_CHANNELS, builds.MOST_LOCAL_EXPERTS
+    widest, most = cuda_path.MOST_CHANNELS, cuda_path.MOST_LOCAL_EXPERTS
     tensors = [torch.empty(0)] * 9
     job = Job(*tensors, 0, 1.0, Sizes(widest, widest, most, most, 8, 4, 8))
     build = slices.build(job, 132) if path is slices else tiles.build(job)
-    assert build.function.encode() in nvrtc.compile_cubin(*build.sources(), builds.ARCHITECTURE)
+    assert build.function.encode() in nvrtc.compile_cubin(*build.sources(), "sm_90a")
 
 
 def test_the_triton_kernels_compile_for_blackwell(monkeypatch):
-    monkeypatch.setattr(builds, "supports", lambda job: False)
+    monkeypatch.setattr(cuda_path, "supports", lambda job: False)
     with record_launches(execute=False) as launches:
         for tokens in (1, 300):
             fp8_block_scale_moe(**vars(oracle.inputs(tokens, intermediate=256, experts=256)))

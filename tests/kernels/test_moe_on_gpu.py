@@ -5,8 +5,9 @@ import copy
 import pytest
 import torch
 
+import emulator
 import moe_oracle as oracle
-from harness_kernels.moe import builds, fp8_block_scale_moe
+from harness_kernels.moe import cuda_path, fp8_block_scale_moe
 
 pytestmark = pytest.mark.gpu
 
@@ -52,10 +53,9 @@ def test_the_contests_sizes_match_with_room_to_spare(contest, tokens, routing):
 
 
 @pytest.mark.parametrize(("tokens", "megabytes"), [(64, 2.2), (14107, 260)])
-def test_scratch_memory_is_as_documented(contest, tokens, megabytes):
+def test_scratch_memory_is_as_documented(contest, tokens, megabytes, monkeypatch):
     x = first_tokens(contest, tokens)
-    if not builds.multiprocessors(x.hidden_states.device):
-        pytest.skip("needs Hopper")
+    emulator.act_as(monkeypatch, (9, 0))
     output = run(x)
     torch.cuda.reset_peak_memory_stats()
     fp8_block_scale_moe(**vars(x), output=output)
@@ -86,7 +86,7 @@ def test_torch_compile_may_record_it_as_a_graph():
 
 @pytest.mark.parametrize("tokens", [16, 901])
 def test_the_triton_path_at_the_contests_sizes(contest, tokens, monkeypatch):
-    monkeypatch.setattr(builds, "supports", lambda job: False)
+    monkeypatch.setattr(cuda_path, "supports", lambda job: False)
     x = first_tokens(contest, tokens)
     oracle.assert_right(x, run(x))
 
@@ -114,9 +114,7 @@ def test_streams_and_a_graph_at_once_give_the_same_bits_every_time():
 def test_any_number_of_blocks_may_be_resident(tokens, blocks, monkeypatch):
     """One block must do all by itself; of a thousand, most start only when others have ended."""
     x = oracle.inputs(tokens, **MEDIUM)
-    if not builds.multiprocessors(x.hidden_states.device):
-        pytest.skip("needs Hopper")
-    monkeypatch.setattr(builds, "multiprocessors", lambda device: blocks)
+    emulator.act_as(monkeypatch, (9, 0), blocks)
     for _ in range(2):  # the second needs the counters that the first left
         oracle.assert_right(x, run(x))
 

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 import gdn_oracle as oracle
 from gdn_kernels import chunk_gated_delta_rule
-from harness_kernels.gdn import prefill, prefill_cuda
-from harness_kernels.gdn.prefill_job import Prefill
+from harness_kernels.gdn import prefill_entry
+from harness_kernels.gdn.prefill import cuda_path
+from harness_kernels.gdn.prefill.job import Prefill
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ON_GPU = torch.cuda.is_available()
@@ -52,7 +53,7 @@ def assert_matches(results, expected):
 def test_contest_entry(lengths, scale):
     x = oracle.make_prefill_inputs(lengths, **SIZES)
     results = torch.full_like(x.v, torch.nan), torch.full_like(x.state, torch.nan)
-    prefill.run(*vars(x).values(), scale, *results)
+    prefill_entry.run(*vars(x).values(), scale, *results)
     assert_matches(results, oracle.prefill(**vars(x), scale=scale))
 
 
@@ -157,7 +158,7 @@ def test_checkpoints_at_absolute_positions_go_to_pages_of_the_pool():
 def test_cuda_kernel_takes_only_aligned_rows_of_its_size():
     x = oracle.make_prefill_inputs([4])
     job = Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0, source=x.state)
-    assert prefill_cuda.fits(job)
+    assert cuda_path.fits(job)
     shifted = x.q.new_empty(x.q.numel() + 1)[1:].view_as(x.q)
     for change in (
         {"q": shifted},
@@ -166,7 +167,7 @@ def test_cuda_kernel_takes_only_aligned_rows_of_its_size():
         {"source": x.state.mT},
         {"out": x.v.float()},
     ):
-        assert not prefill_cuda.fits(job._replace(**change))
+        assert not cuda_path.fits(job._replace(**change))
 
 
 @pytest.mark.gpu

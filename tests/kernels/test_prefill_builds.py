@@ -1,8 +1,6 @@
 """Both prefill paths compile for Hopper and for the contest's Blackwell, which needs no GPU."""
 
-import functools
 from contextlib import ExitStack
-from types import SimpleNamespace
 
 import pytest
 import triton
@@ -12,11 +10,11 @@ from triton.runtime.jit import create_function_from_signature
 
 import gdn_oracle as oracle
 from harness.candidate.interpreter.twins import Twins
-from harness_kernels.common import nvrtc
-from harness_kernels.gdn import prefill_cuda, prefill_triton
-from harness_kernels.gdn.prefill_job import Checkpoints, Prefill
+from harness_kernels.common import gpus, nvrtc, tma
+from harness_kernels.gdn.prefill import cuda_path, triton_path
+from harness_kernels.gdn.prefill.job import Checkpoints, Prefill
 
-needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="needs cuda-bindings and NVRTC")
+needs_nvrtc = pytest.mark.skipif(not gpus.has_nvrtc(), reason="needs cuda-bindings and NVRTC")
 
 
 @needs_nvrtc
@@ -33,7 +31,7 @@ def test_cuda_kernel_compiles_once(architecture, build, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     x = oracle.make_prefill_inputs([40])
     job = Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0, x.a, x.b, x.A_log, x.dt_bias, x.state, x.state)
-    sources = prefill_cuda.sources(prefill_cuda.settings(job, architecture == "sm_90a", build))
+    sources = cuda_path.build(cuda_path.settings(job, architecture == "sm_90a", build)).sources()
     cubin = nvrtc.compile_cubin(*sources, architecture)
     assert cubin.startswith(b"\x7fELF") and b"gdn_prefill" in cubin
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcCreateProgram", None)
@@ -46,28 +44,18 @@ def test_compiler_messages_reach_the_user():
         nvrtc.compile_cubin("mistake x;", {}, "sm_90a")
 
 
-def test_slower_path_for_want_of_nvrtc_warns_once(monkeypatch):
-    hopper = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
-    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: hopper)
-    monkeypatch.setattr(nvrtc, "available", lambda: False)
-    device = functools.cache(prefill_cuda._device.__wrapped__)
-    with pytest.warns(RuntimeWarning, match="cuda-bindings") as caught:
-        assert device(0) == device(0) == (None, 132)
-    assert len(caught) == 1
-
-
 @pytest.mark.parametrize(("tokens", "driver", "kept"), [(511, 13010, 0), (512, 13010, 1), (511, 13020, 1)])
 def test_small_tensor_maps_lose_the_bit_that_old_drivers_set_wrongly(tokens, driver, kept):
     x = oracle.make_prefill_inputs([tokens], heads=(1, 1))
-    boxes = prefill_cuda.boxes(Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0))[0]
-    patched = int.from_bytes(nvrtc.patch_small_map(b"\xff" * 128, boxes, driver), "little")
+    boxes = cuda_path.boxes(Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0))[0]
+    patched = int.from_bytes(tma.patch_small_map(b"\xff" * 128, boxes, driver), "little")
     assert patched >> 85 & 1 == kept and patched.bit_count() == 1023 + kept
 
 
 def test_no_length_is_compiled_in():
     jobs = (oracle.make_prefill_inputs(lengths) for lengths in ([1], [5, 70]))
     first, second = (Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0, x.a, source=x.state) for x in jobs)
-    assert prefill_cuda.settings(first, True, "half_head") == prefill_cuda.settings(second, True, "half_head")
+    assert cuda_path.settings(first, True, "half_head") == cuda_path.settings(second, True, "half_head")
 
 
 def test_triton_path_fits_the_largest_head_and_avoids_instructions_known_to_race(tmp_path, monkeypatch):
@@ -79,7 +67,7 @@ def test_triton_path_fits_the_largest_head_and_avoids_instructions_known_to_race
     target = GPUTarget("cuda", 100, 32)
     with ExitStack() as stack:
         twins = Twins(stack)
-        for kernel, _, arguments, options in prefill_triton.plan(job, prefill_triton.gpu_tiling(256, 2)):
+        for kernel, _, arguments, options in triton_path.plan(job, triton_path.gpu_tiling(256, 2)):
             kernel, backend = twins.of(kernel), make_backend(target)
             bind = create_function_from_signature(kernel.signature, kernel.params, backend)
             options, *source = kernel._pack_args(backend, options, *bind(*arguments, **options))

@@ -5,9 +5,9 @@ from itertools import product
 import pytest
 
 import gdn_oracle as oracle
-from harness_kernels.gdn import prefill_cuda
-from harness_kernels.gdn.prefill_grid import choose_grid
-from harness_kernels.gdn.prefill_job import Checkpoints, Prefill
+from harness_kernels.gdn.prefill import cuda_path
+from harness_kernels.gdn.prefill.grid import choose_grid
+from harness_kernels.gdn.prefill.job import Checkpoints, Prefill
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,6 @@ def test_every_grid_is_within_the_kernels_limits():
 def test_state_that_may_be_overwritten_gets_no_relay(tokens):
     x = oracle.make_prefill_inputs([tokens], heads=(1, 1))
     job = Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0, source=x.state, target=x.state.clone())
-    assert prefill_cuda.grid_for(job, 132).tail > 0
+    assert cuda_path.grid_for(job, 132).tail > 0
     for change in ({"target": x.state[:]}, {"checkpoints": Checkpoints(x.state, 64, x.cu_seqlens)}):
-        assert prefill_cuda.grid_for(job._replace(**change), 132).tail == 0
+        assert cuda_path.grid_for(job._replace(**change), 132).tail == 0

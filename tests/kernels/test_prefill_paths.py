@@ -1,6 +1,5 @@
 """Every prefill kernel against the float64 recurrence. On a CPU, Triton is interpreted and CUDA emulated."""
 
-import shutil
 from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
@@ -10,15 +9,15 @@ import torch
 
 import emulator
 import gdn_oracle as oracle
-from harness_kernels.gdn import prefill_cuda, prefill_triton
-from harness_kernels.gdn.prefill_grid import (
+from harness_kernels.gdn.prefill import cuda_path, triton_path
+from harness_kernels.gdn.prefill.grid import (
     SHORT_SEQUENCES,
     SHORT_TOKENS,
     long_grid,
     segmented_grid,
     short_grid,
 )
-from harness_kernels.gdn.prefill_job import Checkpoints, Prefill
+from harness_kernels.gdn.prefill.job import Checkpoints, Prefill
 
 ON_GPU = torch.cuda.is_available()
 HEADS = (4, 8) if ON_GPU else (1, 1)
@@ -42,13 +41,17 @@ def on(*emulated):
 
 
 def launch_cuda(job, grid, wgmma=True, seed=0):
-    if ON_GPU:
-        if torch.cuda.get_device_capability() not in prefill_cuda.ARCHITECTURES:
-            pytest.skip("the CUDA kernels are not for this GPU")
-        return prefill_cuda.launch(job, wgmma, grid)
-    if not shutil.which("g++"):
-        pytest.skip("emulating the CUDA kernels needs g++")
-    return emulator.launch_prefill(job, grid, wgmma, seed)
+    assert cuda_path.fits(job)
+    launches = cuda_path.launches
+
+    def with_poisoned_scratch(*arguments):
+        phases, scratch = launches(*arguments)
+        return phases, scratch if scratch is None else scratch.fill_(torch.nan)
+
+    with pytest.MonkeyPatch.context() as patch:
+        emulator.act_as(patch, (9, 0) if wgmma else (10, 0), seed=seed)
+        patch.setattr(cuda_path, "launches", with_poisoned_scratch)
+        cuda_path.launch(job, grid)
 
 
 def launch_path(path, job):
@@ -63,7 +66,7 @@ def launch_path(path, job):
 
 @pytest.fixture
 def launch(request):
-    return prefill_triton.launch if request.param == "triton" else partial(launch_path, request.param)
+    return triton_path.launch if request.param == "triton" else partial(launch_path, request.param)
 
 
 def poisoned(like):

@@ -1,7 +1,3 @@
-import importlib
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -20,7 +16,6 @@ from harness.solutions.resolve import resolve_entries
 from harness.submission.layout import lay_out
 from harness.submission.repository import Repository
 from harness_kernels.common import nvrtc
-from harness_kernels.dsa import attention_cuda, indexer_cuda
 
 
 @pytest.fixture(scope="module")
@@ -41,31 +36,18 @@ def test_an_entry_holds_only_what_it_reaches(tag):
     assert not (tag / "packed_solution.json").exists()
 
 
-def test_the_packed_prefill_hands_nvrtc_what_the_library_does(tag, monkeypatch):
-    """Its CUDA path never runs without a GPU, so a missing header would go unnoticed."""
-    monkeypatch.syspath_prepend(tag)
-    packed = importlib.import_module(f"{PREFILL}.solution.triton.prefill_cuda")
-    for name in [name for name in sys.modules if name.startswith(PREFILL)]:
-        del sys.modules[name]
-    library = home.bundled_folder() / "solution/harness_kernels/gdn"
-    reached = set()
-    for name in ("prefill_short.cu", "prefill_long.cu"):
-        source, headers = packed.nvrtc.read_sources(Path(packed.__file__).with_name(name))
-        assert (source, headers) == nvrtc.read_sources(library / name)
-        reached |= set(headers)
-    assert reached == {path.name for path in (*library.glob("*.cuh"), *library.glob("../common/*.cuh"))}
-
-
 @pytest.mark.parametrize(
-    ("name", "library", "settings"),
-    [(ATTENTION, attention_cuda, [16]), (INDEXER, indexer_cuda, [40, True, 16])],
+    ("name", "folder"),
+    [(PREFILL, "gdn/prefill"), (ATTENTION, "dsa/attention"), (INDEXER, "dsa/indexer"), (MOE, "moe")],
 )
-def test_the_packed_dsa_entries_hand_nvrtc_what_the_library_does(name, library, settings, tag, monkeypatch):
-    monkeypatch.syspath_prepend(tag)
-    packed = importlib.import_module(f"{name}.solution.triton.{library.__name__.rpartition('.')[2]}")
-    for loaded in [loaded for loaded in sys.modules if loaded.startswith(name)]:
-        del sys.modules[loaded]
-    assert packed.build(*settings).sources() == library.build(*settings).sources()
+def test_a_packed_entry_hands_nvrtc_what_the_library_does(name, folder, tag):
+    """Its CUDA path never runs without a GPU, so a missing header would go unnoticed."""
+    library, reached = home.bundled_folder() / "solution/harness_kernels" / folder, set()
+    for source in library.glob("*.cu"):
+        text, headers = nvrtc.read_sources(tag / name / "solution/triton" / source.name)
+        assert (text, headers) == nvrtc.read_sources(source)
+        reached |= set(headers)
+    assert reached >= {"base_ptx.cuh", *(path.name for path in library.glob("*.cuh"))}
 
 
 def test_the_official_packer_and_builder_take_the_dsa_entries_too(tag, tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""What the families share: argument checks, indexing, NVRTC and operator registration."""
+"""What the families share: the table of GPUs, the NVRTC launcher, argument checks and indexing."""

@@ -119,11 +119,11 @@ template <class Place> DEVICE void await_barrier(Place barrier, u32 parity) {
                "@!done bra AGAIN;}" ::"r"(address_of(barrier)), "r"(parity) : "memory");
 }
 
-// Barriers that need no setting up: `threads` in all pass or wait at the same `id`.
-DEVICE void pass_meeting(u32 id, u32 threads) {
+// Named barriers, which need no setting up: `threads` in all pass or wait at the same `id`.
+DEVICE void bar_arrive(u32 id, u32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
-DEVICE void await_meeting(u32 id, u32 threads) {
+DEVICE void bar_sync(u32 id, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 

@@ -6,6 +6,8 @@ import torch
 import triton
 from torch import Tensor
 
+from . import gpus
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 
@@ -45,8 +47,14 @@ def expect_contiguous(
         raise ValueError(f"{name} has strides {list(tensor.stride())}; it must be contiguous")
 
 
+def aligned(*tensors: Tensor) -> bool:
+    return all(tensor.data_ptr() % 16 == 0 for tensor in tensors)
+
+
 def check_runnable(device: torch.device) -> None:
-    if device.type != "cuda" and not triton.knobs.runtime.interpret:
+    if device.type == "cuda":
+        gpus.gpu_of(device)
+    elif not triton.knobs.runtime.interpret:
         raise ValueError(
             f"the tensors are on {device}; use a GPU, or set TRITON_INTERPRET=1 before importing Triton"
         )

@@ -5,39 +5,68 @@ import ctypes
 import functools
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from triton.runtime.cache import get_cache_manager
 
+from .driver import checked
+from .gpus import Gpu
+from .tma import Boxes, tensor_map
+
+# A kernel's parameter. A list becomes a structure of tensor maps.
+Argument = ctypes.Structure | ctypes.c_void_p | list[Boxes]
+
+TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.float32: "float",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
 _INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*")([^"\n]+)', re.MULTILINE)
 
 
-@functools.cache
-def available() -> bool:
-    try:
-        from cuda.bindings import nvrtc
+class Build(NamedTuple):
+    """All that is fixed when a kernel is compiled.
 
-        nvrtc.nvrtcVersion()
-    except (ImportError, OSError, RuntimeError):
-        return False
-    return True
+    Give the source's name as a plain string in the module beside it, which is how the packer finds it.
+    """
+
+    source: Path
+    function: str
+    threads: int
+    shared_bytes: int
+    settings: str = ""  # from `declare`
+    cluster: int = 1  # blocks, if the kernel declares clusters
+
+    def sources(self) -> tuple[str, dict[str, str]]:
+        """The kernel's text and its headers, among which is the generated settings.h."""
+        shape = {"THREADS": self.threads, "SHARED_BYTES": self.shared_bytes, "CLUSTER": self.cluster}
+        text, headers = read_sources(self.source)
+        return text, headers | {"settings.h": declare(shape) + self.settings}
+
+    def compile(self, architecture: str) -> bytes:
+        return compile_cubin(*self.sources(), architecture, self.source.name)
 
 
-def _checked(status: Any, *results: Any) -> Any:
-    if int(status) != 0:
-        raise RuntimeError(f"a CUDA call failed with {status.name}")
-    return results[0] if len(results) == 1 else results
+def declare(settings: Mapping[str, torch.dtype | bool | int | str]) -> str:
+    """C++ that names each setting: a type, a switch, an unsigned number, or the expression in a string."""
+
+    def line(name: str, value: torch.dtype | bool | int | str) -> str:
+        if isinstance(value, torch.dtype):
+            return f"using {name} = {TYPES[value]};\n"
+        kind = "auto" if isinstance(value, str) else "bool" if isinstance(value, bool) else "unsigned"
+        return f"constexpr {kind} {name} = {value if isinstance(value, str) else int(value)};\n"
+
+    return "".join(line(*setting) for setting in settings.items())
 
 
 def read_sources(path: Path) -> tuple[str, dict[str, str]]:
-    """The text of a .cu file, and of each header that it reaches, by bare name: NVRTC knows no folders.
-
-    Give the file's name as a plain string in the module beside it, which is how the packer finds it.
-    A header that is not on disk is the caller's to add.
-    """
+    """The text of a .cu file, and of each header that it reaches, by bare name: NVRTC knows no folders."""
     texts: dict[str, str] = {}
     pending = [path]
     while pending:
@@ -48,128 +77,94 @@ def read_sources(path: Path) -> tuple[str, dict[str, str]]:
     return texts.pop(path.name), texts
 
 
-def compile_cubin(source: str, headers: dict[str, str], architecture: str) -> bytes:
+def compile_cubin(source: str, headers: dict[str, str], architecture: str, name: str = "kernel.cu") -> bytes:
     """Machine code for an architecture such as "sm_90a". Needs no GPU; kept in Triton's cache folder."""
     from cuda.bindings import nvrtc
 
-    options = [b"--std=c++17", f"--gpu-architecture={architecture}".encode()]
-    identity = repr((source, sorted(headers.items()), options, _checked(*nvrtc.nvrtcVersion())))
+    options = [b"--std=c++17", b"--generate-line-info", f"--gpu-architecture={architecture}".encode()]
+    identity = repr((name, source, sorted(headers.items()), options, checked(*nvrtc.nvrtcVersion())))
     cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
     if cached := cache.get_file("kernel.cubin"):
         return Path(cached).read_bytes()
 
-    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
-    program = _checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names))
+    texts, names = [text.encode() for text in headers.values()], [header.encode() for header in headers]
+    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), len(names), texts, names))
     try:
         if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]) != 0:
-            log = bytearray(_checked(*nvrtc.nvrtcGetProgramLogSize(program)))
+            log = bytearray(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise RuntimeError(f"NVRTC cannot compile for {architecture}:\n{log.decode(errors='replace')}")
-        cubin = bytearray(_checked(*nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
+        cubin = bytearray(checked(*nvrtc.nvrtcGetCUBINSize(program)))
+        checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     cache.put(bytes(cubin), "kernel.cubin")
     return bytes(cubin)
 
 
-class Boxes(NamedTuple):
-    """A tensor of 16-bit numbers that TMA reads box by box. Axes are listed innermost first."""
-
-    address: int
-    sizes: tuple[int, ...]
-    byte_strides: tuple[int, ...]  # of all axes but the first, which is dense
-    box: tuple[int, ...]
-    l2_promotion: int = 128  # bytes that L2 fetches together: 64, 128 or 256
-
-
-@functools.lru_cache(maxsize=1024)  # torch hands out the same addresses again and again
-def tensor_map(boxes: Boxes) -> bytes:
-    """TMA's description of `boxes`, with 128-byte swizzling and zeros past the tensor's end."""
+def launch(build: Build, gpu: Gpu, grid: tuple[int, int], *arguments: Argument) -> None:
+    """Queue `grid` blocks on torch's current stream."""
     from cuda.bindings import driver
 
-    encoded = _checked(
-        *driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            len(boxes.sizes),
-            boxes.address,
-            [driver.cuuint64_t(size) for size in boxes.sizes],
-            [driver.cuuint64_t(stride) for stride in boxes.byte_strides],
-            [driver.cuuint32_t(size) for size in boxes.box],
-            [driver.cuuint32_t(1) for _ in boxes.box],
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{boxes.l2_promotion}B"),
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    )
-    descriptor = ctypes.string_at(encoded.getPtr(), 128)
-    return patch_small_map(descriptor, boxes, _checked(*driver.cuDriverGetVersion()))
+    function = _load(build, gpu)
+    stream = driver.CUstream(torch.cuda.current_stream(gpu.number).cuda_stream)
+    with _context_of(gpu):
+        values = [
+            ctypes.create_string_buffer(b"".join(map(tensor_map, value)))
+            if isinstance(value, list)
+            else value
+            for value in arguments
+        ]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        shape = (*grid, 1, build.threads, 1, 1, build.shared_bytes)
+        checked(*driver.cuLaunchKernel(function, *shape, stream, ctypes.addressof(pointers), 0))
 
 
-def patch_small_map(descriptor: bytes, boxes: Boxes, driver_version: int) -> bytes:
-    """Drivers up to 13.1 can set bit 85 for a tensor under 128 KiB, and Blackwell then reads outside it."""
-    strides = zip(boxes.sizes, (2, *boxes.byte_strides), strict=True)
-    memory_bytes = 2 + sum((size - 1) * stride for size, stride in strides)
-    if driver_version > 13010 or memory_bytes >= 128 * 1024:
-        return descriptor
-    return (int.from_bytes(descriptor, "little") & ~(1 << 85)).to_bytes(len(descriptor), "little")
-
-
-def allocate_zeros(words: int, stream: torch.cuda.Stream) -> int:
-    """The address of 32-bit zeros that are never freed. Call it inside `Kernel.on_device`.
-
-    A tensor would not do: made while torch.compile warms up a CUDA graph, it would lie in that graph's pool.
-    """
+@functools.cache
+def resident_clusters(build: Build, gpu: Gpu) -> int:
+    """How many of the build's clusters run at once; 0 if none fits."""
     from cuda.bindings import driver
 
-    address = _checked(*driver.cuMemAlloc(4 * words))
-    _checked(*driver.cuMemsetD32Async(address, 0, words, driver.CUstream(stream.cuda_stream)))
-    return int(address)
+    function, config = _load(build, gpu), driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = build.cluster, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = build.threads, 1, 1
+    config.sharedMemBytes = build.shared_bytes
+    with _context_of(gpu):
+        status, count = driver.cuOccupancyMaxActiveClusters(function, config)
+    return 0 if status == driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE else checked(status, count)
 
 
-class Kernel:
-    """A function of a cubin whose parameters are structures, loaded on one device."""
+@functools.cache
+def _load(build: Build, gpu: Gpu) -> Any:
+    from cuda.bindings import driver
 
-    def __init__(self, cubin: bytes, name: str, device: int, threads: int, shared_bytes: int) -> None:
-        from cuda.bindings import driver
+    cubin, attribute = build.compile(gpu.architecture), driver.CUfunction_attribute
+    attributes = {
+        attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: build.shared_bytes,
+        attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED: int(build.cluster > 8),
+    }
+    with _context_of(gpu):
+        module = checked(*driver.cuModuleLoadData(cubin))
+        function = checked(*driver.cuModuleGetFunction(module, build.function.encode()))
+        for name, value in attributes.items():
+            checked(*driver.cuFuncSetAttribute(function, name, value))
+    return function
 
-        self._driver, self._device, self._block = driver, device, (threads, 1, 1, shared_bytes)
-        self._context = _checked(*driver.cuDevicePrimaryCtxRetain(_checked(*driver.cuDeviceGet(device))))
-        with self.on_device():
-            module = _checked(*driver.cuModuleLoadData(cubin))
-            self._function = _checked(*driver.cuModuleGetFunction(module, name.encode()))
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(*driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
-    def resident_clusters(self, size: int) -> int:
-        """How many clusters run at once, of a kernel that declares clusters of `size` blocks; 0 if none fits.
+@functools.cache
+def _primary_context(number: int) -> Any:
+    from cuda.bindings import driver
 
-        Call it before the first launch: it also permits sizes above 8.
-        """
-        driver, config = self._driver, self._driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = size, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = self._block
-        permission = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-        with self.on_device():
-            _checked(*driver.cuFuncSetAttribute(self._function, permission, 1))
-            status, count = driver.cuOccupancyMaxActiveClusters(self._function, config)
-        return 0 if status == driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE else _checked(status, count)
+    return checked(*driver.cuDevicePrimaryCtxRetain(checked(*driver.cuDeviceGet(number))))
 
-    def launch(
-        self, grid: tuple[int, int], *arguments: ctypes.Structure | ctypes.Array | ctypes.c_void_p
-    ) -> None:
-        """Queue the kernel on torch's current stream. Call it inside `on_device`."""
-        stream = self._driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
-        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        shape = (*grid, 1, *self._block)
-        _checked(*self._driver.cuLaunchKernel(self._function, *shape, stream, ctypes.addressof(pointers), 0))
 
-    @contextlib.contextmanager
-    def on_device(self) -> Iterator[None]:
-        """The calling thread may have another device's context, or none yet."""
-        _checked(*self._driver.cuCtxPushCurrent(self._context))
-        try:
-            yield
-        finally:
-            self._driver.cuCtxPopCurrent()
+@contextlib.contextmanager
+def _context_of(gpu: Gpu) -> Iterator[None]:
+    """The calling thread may have another device's context, or none yet."""
+    from cuda.bindings import driver
+
+    checked(*driver.cuCtxPushCurrent(_primary_context(gpu.number)))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()

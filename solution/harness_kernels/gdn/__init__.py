@@ -1,31 +1,17 @@
-"""Gated DeltaNet kernels in Triton, callable as FlashInfer's are.
+"""Gated DeltaNet, callable as FlashInfer's is. Only the names here and in `flashinfer_paths` are public."""
 
-The modules named `gdn_*` are FlashInfer's, and the rest are private. Names load on first use, so
-importing one module does not load the rest.
-"""
+from .decode.api import gated_delta_rule_decode, gated_delta_rule_decode_pretranspose, gated_delta_rule_mtp
+from .flashinfer_paths import register
+from .layer import GatedDeltaNet, LayerCache
+from .prefill.api import chunk_gated_delta_rule
 
-from importlib import import_module
-from typing import Any
+__all__ = [
+    "GatedDeltaNet",
+    "LayerCache",
+    "chunk_gated_delta_rule",
+    "gated_delta_rule_decode",
+    "gated_delta_rule_decode_pretranspose",
+    "gated_delta_rule_mtp",
+]
 
-_HOMES = {
-    "GatedDeltaNet": "layer",
-    "LayerCache": "layer",
-    "chunk_gated_delta_rule": "gdn_prefill",
-    "gated_delta_rule_decode": "gdn_decode",
-    "gated_delta_rule_decode_pretranspose": "gdn_decode",
-    "gated_delta_rule_mtp": "gdn_decode",
-}
-
-__all__ = sorted(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = getattr(import_module(f".{_HOMES[name]}", __name__), name)
-    globals()[name] = value
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+register(__name__)

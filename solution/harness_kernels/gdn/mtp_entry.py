@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .recurrent import advance
+from .decode.recurrent import advance
 
 
 def run(

@@ -1,5 +1,5 @@
 """DeepSeek-V3's mixture of experts, in FP8 with block scales."""
 
-from .experts import fp8_block_scale_moe
+from .api import fp8_block_scale_moe
 
 __all__ = ["fp8_block_scale_moe"]

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .experts import fp8_block_scale_moe
+from .api import fp8_block_scale_moe
 
 
 # The official builder refuses further parameters, even those with a default.

@@ -100,7 +100,7 @@ struct Multiplier {
     Gathered& all = shared.sums[side ^= 1];
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) all[rank][lane() % 4 * 2 + i % 2][i / 2 * 8 + lane() / 4] = sums.at[i];
-    await_meeting(1, 32 * PRODUCT_WARPS);
+    bar_sync(1, 32 * PRODUCT_WARPS);
     return all;
   }
 
@@ -134,7 +134,7 @@ struct Multiplier {
   }
 
   DEVICE void store_totals(u32 slice) {
-    await_meeting(1, 32 * PRODUCT_WARPS);
+    bar_sync(1, 32 * PRODUCT_WARPS);
     if (const u32 channel = slice * Down::ROWS + 2 * lane(); 2 * lane() < Down::ROWS && channel < HIDDEN)
       for (u32 token = rank; token < call.tokens; token += PRODUCT_WARPS) {
         const Pair total = shared.totals[token][lane()];

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 import triton
 
-from . import builds
+from ..common import nvrtc
+from . import cuda_path
 from .job import BLOCK, Job
 
 TILE_ROWS = 128
@@ -27,12 +28,11 @@ class Scratch(ctypes.Structure):
 
 
 def supports(job: Job) -> bool:
-    return job.sizes.hidden % (2 * BLOCK) == 0 and builds.supports(job)
+    return job.sizes.hidden % (2 * BLOCK) == 0 and cuda_path.supports(job)
 
 
-def build(job: Job) -> builds.Build:
-    constants = (("tile_rows", TILE_ROWS),)
-    return builds.Build(_SOURCE, job.sizes, job.logits.dtype, job.bias.dtype, constants)
+def build(job: Job) -> nvrtc.Build:
+    return cuda_path.build(_SOURCE, job.sizes, job.logits.dtype, job.bias.dtype, tile_rows=TILE_ROWS)
 
 
 def launch(job: Job) -> None:
@@ -48,4 +48,4 @@ def launch(job: Job) -> None:
     )
     buffers = [job.x.new_empty(count, dtype=torch.uint8) for count in byte_counts]
     scratch = Scratch(*map(torch.Tensor.data_ptr, buffers), most_tiles)
-    builds.launch(build(job), job, (BLOCK // 2, 1), (BLOCK, 1), scratch)
+    cuda_path.launch(build(job), job, (BLOCK // 2, 1), (BLOCK, 1), scratch)

@@ -87,7 +87,7 @@ template <u32 HALVES> struct Share {
     if constexpr (HALVES == 1) {
       const u32 row = first_row + lane() / 4;
       if (lane() % 4 == 0) tile.largest[group][row] = largest[0], tile.largest[group][row + 8] = largest[1];
-      await_meeting(1, 32 * PRODUCT_WARPS);
+      bar_sync(1, 32 * PRODUCT_WARPS);
 #pragma unroll
       for (u32 h = 0; h < 2; ++h) largest[h] = fmaxf(largest[h], tile.largest[1 - group][row + 8 * h]);
     }

@@ -1,14 +1,14 @@
 // The sizes of a build, and what every kernel is given.
 #pragma once
 #include "../common/base_types.cuh"
-// Written by builds.py: the types Logit and Bias, THREADS, SHARED_BYTES, the fields of job.Sizes in capitals,
+// Written by cuda_path.py: the types Logit and Bias, THREADS, SHARED_BYTES, the fields of job.Sizes in capitals,
 // and each kernel's own constants.
 #include "settings.h"
 
 constexpr u32 BLOCK = 128;  // values that share a scale
 constexpr u32 HIDDEN_BLOCKS = HIDDEN / BLOCK, INNER_BLOCKS = INTERMEDIATE / BLOCK;
 
-// As in builds.py. A pair is a token and a local expert that it chose.
+// As in cuda_path.py. A pair is a token and a local expert that it chose.
 struct Call {
   const Logit* logits;    // [tokens, EXPERTS]
   const Bias* bias;       // [EXPERTS]

@@ -1,0 +1,1 @@
+"""The indexer, which chooses the tokens."""

@@ -1,0 +1,1 @@
+"""Decode and multi-token verification."""

@@ -1,0 +1,5 @@
+"""The whole layer."""
+
+from .module import GatedDeltaNet, LayerCache
+
+__all__ = ["GatedDeltaNet", "LayerCache"]

@@ -1,0 +1,1 @@
+"""Prefill of packed sequences."""
