@@ -15,14 +15,12 @@ from harness.dataset.notation import Argument, combinations
 from harness.dataset.tensor_files import StoredTensor, tensor_digest
 from harness.dataset.writing import blob_place, put_blob, uuid_of
 from harness.formats import arithmetic, python_source
-from harness.formats.definition import DTYPE_BYTES, Axis, Definition, TensorSpec
+from harness.formats.definition import DTYPE_BYTES, OWN_OP_TYPE, Axis, Definition, TensorSpec
 from harness.formats.errors import InputError, suggest
 from harness.formats.files import MAX_FILE_BYTES, read_source
 from harness.formats.text import axes_text
 from harness.formats.workload import Input, RandomInput, SafetensorsInput, ScalarInput, Workload
 from harness.model.result import Returned
-
-OP_TYPE = "custom"
 
 _MOST_DRAWN_BYTES = 2**30  # of one `randint` input, which is drawn here and kept in a file
 
@@ -140,7 +138,7 @@ def draft(path: Path, name: str, arguments: Sequence[Argument], given: Mapping[s
     constraints = [f"{axis} == {expression}" for axis, expression in derived.items()]
     definition = Definition(
         name=name,
-        op_type=OP_TYPE,
+        op_type=OWN_OP_TYPE,
         axes=axes,
         inputs=inputs,
         outputs={},

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from harness.contest.rules import SETTINGS
+from harness.families import own
 from harness.families.edges import general_edge_workloads
 from harness.families.spec import Spec
 from harness.formats.definition import Definition
@@ -32,17 +33,23 @@ def find(definition: Definition) -> tuple[str, Spec]:
     )
 
 
+def precision_of(definition: Definition) -> str | None:
+    """The type that sets its error limit, unless it is a benchmark's or of a family with its own rule."""
+    return own.precision(definition) if find(definition)[0] == __name__ else None
+
+
 def settings_for(definition: Definition, workload: Workload | None = None, **flags: Any) -> Settings:
     """Flags beat a workload's or the contest's settings, which beat the family's. None is not set."""
     given = {name: value for name, value in flags.items() if value is not None}
     contest = {} if definition.sol_execbench else SETTINGS.get(definition.name, {})
-    standing = Settings(**{**find(definition)[1].limits, **contest}).under(
-        workload.sol_tolerance if workload else None
-    )
+    limits = {**find(definition)[1].limits, **contest}
+    if dtype := precision_of(definition):
+        limits["error_limit"] = own.error_limit(dtype, given.get("atol", 0), given.get("rtol", 0))
+    standing = Settings(**limits).under(workload.sol_tolerance if workload else None)
     return Settings(**dict(standing) | given)
 
 
 def edge_workloads(definition: Definition, sample: Workload | None = None) -> dict[str, Workload]:
     """Valid inputs that the datasets lack, by case name: the family's own, or else variations on `sample`."""
-    own = find(definition)[1].edge_workloads(definition)
-    return own or (general_edge_workloads(definition, sample) if sample else {})
+    cases = find(definition)[1].edge_workloads(definition)
+    return cases or (general_edge_workloads(definition, sample) if sample else {})

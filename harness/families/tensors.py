@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from harness.families import edges, find
+from harness.families import edges, find, own, precision_of
 from harness.families.spec import is_state, row_axes
 from harness.formats.definition import Definition
 from harness.judge import official, strict
 from harness.judge.constants import passing_constant
 from harness.judge.official import Official
+from harness.judge.precision import Probes
 from harness.judge.rounding import Deviation, nudged
 from harness.judge.strict import Layout, Strict
 from harness.judge.tensors import (
@@ -24,6 +25,7 @@ from harness.judge.tensors import (
     as_rows,
     dtype_name,
     flat_slices,
+    torch_dtype,
 )
 from harness.model.result import Finding
 from harness.model.settings import Settings
@@ -41,6 +43,7 @@ class Case:
     expected: list[Tensor]
     written: dict[str, Tensor] = field(default_factory=dict)  # inputs that it changed, as it left them
     probes: list[dict[int, Deviation]] | None = None  # what rounding does to each output, once asked
+    typed_probes: Probes | None = None  # the same, where the types set the limit
 
     def tensor(self, name: str) -> Tensor:
         value = self.inputs[name]
@@ -64,6 +67,11 @@ class Family:
         self.definition = definition
         self.settings = settings
         self.spec = find(definition)[1]
+        # The type that sets the error limit, unless a flag has replaced that.
+        dtype = precision_of(definition)
+        self.precision = torch_dtype(dtype) if dtype and settings.error_limit == own.LIMITS[dtype] else None
+        # Beyond this relative error, an output is more than imprecise.
+        self.coarse_limit = Settings().error_limit if self.precision else settings.error_limit
         self.layouts = [
             Layout(name, row_axes(spec), is_state(spec)) for name, spec in definition.outputs.items()
         ]

@@ -12,6 +12,8 @@ from harness.formats import arithmetic, python_source
 from harness.formats.errors import InputError, suggest
 from harness.formats.fields import Model, Name, Size, extension
 
+OWN_OP_TYPE = "custom"  # marks an operator of the user's own, whose tolerances follow its types
+
 DTYPE_BYTES = {
     "float64": 8,
     "float32": 4,

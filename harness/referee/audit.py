@@ -67,7 +67,7 @@ class Audit:
         wrong = errors_in(verdict.findings)
         names = self.family.definition.outputs
         floats = {name for name, x in zip(names, case.expected, strict=True) if x.is_floating_point()}
-        close = (verdict.max_row_error or 0) <= _NARROW_MISS * self.family.settings.error_limit
+        close = (verdict.max_row_error or 0) <= _NARROW_MISS * self.family.coarse_limit
         narrow = ("mismatch", *(LIMIT_CODES if close else ()))
         if gross := [f for f in wrong if f.code not in narrow or f.output not in floats]:
             lead = (

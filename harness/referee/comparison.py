@@ -244,7 +244,8 @@ class Comparison:
             if name in self._family.must_write or not same_bits(actual, case.tensor(name)):
                 expected = case.written.get(name, case.tensor(name))
                 layout = Layout(name, max(actual.ndim - 2, 1))
-                found = strict.check_output(layout, actual, expected, self.job.settings).findings
+                settings = self.job.settings.model_copy(update={"error_limit": self._family.coarse_limit})
+                found = strict.check_output(layout, actual, expected, settings).findings
                 for finding in errors_in(found)[:1]:
                     message = f"input {name!r} is not left as the reference leaves it, at {finding.element}"
                     where = finding.model_dump(include={"output", "element", "expected", "actual"})
