@@ -2,8 +2,8 @@
 
     python scripts/bench_dispatch.py [--tensors 2]
 
-The function and the solution take some tensors and a number, and return the first, so that only the dispatch
-is timed. Each figure is the best of 5,000 runs of 100 calls, less that of the plain function.
+The function and the solution take some tensors and a number, and return a copy of the first.
+Each figure is the best of 5,000 runs of 100 calls, less that of the plain function.
 The exit status is 1 if a target is missed.
 """
 
@@ -32,12 +32,8 @@ def microseconds(function: Callable[..., object], *arguments: object) -> float:
 def measure(folder: Path, device: str, count: int) -> dict[str, float]:
     names = [f"w{index}" for index in range(1, count)]
     header = f"def run({', '.join(['x', *names, 'eps'])}):\n"
-    (folder / "ref.py").write_text(f"{header}    return x * 1\n")
-    # A solution must launch something to be timed on a GPU, and in this process it must not.
-    kernel = (
-        f"import os\nSERVING = os.getpid() == {os.getpid()}\n{header}    return x if SERVING else x * 1\n"
-    )
-    (folder / "kernel.py").write_text(kernel)
+    (folder / "ref.py").write_text(f"{header}    return x.double().neg().neg().to(x.dtype)\n")  # slower
+    (folder / "kernel.py").write_text(f"{header}    return x.clone()\n")
     inputs = ["x:bf16[M,576]", *(f"{name}:bf16[576]" for name in names), "eps=1e-5"]
     with harness.Bench(folder / "ops", device=device) as bench:
         bench.add_to_dataset(
@@ -55,7 +51,7 @@ def measure(folder: Path, device: str, count: int) -> dict[str, float]:
         times["plain"].append(microseconds(plain, x, *rest))
         times["outside the blocks"].append(microseconds(marked, x, *rest))
         with harness.apply(folder / "ops") as used:
-            marked(ones(4), *rest)  # or its first two outputs would look like one buffer, and be copied
+            marked(x, *rest)  # the check
             times["apply, to a solution"].append(microseconds(marked, x, *rest))
             times["apply, to the function"].append(microseconds(marked, ones(3), *rest))
         assert used.counts["kernel"] - 1 == used.fallbacks.total() == CALLS * RUNS, used

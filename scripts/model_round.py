@@ -50,7 +50,7 @@ def run(hidden_states, weight, eps, output):
     rmsnorm[(rows,)](hidden_states, weight, output, eps, width, triton.next_power_of_2(width))
 '''
 # Random inputs have a variance of 1, which hides this. A model's embeddings are far smaller.
-WRONG = RIGHT.replace("WIDTH + eps)", "WIDTH + tl.sqrt(eps))")
+WRONG = RIGHT.replace("tl.sum(x * x) / WIDTH + eps", "tl.maximum(tl.sum(x * x) / WIDTH + eps, 0.1)")
 
 
 @dataclass

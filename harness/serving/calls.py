@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import GlobalStateGuard
 
 from harness.dataset.wording import type_of
 from harness.formats.definition import Definition
 from harness.judge.tensors import dtype_name, torch_dtype
 from harness.serving.operator import Operator
 
-_TENSORS = {Tensor, torch.nn.Parameter}  # a subclass may hold no data, or be sharded
-_NUMBERS = {int, float, bool}
+TENSORS = {Tensor, torch.nn.Parameter}  # a subclass may hold no data, or be sharded
+NUMBERS = {int, float, bool}
+
+_states: list[GlobalStateGuard] = []
 
 
 class Misfit(Exception):
@@ -38,20 +41,34 @@ class Call:
         return {name: x for name, x in self.inputs.items() if isinstance(x, Tensor)}
 
 
+def torch_state() -> GlobalStateGuard:
+    """One object for each state of grad mode, autocast, the default dtype, TF32 and the like."""
+    for state in _states:
+        if state.check():
+            return state
+    _states.append(state := GlobalStateGuard())
+    return state
+
+
+def is_traced() -> bool:
+    """Whether something follows torch's operations, and would miss a kernel's."""
+    return torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def key_of(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """Calls with equal keys are treated alike. Every call in a block pays for this."""
-    key: tuple[Any, ...] = (
-        (operator, torch.is_grad_enabled(), *kwargs) if kwargs else (operator, torch.is_grad_enabled())
-    )
+    """Calls with equal keys are of one kind, and are treated alike."""
+    key: tuple[Any, ...] = (operator, torch_state(), torch.is_inference_mode_enabled(), is_traced(), *kwargs)
     for x in (*args, *kwargs.values()) if kwargs else args:
         kind = type(x)
-        if kind in _TENSORS:
+        if kind in TENSORS:
             try:
-                key += (x.shape, x.dtype, x.device, x.requires_grad, x.is_contiguous(), x.data_ptr() & 15)
+                misaligned = x.data_ptr() & 15 and x.is_cuda
+                key += (x.shape, x.dtype, x.device, x.requires_grad, x.is_inference(), x.is_neg())
+                key += (x.is_contiguous(), misaligned)
             except RuntimeError:  # it is sparse or nested, or has no memory
                 key += (kind,)
         else:
-            key += (kind, x) if kind in _NUMBERS else (kind,)
+            key += (kind, x) if kind in NUMBERS else (kind,)
     return key
 
 
@@ -80,7 +97,7 @@ def as_inputs(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
     return [
         f"{name}:{dtype_name(x.dtype)}[{','.join(map(str, x.shape))}]"
         if isinstance(x, Tensor)
-        else f"{name}={x if type(x) in _NUMBERS else 'NUMBER'}"
+        else f"{name}={x if type(x) in NUMBERS else 'NUMBER'}"
         for name, x in [*zip(names, args, strict=False), *kwargs.items()]
     ]
 
@@ -127,9 +144,9 @@ def _axes(definition: Definition, inputs: dict[str, Any]) -> dict[str, int]:
     sizes = definition.bind({})
     for name, spec in definition.inputs.items():
         x = inputs[name]
-        if type(x) in _NUMBERS and not spec.shape:
+        if type(x) in NUMBERS and not spec.shape:
             continue
-        if type(x) not in _TENSORS or not _is_dense(x) or spec.shape is None:
+        if type(x) not in TENSORS or not _is_dense(x) or spec.shape is None:
             raise Misfit(f'"{name}" is {"None" if x is None else f"a {type(x).__name__}"}')
         if (
             x.dtype != torch_dtype(spec.dtype)

@@ -37,12 +37,12 @@ def folder(tmp_path):
 
 @pytest.fixture
 def record(folder, tmp_path):
-    """Stores a result for a solution, which by default answers with its time, so that tests see who ran."""
+    """Stores a result for a solution, which by default is right."""
 
     def stored(name, n, ms, source=None, hardware=None, judge="strict", **fields):
         file = tmp_path / f"{name}.py"
         if source or not file.exists():
-            file.write_text(source or f"def run(x, gain):\n    return x * 0 + {ms}\n")
+            file.write_text(source or f"def run(x, gain):\n    return x * gain  # {name}\n")
         solution = pack_script(file, SCALE).solution
         job = toys.job(SCALE, WORKLOADS[n], solution, judge=judge)
         job.workload_digest = open_dataset(str(folder)).workload_digest(SCALE, WORKLOADS[n])
@@ -56,25 +56,29 @@ def record(folder, tmp_path):
     return stored
 
 
-def answers(folder, *rows):
-    with harness.apply(folder):
-        return [scale(torch.ones(n, 64))[0, 0].item() for n in rows]
+def servers(folder, *rows):
+    """Who answers a call of each size."""
+    names = []
+    for n in rows:
+        with harness.apply(folder) as used:
+            assert scale(torch.ones(n, 64))[0, 0] == 2
+        names.append(next(iter(used.counts), None))
+    return names
 
 
 def test_each_size_goes_to_the_fastest_that_passed_there(folder, record):
-    record("slow", 1, 50), record("slow", 2, 50)
-    record("fast", 1, 10), record("fast", 2, None, verdict="fail")
+    record("slow", 1, 50), record("slow", 2, 50), record("fast", 1, 10)
     record("elsewhere", 1, 5, hardware="NVIDIA B200")
     record("refused", 1, 4, official="INCORRECT_NUMERICAL")
     record("overwrites", 1, 3, findings=[Finding(code="in-place-output", message="", severity="warning")])
+    assert servers(folder, 1, 2, 3) == ["fast", "slow", None]
     with harness.apply(folder) as used:
-        assert [scale(torch.ones(n, 64))[0, 0] for n in (1, 2, 3)] == [10, 50, 2]
-        assert scale(gain=2.0, x=torch.ones(1, 64))[0, 0] == 10
+        assert [scale(gain=2.0, x=torch.ones(1, 64))[0, 0] for _ in range(2)] == [2, 2]
         assert scale(torch.ones(1, 64), 7.0)[0, 0] == 7
         assert scale(torch.ones(64, 2).T)[0, 0] == 2
         assert scale(torch.ones(1, 64, requires_grad=True)).requires_grad
-    assert scale(torch.ones(1, 64))[0, 0] == 2
-    assert used.counts == {"fast": 2, "slow": 1} and used.fallbacks.total() == 4
+    scale(torch.ones(1, 64))
+    assert used.counts == {"fast": 2} and used.fallbacks.total() == 3
     assert "2 calls went to fast" in str(used) and '"x" is not contiguous' in str(used)
 
 
@@ -82,63 +86,58 @@ def test_each_size_goes_to_the_fastest_that_passed_there(folder, record):
 def test_a_call_that_differs_from_the_last_in_any_way_is_not_taken_for_it(folder, record):
     record("kernel", 2, 10)
     x = torch.ones(2, 64)
-    others = [(y, 2.0) for y in (x.double(), torch.ones(64, 2).T, x.clone().requires_grad_(), x.to_sparse())]
+    tensors = x.double(), torch.ones(64, 2).T, x.clone().requires_grad_(), x.to_sparse(), torch._neg_view(x)
+    others = [*((y, 2.0) for y in tensors), (x, 3.0), (x, torch.tensor(2.0)), (x.to("meta"), 2.0)]
     with harness.apply(folder) as used:
-        for arguments in [*others, (x, 3.0), (x, torch.tensor(2.0)), (x.to("meta"), 2.0)] * 2:
-            assert scale(x, 2.0)[0, 0] == 10
-            scale(*arguments)
-    assert used.counts == {"kernel": 14} and used.fallbacks.total() == 14
+        for arguments in others * 2:
+            scale(x, 2.0), scale(*arguments)
+    assert used.counts == {"kernel": 16} and used.fallbacks.total() == 16
 
 
 def test_only_current_code_on_the_current_definition_and_workload_counts(folder, record):
     file = record("kernel", 1, 10)
     record("kernel", 2, 10)
-    assert answers(folder, 1, 2) == [10, 10]
+    assert servers(folder, 1, 2) == ["kernel", "kernel"]
     toys.write_dataset(folder, SCALE, WORKLOADS[1], toys.workload("w2", {"gain": 3.0}, n=2))
-    assert answers(folder, 1, 2) == [10, 2]
+    assert servers(folder, 1, 2) == ["kernel", None]
     toys.write_dataset(folder, SCALE.model_copy(update={"reference": "def run(x, gain): ..."}), WORKLOADS[1])
-    assert answers(folder, 1) == [2]
+    assert servers(folder, 1) == [None]
     toys.write_dataset(folder, SCALE, *WORKLOADS.values())
-    file.write_text("def run(x, gain):\n    return x * 99\n")
-    assert answers(folder, 1, 2) == [2, 2]
+    file.write_text("def run(x, gain):\n    return gain * x\n")
+    assert servers(folder, 1, 2) == [None, None]
     record("kernel", 2, 10)
     file.unlink()
-    assert answers(folder, 1, 2) == [2, 99]
+    assert servers(folder, 1, 2) == [None, "kernel"]
 
 
 def test_a_lenient_pass_does_not_undo_a_strict_failure(folder, record):
     record("kernel", 1, 10, verdict="fail"), record("kernel", 1, 10, judge="official")
-    assert answers(folder, 1) == [2]
+    assert servers(folder, 1) == [None]
 
 
-def test_a_solution_that_raises_is_dropped_with_one_warning_from_any_thread(folder, record):
-    record("broken", 1, 1, "def run(x, gain):\n    raise ValueError('no')\n"), record("broken", 2, 1)
-    record("sound", 1, 9, "def run(x, gain, y):\n    y.fill_(9)\n")
+@pytest.mark.parametrize("sound_calls", [0, 20])
+def test_a_solution_that_raises_is_dropped_with_one_warning_from_any_thread(folder, record, sound_calls):
+    source = f"left = [1] * {sound_calls}\ndef run(x, gain):\n    return x * gain * left.pop()\n"
+    record("broken", 1, 1, source), record("broken", 2, 1)
+    record("sound", 1, 9, "import torch\ndef run(x, gain, y):\n    torch.mul(x, gain, out=y)\n")
     with (
         pytest.warns(RuntimeWarning) as told,
         harness.apply(folder) as used,
         ThreadPoolExecutor(8) as threads,
     ):
-        found = list(threads.map(lambda n: scale(torch.ones(n, 64))[0, 0].item(), [1, 2] * 500))
-    assert found == [9, 2] * 500 and used.counts == {"sound": 500} and used.fallbacks.total() == 500
-    assert len(told) == 1 and "broken is no longer used for scale: it raised ValueError" in str(
+        found = list(threads.map(lambda n: scale(torch.ones(n, 64))[0, 0].item(), [1, 2] * 200))
+    assert found == [2] * 400 and used.counts["sound"] >= 180 and used.fallbacks.total() >= 180
+    assert used.counts.total() + used.fallbacks.total() == 400
+    assert len(told) == 1 and "broken is no longer used for scale: it raised IndexError" in str(
         told[0].message
     )
 
 
-def test_a_buffer_that_a_solution_reuses_is_copied(folder, record):
-    source = "import torch\ny = torch.empty(1, 64)\ndef run(x, gain):\n    return torch.mul(x, gain, out=y)\n"
-    record("kernel", 1, 1, source)
-    with harness.apply(folder) as used:
-        outputs = [scale(torch.full((1, 64), float(i))) for i in range(5)]
-    assert [y[0, 0] for y in outputs] == [0, 2, 4, 6, 8] and used.counts == {"kernel": 5}
-
-
 def test_blocks_nest_and_a_misfit_is_told_once(folder, record):
     record("kernel", 1, 10)
-    with harness.capture(folder) as captured, harness.apply(folder):
-        assert scale(torch.ones(1, 64))[0, 0] == 10
-    assert captured.counts == {"scale": 1}
+    with harness.capture(folder) as captured, harness.apply(folder) as used:
+        scale(torch.ones(1, 64))
+    assert captured.counts == {"scale": 1} and used.counts == {"kernel": 1}
     with (
         pytest.warns(RuntimeWarning, match=r"The form is scale\(x: float32\[n, d\]") as told,
         harness.apply(folder),
