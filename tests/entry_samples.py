@@ -10,7 +10,7 @@ from dataset_samples import harness
 from harness.dataset.load import open_dataset
 from harness.families import settings_for
 from harness.formats.solution import Solution
-from harness.model.result import Digests, Environment, Result
+from harness.model.result import JUDGE_VERSION, Digests, Environment, Result, checks_in
 from harness.store import Store
 
 DECODE, PREFILL = "gdn_decode_qk4_v8_d128_k_last", "gdn_prefill_qk4_v8_d128_k_last"
@@ -140,8 +140,13 @@ def make_result(dataset, solution, workload, latency_ms, *, hardware="H100", fla
         settings=settings,
         environment=Environment(device="cuda:0", hardware=hardware, libs={"torch": "2.12"}),
         digests=digests,
+        checks=checks_in(settings, "cpu"),
         timestamp="2026-01-02T03:04:05+00:00",
-        **((passed if latency_ms else {"verdict": "fail", "official": "INCORRECT_NUMERICAL"}) | fields),
+        **(
+            (passed if latency_ms else {"verdict": "fail", "official": "INCORRECT_NUMERICAL"})
+            | {"judge_version": JUDGE_VERSION}
+            | fields
+        ),
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import queue
 import threading
@@ -11,13 +10,11 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from harness.backends.worker import Worker
-from harness.gpu.devices import hardware_name, other_programs
+from harness.gpu.devices import hardware_name
 
 if TYPE_CHECKING:
     from harness.model.job import Job
     from harness.model.result import Outcome
-
-log = logging.getLogger("harness")
 
 
 class LocalBackend:
@@ -34,11 +31,7 @@ class LocalBackend:
     def start(self, spares: int) -> None:
         for worker in self._workers:
             worker.reset(spares)
-        for device in self._devices[len(self._workers) :]:
-            timed = self._devices.count(device) == 1  # lanes that share a device time nothing
-            if timed and (programs := other_programs(device)):  # asked before our own processes take it
-                log.warning(f"{device} is in use by {', '.join(programs[:3])}; times will be long and noisy")
-            self._workers.append(Worker(device, spares))
+        self._workers += [Worker(device, spares) for device in self._devices[len(self._workers) :]]
 
     def run(
         self, jobs: Sequence[Job], deadline: float = math.inf

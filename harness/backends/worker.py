@@ -8,6 +8,7 @@ from harness.gpu.devices import environment_for, hardware_name
 from harness.process.child import Child, ChildDied, ChildTimeout
 
 if TYPE_CHECKING:
+    from harness.model.dependencies import Dependencies
     from harness.model.job import Job
     from harness.model.result import Environment, Outcome
     from harness.process.messages import Failure
@@ -23,6 +24,7 @@ class Worker:
         self.device = device
         self._environment: Environment | None = None
         self._stopped = False
+        self._variables = environment_for(device)
         self._referee = self._start(spares)
 
     def run(self, job: Job) -> Outcome:
@@ -34,6 +36,7 @@ class Worker:
         except Failure as failure:
             outcome = job.abandoned(failure.report, self._environment or Environment())
         outcome.reference.log = self._referee.take_log()
+        outcome.dependencies = [found.sealed(self._variables) for found in outcome.dependencies]
         for result in outcome.results:
             result.environment = result.environment.model_copy(update={"device": self.device})
             if outcome.reference.verdict != "pass":
@@ -44,6 +47,8 @@ class Worker:
         """Between runs: no solution's process or failure outlives it, the referee does. Does not wait."""
         from harness.process.messages import Reset
 
+        if self._kept and not self._kept[1].unchanged():
+            self._referee.close()
         self._revive(spares)
         self._referee.send(Reset(spares=spares))
 
@@ -58,8 +63,11 @@ class Worker:
 
     def _start(self, spares: int) -> Child:
         self._ready = False
+        self._kept: tuple[str, Dependencies] | None = (
+            None  # a reference that has left its mark on the referee
+        )
         arguments = [self.device.partition(":")[0], hardware_name(self.device), str(spares)]
-        return Child("harness.referee.main", arguments, environment=environment_for(self.device))
+        return Child("harness.referee.main", arguments, environment=self._variables)
 
     def _revive(self, spares: int) -> None:
         if not self._referee.alive and not self._stopped:
@@ -69,6 +77,8 @@ class Worker:
     def _outcome(self, job: Job) -> Outcome:
         from harness.process.messages import Failure, Finished, ReferenceRunning, Started
 
+        if self._kept and self._kept[0] != job.definition.reference:
+            self._referee.close()
         self._revive(len(job.entrants))
         referee, in_reference = self._referee, False
         try:
@@ -87,7 +97,8 @@ class Worker:
                 match referee.receive(timeout_s, Finished, ReferenceRunning):
                     case ReferenceRunning(running=running):
                         in_reference = running
-                    case Finished(outcome=outcome, replace=replace):
+                    case Finished(outcome=outcome, replace=replace, kept=kept):
+                        self._kept = (job.definition.reference, kept) if kept else None
                         if replace:
                             referee.close()
                         return outcome

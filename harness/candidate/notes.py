@@ -7,6 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from harness.model.dependencies import Dependencies
 from harness.model.result import Finding
 from harness.process.messages import Failure
 
@@ -18,6 +19,7 @@ class Note(BaseModel, arbitrary_types_allowed=True):
     activity: Activity
     finding: Finding | None = None
     suspected: Failure | None = None  # it stands if the process dies or hangs while examining it
+    dependencies: Dependencies | None = None  # all so far, when there are more
 
 
 _listeners: list[Callable[[Note], None]] = []

@@ -17,6 +17,7 @@ from harness.model import UNDER_TOOL
 from harness.process.arena import Arena
 from harness.process.child import Parent, decode, encode
 from harness.process.messages import Failure
+from harness.process.observer import Observer
 
 _KINDS: tuple[type[Request], ...] = (*REQUESTS, *INSPECTIONS, BareCall)
 
@@ -33,12 +34,15 @@ def serve(parent: Parent, descriptor: int, device: str) -> None:
     parent.send(encode(Done()))
     notes.send_to(lambda note: parent.send(encode(note)))
     build: Build | None = None
+    observer, reported = Observer(), None
     for line in parent.requests():
         request: Request | None = None
-        with torch.no_grad():
+        with torch.no_grad(), observer.watching():
             try:
                 request = decode(line, _KINDS, arena)
                 build = request if isinstance(request, Build) else build
+                for source in request.solution.sources if isinstance(request, Build) else ():
+                    observer.read_text(source.content)
                 if isinstance(request, Release):
                     journal.clear()
                 reply = encode(request.answer(session), arena)
@@ -48,6 +52,8 @@ def serve(parent: Parent, descriptor: int, device: str) -> None:
                 reply = encode(Failed(failure=explain(error, solution, device, again)))
         if finding := instruments.tampering():
             reply = encode(Failed(failure=Failure(finding.code, finding.message, replace=True)))
+        if reported != (reported := observer.dependencies()):
+            parent.send(encode(notes.Note(activity="running", dependencies=reported)))
         parent.send(reply)
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from harness.model import CONTEST_TARGET
+
 MOE = "moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e32_h7168_i2048"
 SMALL_MOE = "moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e4_h256_i128"
 # The bundled dataset has these in place of definitions that are too large for a CPU.
@@ -38,7 +40,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 # The machine that the contest judges on.
 CAPABILITY = (10, 0)
-TARGET = "sm_100"
+TARGET = CONTEST_TARGET
 PYTHON_VERSION = (3, 12)
 TORCH_VERSION = "2.12"
 TRITON_VERSION = "3.6"

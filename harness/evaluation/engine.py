@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import site
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from harness.formats.errors import InputError
+from harness.formats.errors import InputError, as_input_errors
 
 if TYPE_CHECKING:
     from harness.backends import Backend
     from harness.dataset.load import Dataset
     from harness.formats.files import AnyPath
+    from harness.model.job import Job
+    from harness.model.result import Outcome
 
 Progress = Callable[[int, int, str], object]
 
@@ -26,20 +31,52 @@ class Engine:
             raise InputError("with --ray the cluster chooses among its devices", remedy=remedy)
         self.ray = ray
         self.on_progress = on_progress or (lambda *_: None)
-        self._dataset = dataset
+        self.told: set[str] = set()  # notices, each of which is given once
+        self.running = False
+        self._dataset, self._folder = dataset, os.getcwd()
         self._devices = devices
-        self._remote: dict[str | None, Dataset] = {}
-        self._backend = self._open_backend() if devices and not ray else None  # refuses a wrong device
+        self._turn = threading.RLock()
+        self._backend: Backend | None = None
+        self._opened_in: object = None
+        if devices and not ray:
+            _ = self.backend  # refuses a wrong device
 
     @property
     def backend(self) -> Backend:
-        self._backend = self._backend or self._open_backend()
+        if not self._backend:
+            self._backend = self._open_backend()
+            self._opened_in = _surroundings()
         return self._backend
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """One use at a time, with processes that were started as a new Bench would start them."""
+        with self._turn, as_input_errors():
+            if not self.running and self._backend and self._opened_in != _surroundings():
+                self.close()
+            yield
 
     def head_start(self) -> None:
         """Importing torch is most of a short run, so local processes do it while the run is planned."""
+        self.start(1)
+
+    def start(self, solutions: int) -> None:
+        if self.running:
+            remedy = "Call it once the run has ended, or from another thread, where it waits its turn."
+            raise InputError("a Bench cannot start a run from a callback of its own run", remedy=remedy)
         if not self.ray:
-            self.backend.start(1)
+            self.backend.start(solutions)
+
+    @contextmanager
+    def run(self, jobs: Sequence[Job], deadline: float) -> Iterator[Iterator[tuple[Job, Outcome]]]:
+        """Leaving the block stops the jobs in hand."""
+        self.start(0)
+        self.running = True
+        try:
+            with closing(self.backend.run(jobs, deadline)) as outcomes:
+                yield outcomes
+        finally:
+            self.running = False
 
     def widened(self, lanes: int) -> Engine:
         """Another, for the caller to close, that runs so many untimed jobs at once on each device."""
@@ -47,24 +84,26 @@ class Engine:
         from harness.gpu.devices import choose_devices
 
         wide = Engine(None, (), None, self.on_progress)
+        wide.told = self.told
         wide._backend = LocalBackend(choose_devices(self._devices) * lanes)
         return wide
 
     def dataset(self, flags: Mapping[str, Any]) -> Dataset:
-        """A folder is read again, since it may have been edited. The hub's stays at the commit first seen."""
+        """Read again each time, since it may have changed. The Bench's own stays where it was named."""
         from harness.dataset.load import open_dataset
 
         given = self._dataset if flags.get("dataset") is None else flags["dataset"]
         spec = None if given is None else os.fspath(given)
-        dataset = self._remote.get(spec) or open_dataset(spec)
-        if dataset.is_remote:
-            self._remote[spec] = dataset
-        return dataset
+        moved = flags.get("dataset") is None and os.getcwd() != self._folder
+        if moved and spec and spec != "bundled" and not spec.startswith(("hf:", "~")):
+            spec = os.path.join(self._folder, spec)
+        return open_dataset(spec)
 
     def close(self) -> None:
-        backend, self._backend = self._backend, None
-        if backend:
-            backend.close()
+        with self._turn:
+            backend, self._backend = self._backend, None
+            if backend:
+                backend.close()
 
     def _open_backend(self) -> Backend:
         if self.ray:
@@ -78,3 +117,11 @@ class Engine:
         from harness.gpu.devices import choose_devices
 
         return LocalBackend(choose_devices(self._devices))
+
+
+def _surroundings() -> object:
+    """What a process takes over as it starts. Installing a package changes its folder's time."""
+    from harness.gpu.devices import inherited
+
+    sites = filter(os.path.isdir, [*site.getsitepackages(), site.getusersitepackages()])
+    return inherited(), os.getcwd(), [os.stat(folder).st_mtime_ns for folder in sites]

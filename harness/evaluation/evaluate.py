@@ -68,8 +68,7 @@ def evaluate(
     names = list(dict.fromkeys(entry.solution.definition for entry in candidates))
     baselines = resolve_baselines(flags["baselines"], dataset, names)
     warn_about([*candidates, *baselines])
-    if not engine.ray:
-        engine.backend.start(len(candidates) + len(baselines))
+    engine.start(len(candidates) + len(baselines))
     start = monotonic()
     jobs = plan(
         dataset,

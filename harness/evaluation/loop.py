@@ -3,9 +3,11 @@
 import logging
 import math
 import os
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
 
 from harness.contest.rules import INSTALL_CONTEST, TRITON_VERSION, is_contest_triton
 from harness.contest.summary import attach_baseline
@@ -43,13 +45,12 @@ def run(
     Jobs that have not finished by `deadline`, on the monotonic clock, have no outcome.
     """
     outcomes: dict[int, Outcome] = {}
-    said: set[str | None] = {None}
 
     def collect(job: Job, outcome: Outcome) -> None:
         outcomes[id(job)] = outcome
-        for notice in {*map(_other_triton, job.entrants, outcome.results)} - said:
+        for notice in {*filter(None, map(_other_triton, job.entrants, outcome.results))} - engine.told:
             log.warning(notice)
-            said.add(notice)
+            engine.told.add(notice)
         engine.on_progress(len(outcomes), len(jobs), job.definition.name)
         if on_result:
             for result in outcome.results:
@@ -61,7 +62,7 @@ def run(
         log.info(f"Resuming: {len(outcomes)} of {counted(len(jobs), 'workload')} already done.")
     if waiting := [job for job in jobs if id(job) not in outcomes]:
         engine.on_progress(len(outcomes), len(jobs), waiting[0].definition.name)
-        with closing(engine.backend.run(waiting, deadline)) as running, _keeper(dataset, entries) as keep:
+        with engine.run(waiting, deadline) as running, _keeper(dataset, entries) as keep:
             for job, outcome in running:
                 attach_baseline(outcome.results)
                 if store and job.task == "judge":
@@ -79,9 +80,14 @@ def results_of(finished: Sequence[Finished]) -> list[Result]:
 def _other_triton(solution: Solution, result: Result) -> str | None:
     """From the result, since under Ray the Triton that matters is another machine's."""
     version = result.environment.libs.get("triton")
-    if not version or is_contest_triton(version) or solution.spec.language in ("cpp", "cuda"):
+    if not version or is_contest_triton(version) or not _imports_triton(solution):
         return None
     return f"Triton {version} is installed, and the contest has {TRITON_VERSION}. {INSTALL_CONTEST}"
+
+
+def _imports_triton(solution: Solution) -> bool:
+    statement = re.compile(r"^\s*(from\s+triton\b|import\s.*\btriton\b)", re.MULTILINE)
+    return any(statement.search(source.content) for source in solution.sources)
 
 
 @contextmanager
@@ -93,7 +99,9 @@ def _keeper(dataset: Dataset, entries: Sequence[Entry]) -> Iterator[Callable[[Jo
 
     def keep(job: Job, outcome: Outcome) -> None:
         nonlocal store, broken
-        for solution, result in zip(job.entrants, outcome.results, strict=True):
+        for solution, result, dependencies in zip_longest(
+            job.entrants, outcome.results, outcome.dependencies
+        ):
             provenance = {}
             if entry := known.get((solution.name, result.digests.solution)):
                 result.replay = replay_command(job, entry.argument, dataset.spec, result.environment.device)
@@ -111,6 +119,7 @@ def _keeper(dataset: Dataset, entries: Sequence[Entry]) -> Iterator[Callable[[Jo
                     job.workload,
                     dataset=dataset.spec,
                     revision=dataset.revision,
+                    dependencies=dependencies,
                     **provenance,
                 )
             except (InputError, OSError, sqlite3.Error) as error:

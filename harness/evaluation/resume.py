@@ -1,26 +1,57 @@
 """Which stored results can stand for a job."""
 
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 
+from harness.contest.scoring import standing
 from harness.contest.summary import attach_baseline
+from harness.formats.solution import Solution
+from harness.gpu.devices import environment_for
 from harness.model.job import Job
-from harness.model.result import Outcome, ReferenceReport, Result
+from harness.model.result import JUDGE_VERSION, Outcome, ReferenceReport, Result
 from harness.store import Store
+from harness.store.counting import Runs
 
-# Their remedies, --timeout, --fresh-process and a free GPU, are no part of a result's key.
-_WORTH_ANOTHER_TRY = ("timeout", "reference-timeout", "stale-state", "out-of-memory")
+# Their remedies, such as --timeout, --fresh-process, a free GPU or a header, are no part of a result's key.
+_WORTH_ANOTHER_TRY = (
+    "timeout",
+    "reference-timeout",
+    "stale-state",
+    "out-of-memory",
+    "gpu-busy",
+    "build-error",
+)
 
 
 def stored_outcomes(jobs: Sequence[Job], hardware: str | None) -> Iterator[tuple[Job, Outcome]]:
     """A job is redone whole, so that a candidate and its baseline are always timed together."""
+    if hardware is None:
+        return
     with Store.open(create=False) as store:
-        for job in jobs:
-            if job.compile_for or job.fault or hardware is None:
+        snapshot = store.snapshot()
+        runs, contexts = Runs(snapshot, hardware), snapshot.contexts
+        variables = environment_for("cpu" if hardware.startswith("CPU:") else "cuda")
+        holds = functools.cache(lambda number: contexts[number].dependencies.hold_in(variables))
+        damaged = bool(store.problems)  # a row that is lost may have been the one that counts
+
+        def reusable(job: Job, solution: Solution) -> Result | None:
+            """Its last result under these very settings, if that is what counts and nothing has changed."""
+            earlier = runs.of(job, solution)
+            same = [
+                m for m in earlier if (s := contexts[m.context].settings) and s.digest == job.settings.digest
+            ]
+            if not same or standing(last := same[-1]) != standing(runs.counting(earlier)):
+                return None
+            current = contexts[last.context].judge_version == JUDGE_VERSION and holds(last.context)
+            result = store.details(last.id) if current else None
+            return result if isinstance(result, Result) and _is_settled(job, result) else None
+
+        for job in () if damaged else jobs:
+            if job.compile_for or job.fault or job.edge_case or job.resized:
                 continue
-            found = [store.find(job.digests(s), hardware, s.name, job.workload.uuid) for s in job.entrants]
-            results = [result for result in found if result and _is_settled(job, result)]
-            if len(results) == len(found) and _ran_together(job, results):
+            results = [result for solution in job.entrants if (result := reusable(job, solution))]
+            if len(results) == len(job.entrants) and _ran_together(job, results):
                 for solution, result in zip(job.entrants, results, strict=True):
                     result.role = "baseline" if solution is job.baseline else "candidate"
                 attach_baseline(results)

@@ -26,7 +26,7 @@ _ZEROED_BUFFERS = 5  # CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER
 _KIND = struct.Struct("I")
 _KERNEL_RECORD = struct.Struct("6xH8xQQ16xI40xI8xQ")  # registers, start, end, stream, correlation, name
 _TRANSFER_RECORD = struct.Struct("4xIQQQ8xII")  # direction or value, bytes, start, end, stream, correlation
-_API_RECORD = struct.Struct("4xIQ16xI")  # function, start, correlation
+_API_RECORD = struct.Struct("4xIQQ8xI")  # function, start, end, correlation
 
 _Pointer, _Size = ctypes.c_void_p, ctypes.c_size_t
 _Requested = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Pointer), ctypes.POINTER(_Size), ctypes.POINTER(_Size))
@@ -112,13 +112,13 @@ class Tracer:
             self._free.append(memory)
 
     def _read(self) -> list[Activity]:
-        launched: dict[int, int] = {}
+        calls: dict[int, tuple[int, int]] = {}
         work, self._api_calls = [], []
         for memory, offset in self._records():
             (kind,) = _KIND.unpack_from(memory, offset)
             if kind in (_DRIVER, _RUNTIME):
-                function, start, correlation = _API_RECORD.unpack_from(memory, offset)
-                launched[correlation] = start
+                function, start, end, correlation = _API_RECORD.unpack_from(memory, offset)
+                calls[correlation] = start, end
                 self._api_calls.append((start, kind, function))
             elif kind == _KERNEL:
                 registers, start, end, stream, correlation, name = _KERNEL_RECORD.unpack_from(memory, offset)
@@ -129,8 +129,9 @@ class Tracer:
                 detail, count, start, end, stream, correlation = _TRANSFER_RECORD.unpack_from(memory, offset)
                 work.append((_transfer_name(kind, detail, count), start, end, stream, correlation, 0))
         activities = [
-            Activity(label, start, end, stream, launched.get(correlation, start), registers)
+            Activity(label, start, end, stream, launched, registers, queued)
             for label, start, end, stream, correlation, registers in work
+            for launched, queued in [calls.get(correlation, (start, start))]
         ]
         return sorted(activities, key=lambda activity: (activity.launched, activity.start))
 

@@ -71,32 +71,20 @@ def hardware_name(device: str) -> str:
     return f"CPU: {platform.processor() or platform.machine()}"
 
 
+def inherited() -> dict[str, str]:
+    """pytest's variable changes with every test, and would cost a warm Bench its processes each time."""
+    return {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "PYTEST_CURRENT_TEST")}
+
+
 def environment_for(device: str) -> dict[str, str]:
     """Triton reads TRITON_INTERPRET when it is imported, so the choice is made as a process starts."""
-    variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    variables = inherited()
     if device == "cpu":
         # The processes take turns, so threads that spin for more work would only hold up the next.
         idle_threads_sleep = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
         return idle_threads_sleep | variables | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     # CUDA puts the fastest card first unless it is told to number them as NVML and nvidia-smi do.
     return variables | {"CUDA_VISIBLE_DEVICES": _gpu(device).label, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-
-
-def other_programs(device: str) -> list[str]:
-    """The programs that hold this GPU now, as far as NVML can see them, other than ours and its children."""
-    if device == "cpu":
-        return []
-    import psutil
-    import pynvml
-
-    ours = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
-    programs = {}
-    with suppress(pynvml.NVMLError):
-        for pid in {p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(_gpu(device).handle)} - ours:
-            programs[pid] = "a program"
-            with suppress(psutil.Error):  # one in another container has no name here
-                programs[pid] = psutil.Process(pid).name()
-    return [f"{name} (pid {pid})" for pid, name in sorted(programs.items())]
 
 
 class _Gpu(NamedTuple):
@@ -109,15 +97,18 @@ def _gpu(device: str) -> _Gpu:
     return _gpus()[int(device.partition(":")[2] or 0)]
 
 
-@functools.cache
 def _gpus() -> list[_Gpu]:
+    return _visible(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+@functools.cache
+def _visible(visible: str | None) -> list[_Gpu]:
     """Those in CUDA_VISIBLE_DEVICES, by index or by the start of a UUID. Like CUDA, stop at a bad entry."""
     import pynvml
 
     gpus = []
     with suppress(pynvml.NVMLError):  # no driver, or no such GPU
         pynvml.nvmlInit()
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         indices = range(pynvml.nvmlDeviceGetCount())
         for label in map(str, indices) if visible is None else map(str.strip, visible.split(",")):
             if label.isdecimal():

@@ -6,6 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+# On an idle GPU, queued work starts within microseconds. Another context's turn takes up to milliseconds.
+_STALL_MS = 0.1
+_STALLED_SHARE = 0.1
+
 
 class Activity(NamedTuple):
     """A kernel, copy or fill. Times are nanoseconds."""
@@ -16,6 +20,7 @@ class Activity(NamedTuple):
     stream: int = 0
     launched: int = 0  # when the host asked for it, by `Tracer.now`
     registers: int = 0  # of a kernel, per thread
+    queued: int = 0  # when that request returned
 
 
 @dataclass
@@ -28,6 +33,15 @@ class Measurement:
     activities: list[list[Activity]] = field(default_factory=list)  # per call; CUPTI only
     late: list[Activity] = field(default_factory=list)  # launched after the call had returned
     stream: int | None = None  # the caller's
+    stalls_ms: list[float] = field(
+        default_factory=list
+    )  # before each call, how long our own work was held up
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether another program had the GPU. Unlike a list of processes, this holds in a container."""
+        stalled = sum(stall > _STALL_MS for stall in self.stalls_ms)
+        return stalled >= max(2, _STALLED_SHARE * len(self.stalls_ms))
 
     @property
     def median_ms(self) -> float:
@@ -54,7 +68,31 @@ def attribute(activities: Sequence[Activity], windows: Sequence[tuple[int, int, 
         measurement.walls_ms.append((idle - start) / 1e6)
         if work:  # a call with no activity has no span, rather than a span of zero
             measurement.spans_ms.append((max(a.end for a in work) - min(a.start for a in work)) / 1e6)
+    measurement.stalls_ms = _stalls_ms(activities, windows, measurement.activities)
     return measurement
+
+
+def _stalls_ms(
+    activities: Sequence[Activity],
+    windows: Sequence[tuple[int, int, int]],
+    calls: Sequence[Sequence[Activity]],
+) -> list[float]:
+    """Before each call, the longest that the timer's own work stood queued with nothing of ours running."""
+    # The two clocks drift apart, but the host never saw work end before it did.
+    lags = [
+        done - max(a.end for a in work) for (_, _, done), work in zip(windows, calls, strict=True) if work
+    ]
+    lag, ends = min([0, *lags]), [done for _, _, done in windows]
+    stalls, busy_until = [0.0] * len(windows), 0
+    for activity in activities:
+        index = bisect_right(ends, activity.launched)
+        if (
+            0 < index < len(windows) and activity.launched < windows[index][0]
+        ):  # the first waits for a context
+            stall = min(activity.start + lag - activity.queued, activity.start - busy_until)
+            stalls[index] = max(stalls[index], stall / 1e6)
+        busy_until = max(busy_until, activity.end)
+    return stalls[1:]
 
 
 class Unordered(NamedTuple):

@@ -151,6 +151,7 @@ def _with_events(call: Call, iterations: int, before: Call, after: Call) -> Meas
         last.synchronize()
         measurement.walls_ms.append((perf_counter() - start) * 1e3)
         measurement.spans_ms.append(first.elapsed_time(last))
+        measurement.stalls_ms.append(measurement.walls_ms[-1] - measurement.spans_ms[-1])
         after()
     return measurement
 

@@ -24,7 +24,7 @@ def best_so_far(dataset: Dataset, timed: Sequence[Result]) -> tuple[str, float] 
                 sound = (
                     row
                     for row in board.rows
-                    if not (row.failures or row.custom) and row.times.keys() >= places
+                    if not (row.failures or row.custom or row.outdated) and row.times.keys() >= places
                 )
                 others = (row for row in sound if row.digest != first.digests.solution)
                 times += [(row.label, fmean(row.times[place] for place in places)) for row in others]

@@ -10,9 +10,9 @@ from typing import Literal
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError, suggest
 from harness.formats.workload import Workload
-from harness.leaderboard.ranking import relative_noise
 from harness.leaderboard.standings import Board, Row
 from harness.solutions.resolve import resolve_solutions
+from harness.store.counting import noise, tied
 from harness.store.records import Measurement
 
 
@@ -36,6 +36,14 @@ class Comparison:
     def geomean(self) -> float | None:
         speedups = [pair.speedup for pair in self.pairs if pair.speedup]
         return geometric_mean(speedups) if speedups else None
+
+    @property
+    def exit_status(self) -> int:
+        """That of evaluating `b`, the newer one."""
+        b = self.b
+        if b.edge_failures or set(b.failures) - b.outdated.keys():
+            return 1
+        return 3 if b.outdated or any(cell.verdict != "pass" for cell in b.cells.values()) else 0
 
 
 def compare(
@@ -107,14 +115,14 @@ def _pairs(board: Board, first: Row, second: Row) -> list[Pair]:
         a, b = first.cells.get(position), second.cells.get(position)
         a_ms, b_ms = first.times.get(position), second.times.get(position)
         if a and b and a_ms and b_ms:
-            tied = abs(a_ms - b_ms) <= a_ms * relative_noise(a) + b_ms * relative_noise(b)
+            tie = tied(a_ms, a_ms * noise(a), b_ms, b_ms * noise(b))
             pairs.append(
                 Pair(
                     board.workloads[position],
                     a,
                     b,
                     a_ms / b_ms,
-                    "tie" if tied else "b" if b_ms < a_ms else "a",
+                    "tie" if tie else "b" if b_ms < a_ms else "a",
                 )
             )
         else:

@@ -2,7 +2,7 @@
 
 import contextlib
 import posixpath
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
@@ -14,19 +14,12 @@ from harness.formats.text import counted
 from harness.formats.workload import SafetensorsInput, Workload
 from harness.leaderboard.standings import Bench, Row
 from harness.model.settings import Settings
+from harness.store.counting import Counting, differences
 from harness.store.records import Context, Measurement, Snapshot, Subject
-
-# These decide a verdict or alter the inputs. Seeds and the number of timed calls do neither.
-_DECISIVE = ("atol", "rtol", "matched_ratio", "error_limit", "normalize_keys")
 
 
 def custom_settings(settings: Settings | None, contest: Settings) -> str:
-    """Empty where the contest's own were in force, or (in a trace) may be assumed."""
-    if settings is None:
-        return ""
-    contest = contest.under(settings.sol_tolerance)
-    changed = (name for name in _DECISIVE if getattr(settings, name) != getattr(contest, name))
-    return ", ".join(f"{name}={getattr(settings, name)}" for name in changed)
+    return differences(settings, contest.under(settings.sol_tolerance) if settings else contest)
 
 
 def gather(
@@ -38,11 +31,13 @@ def gather(
     contest = settings_for(definition)
     contexts = {number: snapshot.contexts[number] for number in {m.context for m in measurements}}
     kinds = {n: (c.origin, c.hardware, custom_settings(c.settings, contest)) for n, c in contexts.items()}
-    strict = {n for n, context in contexts.items() if context.settings and context.settings.judge == "strict"}
+    rule = Counting(contexts)
 
-    versions = snapshot.solutions
+    versions, current = snapshot.solutions, definition.digest
     groups: dict[tuple[str, str, tuple[str, str, str]], list[Measurement]] = defaultdict(list)
     for m in measurements:
+        if m.edge_case is not None and subjects[m.workload].definition_digest not in ("", current):
+            continue
         version = versions[m.solution]
         groups[version.name, version.digest, kinds[m.context]].append(m)
     timers: dict[tuple[str, str], set[str]] = defaultdict(set)
@@ -68,7 +63,7 @@ def gather(
             row.newest, row.was_baseline = last.id, any(contexts[n].role == "baseline" for n in used)
             if not ordered and len({m.workload for m in mine}) < len(mine):
                 row.notes.append("a timestamp is not ISO 8601, so each workload's last line counts")
-            _fill(row, mine, positions, strict)
+            _fill(row, mine, positions, rule)
             _keep_stale(row, mine, positions, subjects, dataset.workloads[definition.name])
             _note_sources(row, contexts, dataset)
             if row.cells or row.stale:
@@ -132,25 +127,30 @@ def _record(definition: Definition, workload: Workload) -> object:
     ]
 
 
-def _fill(row: Row, measurements: list[Measurement], positions: dict[int, int], strict: set[int]) -> None:
-    """The latest result counts, but never one that knows less: no error or lenient run undoes a verdict."""
-    weights: dict[int, int] = {}
-    once_failed: set[int] = set()
-    edge_cases: dict[str, bool] = {}
+def _fill(
+    row: Row,
+    measurements: list[Measurement],
+    positions: dict[int, int],
+    rule: Counting,
+) -> None:
+    runs: dict[int, list[Measurement]] = defaultdict(list)
+    edge_cases: dict[str, list[Measurement]] = defaultdict(list)
     for m in measurements:
         if m.edge_case is not None:
-            edge_cases[m.edge_case] = m.verdict == "fail"
+            edge_cases[m.edge_case].append(m)
         elif (position := positions.get(m.workload)) is not None:
-            weight = 0 if m.verdict not in ("pass", "fail") else 2 if m.context in strict else 1
-            if weight >= weights.get(position, 0):
-                row.cells[position], weights[position] = m, weight
-            if m.verdict == "fail":
-                once_failed.add(position)
-    row.strict = 1 not in weights.values()
+            runs[position].append(m)
+    row.cells = {position: rule.counting(ms) for position, ms in runs.items()}
+    row.strict = all(rule.is_strict(m) for m in row.cells.values() if m.verdict in ("pass", "fail"))
+    row.outdated = {position: why for position, m in row.cells.items() if (why := rule.staleness(m))}
+    row.notes += [f"{counted(n, 'stale result')}: {why}" for why, n in Counter(row.outdated.values()).items()]
+    once_failed = (p for p, ms in runs.items() if len(ms) > 1 and any(m.verdict == "fail" for m in ms))
     if recovered := sum(row.cells[position].verdict == "pass" for position in once_failed):
         row.notes.append(f"failed {counted(recovered, 'workload')} in an earlier run")
-    if count := sum(edge_cases.values()):
-        row.notes.append(f"fails {counted(count, 'edge case')}, which no score counts")
+    lasting = map(rule.counting, edge_cases.values())
+    row.edge_failures = sum(m.verdict == "fail" and not rule.staleness(m) for m in lasting)
+    if row.edge_failures:
+        row.notes.append(f"fails {counted(row.edge_failures, 'edge case')}, which no score counts")
 
 
 def _keep_stale(

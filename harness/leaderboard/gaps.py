@@ -26,7 +26,10 @@ def missing_jobs(
         for row in board.rows if board.bench[:2] == ("measured", hardware) else ():
             if not row.custom:
                 done[row.name, row.digest].update(
-                    p for p, cell in row.cells.items() if cell.verdict != "error"
+                    position
+                    for position, cell in row.cells.items()
+                    if position not in row.outdated
+                    and (cell.latency_ms if cell.verdict == "pass" else cell.verdict != "error")
                 )
 
     def lacking(solution: Solution) -> frozenset[int]:

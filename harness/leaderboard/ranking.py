@@ -21,21 +21,10 @@ from harness.leaderboard.standings import (
     TrackRow,
     Unmeasured,
 )
+from harness.store.counting import noise, tied
 from harness.store.records import Measurement, Snapshot
 
-# The spread of one run's calls says nothing of the drift between runs, and a trace has no spread at all.
-LEAST_NOISE = 0.01
-
 _ORDER = {"complete": 0, "partial": 1, "custom": 2, "failed": 3, "stale": 4}
-
-
-def relative_noise(cell: Measurement) -> float:
-    """Half the interquartile range of its timed calls, as a share of its time."""
-    return (
-        max(cell.spread_ms / cell.latency_ms / 2, LEAST_NOISE)
-        if cell.spread_ms and cell.latency_ms
-        else LEAST_NOISE
-    )
 
 
 def rank(
@@ -122,9 +111,9 @@ def _judge(row: Row, workload_count: int) -> None:
     if row.custom:
         row.status = "custom"
         row.notes.append(f"not the contest's settings: {row.custom}")
-    elif row.failures:
+    elif set(row.failures) - row.outdated.keys():
         row.status = "failed"
-    elif row.stale:
+    elif row.stale or row.outdated:
         row.status = "stale"
     elif timed == workload_count:
         row.status = "complete"
@@ -145,9 +134,11 @@ def _denominators(rows: list[Row], asked: Solution | None, contest: Solution | N
 
     newest = sorted(rows, key=lambda row: (bool(row.custom), -row.newest))
     official = rows_of(contest)
+    ranked = any(row.status == "complete" for row in rows)  # no rank may rest on a stale time
     for row in (*rows_of(asked), *official, *(row for row in newest if row.was_baseline)):
         # The contest divides by its baseline's time whatever our own judge thinks of it.
-        times = {p: c.latency_ms for p, c in row.cells.items() if c.latency_ms and c.official == "PASSED"}
+        cells = {p: c for p, c in row.cells.items() if p not in row.outdated or not ranked}
+        times = {p: c.latency_ms for p, c in cells.items() if c.latency_ms and c.official == "PASSED"}
         yield Denominator("contest-baseline" if row in official else "baseline", row, times)
     references: dict[int, list[float]] = defaultdict(list)
     for row in rows:
@@ -185,16 +176,14 @@ def _score(row: Row, denominator: Denominator) -> None:
         return
     row.score, row.geomean = kernel_score(speedups), geometric_mean(speedups)
     # A plain mean, with no gain from the number of workloads: a run's drift moves them all one way.
-    row.noise = fmean(
-        [speedup * relative_noise(row.cells[p]) for p, speedup in zip(times, speedups, strict=True)]
-    )
+    row.noise = fmean([speedup * noise(row.cells[p]) for p, speedup in zip(times, speedups, strict=True)])
 
 
 def _assign_ranks(rows: Sequence[Row | TrackRow]) -> None:
     """Best first. A row ties with the leader of its group if their intervals of score ± noise meet."""
     leader: Row | TrackRow | None = None
     for place, row in enumerate(rows, 1):
-        if leader and (leader.score or 0) - (leader.noise or 0) <= (row.score or 0) + (row.noise or 0):
+        if leader and tied(leader.score or 0, leader.noise or 0, row.score or 0, row.noise or 0):
             row.rank, row.tie, leader.tie = leader.rank, True, True
         else:
             row.rank, leader = place, row
@@ -222,8 +211,8 @@ def _track_row(track: str, entrant: str, kernels: dict[str, Row]) -> TrackRow:
     scores = {name: row.score for name, row in kernels.items() if row.score is not None}
     if len(scores) < len(kernels):
         return TrackRow(entrant, kernels, None, None)
-    noise = track_score(track, {name: row.noise or 0.0 for name, row in kernels.items()})
-    return TrackRow(entrant, kernels, track_score(track, scores), noise)
+    noises = {name: row.noise or 0.0 for name, row in kernels.items()}
+    return TrackRow(entrant, kernels, track_score(track, scores), track_score(track, noises))
 
 
 def _unmeasured(solutions: list[Solution], boards: list[Board]) -> list[Unmeasured]:

@@ -31,6 +31,8 @@ class Row:
     cells: dict[int, Measurement] = field(default_factory=dict)  # the result that counts
     times: dict[int, float] = field(default_factory=dict)  # of those that passed, in ms
     stale: list[Measurement] = field(default_factory=list)  # with no current result in their place
+    outdated: dict[int, str] = field(default_factory=dict)  # cells that must be judged again, and why
+    edge_failures: int = 0
     newest: int = 0  # the id of its last result
     was_baseline: bool = False
     strict: bool = True  # whether our own judge saw every workload that counts

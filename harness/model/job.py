@@ -7,7 +7,15 @@ from harness.formats.definition import Definition
 from harness.formats.solution import Solution
 from harness.formats.workload import Workload
 from harness.model import MOST_ENTRANTS as MOST_ENTRANTS
-from harness.model.result import Digests, Environment, Outcome, ReferenceReport, Result
+from harness.model.result import (
+    JUDGE_VERSION,
+    Digests,
+    Environment,
+    Outcome,
+    ReferenceReport,
+    Result,
+    checks_in,
+)
 from harness.model.settings import Record, Settings
 
 
@@ -58,6 +66,8 @@ class Job(Record):
             settings=self.settings,
             environment=environment,
             digests=self.digests(solution),
+            judge_version=JUDGE_VERSION,
+            checks=checks_in(self.settings, environment.device, self.compile_for),
             timestamp=datetime.now(UTC).isoformat(timespec="milliseconds"),
         )
 

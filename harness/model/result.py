@@ -1,11 +1,16 @@
 """What an evaluation finds."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, Literal
 
 from harness.formats.trace import Status
+from harness.model import CONTEST_TARGET
+from harness.model.dependencies import Dependencies
 from harness.model.diagnosis import Diagnosis
 from harness.model.settings import Record, Settings
+
+# Raise it with any change that can fail what passed before: stored passes are then stale.
+JUDGE_VERSION = 1
 
 Verdict = Literal["pass", "fail", "invalid", "error"]
 WRONG_VALUES = frozenset({"mismatch", "token-error", "state-error", "non-finite", "unwritten", "bad-index"})
@@ -33,6 +38,16 @@ class Finding(Record):
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
+
+
+def checks_in(settings: Settings, device: str, compiled_for: Collection[str] = ()) -> list[str]:
+    """Those that a run may leave out. `compile` is for the contest's GPU, and unasked only on a CPU."""
+    on = {
+        "official": True,
+        "strict": settings.judge == "strict",
+        "compile": CONTEST_TARGET in compiled_for or (device == "cpu" and not settings.no_compile),
+    }
+    return [name for name in on if on[name]]
 
 
 class Environment(Record):
@@ -113,6 +128,8 @@ class Result(Record):
     settings: Settings = Settings()
     environment: Environment = Environment()
     digests: Digests = Digests()
+    judge_version: int = 0  # 0 before versions were recorded
+    checks: list[str] = []
     timestamp: str = ""  # ISO 8601, UTC
     log: str = ""
     replay: str | None = None  # a command that repeats this evaluation
@@ -156,5 +173,6 @@ class Outcome(Record):
 
     reference: ReferenceReport
     results: list[Result] = []
+    dependencies: list[Dependencies] = []  # of each result, the reference's included; none if not observed
     statistics: dict[str, list[TokenStatistics]] = {}  # by solution name, when the job asks
     diagnosis: Diagnosis = Diagnosis()  # of the first solution, when the job asks

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness.formats.trace import Status
+from harness.model.dependencies import Dependencies
 from harness.model.result import Environment, Finding, Outcome, ReferenceReport
 from harness.model.settings import Record
 
@@ -47,6 +48,7 @@ class Finished(Record):
 
     outcome: Outcome
     replace: bool  # the referee cannot be used again
+    kept: Dependencies | None = None  # it now suits only this reference, and only while these are unchanged
 
 
 class Reset(Record):

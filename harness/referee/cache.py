@@ -16,11 +16,22 @@ from torch import Tensor
 
 from harness.families.tensors import Case
 from harness.formats.definition import Definition
+from harness.formats.scratch import temporary_path
 from harness.judge.tensors import Inputs, Value, as_bytes
 from harness.model.result import Environment
 from harness.store.caches import make_room, reference_folder
 
-_FORMAT = 1
+_FORMAT = 2
+_MATH_VARIABLES = (
+    "NVIDIA_TF32_",
+    "TORCH_ALLOW_",
+    "TORCH_BLAS_",
+    "TORCH_CUDNN_",
+    "CUBLAS",
+    "ATEN_",
+    "ONEDNN_",
+    "MKL_CBWR",
+)
 _BLOCK_WORDS = 1 << 18
 _BLOCKS_AT_ONCE = 64  # on a GPU
 _LOAD_S = 0.002
@@ -35,7 +46,8 @@ def key_of(definition: Definition, inputs: Inputs, environment: Environment) -> 
         backends.cudnn.allow_tf32,
         backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
         backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
-        os.environ.get("NVIDIA_TF32_OVERRIDE"),
+        sorted((name, value) for name, value in os.environ.items() if name.startswith(_MATH_VARIABLES)),
+        [torch.version.git_version, torch.version.cuda, numpy.__version__],
     ]
     parts = [_FORMAT, definition.digest, environment.hardware, torch.__version__, flags, fingerprint(inputs)]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
@@ -66,7 +78,7 @@ def pays(case: Case, reference_s: float) -> bool:
 def save(key: str, case: Case) -> None:
     tensors = {f"output {i}": x for i, x in enumerate(case.expected)}
     tensors |= {f"input {name}": x for name, x in case.written.items()}
-    partial = reference_folder() / f"{key}.{os.getpid()}.partial"
+    partial = temporary_path(reference_folder())
     with suppress(OSError, SafetensorError, ValueError, KeyError):
         try:
             if make_room(sum(x.nbytes for x in tensors.values())):

@@ -31,6 +31,7 @@ class Process:
         self.arena: Any = None  # mapped on first use
         self.shares_memory = device != "cpu" and not prefix  # on the GPU, until that is seen to fail
         self.built = False
+        self.dependencies: Any = None  # as it last reported them
         self.build_failure: Any = None  # remembered, so that a bad build is not tried on every workload
         self._ready = False
 
@@ -70,6 +71,7 @@ class ProcessPool:
         for key in list(self._assigned):
             self.retire(key)
         self.fail_afresh: set[str] = set()  # the keys of solutions that have failed in a new process
+        self.gpu_stays_busy = False  # waiting for another program did not help, so it is not tried again
         self._spares += [self._new() for _ in range(min(spares, MOST_ENTRANTS) - len(self._spares))]
 
     def process_for(self, key: str, prefix: Sequence[str], *, fresh: bool) -> Process:

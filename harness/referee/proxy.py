@@ -12,6 +12,7 @@ from harness.candidate.blame import other_gpu
 from harness.candidate.inspection import Excuse
 from harness.candidate.notes import Activity, Note
 from harness.candidate.requests import Build, Failed, Release, Reply, Request, Share
+from harness.model.dependencies import Dependencies
 from harness.model.result import Finding
 from harness.process.arena import Arena
 from harness.process.child import LOG_BYTES, ChildDied, ChildTimeout
@@ -34,7 +35,7 @@ class Proxy:
         self.findings: list[Finding] = []  # that the process reported as it worked
         self.device = device
         self._interpreted_s = 0.0
-        self._timeout_s = self._left_s = timeout_s
+        self._timeout_s = self.left_s = timeout_s
         process.arena = process.arena or Arena(process.descriptor, device)
 
     @property
@@ -87,7 +88,7 @@ class Proxy:
             child.send(request, arena)
             while True:
                 try:
-                    limit_s = max(self._timeout_s, _EXAMINING_S) if activity == "examining" else self._left_s
+                    limit_s = max(self._timeout_s, _EXAMINING_S) if activity == "examining" else self.left_s
                     reply = child.receive(limit_s, *kinds, arena=arena)
                 finally:
                     now = monotonic()
@@ -97,9 +98,12 @@ class Proxy:
                     break
                 activity, suspected = reply.activity, reply.suspected or suspected
                 self.findings += [reply.finding] if reply.finding else []
+                self.process.dependencies = reply.dependencies or self.process.dependencies
         except ChildTimeout:
+            self._lose_track()
             raise suspected or self._overtime(activity, building=isinstance(request, Build)) from None
         except ChildDied as death:
+            self._lose_track()
             raise suspected or self._crash(activity, death) from None
         finally:
             self._keep_log()
@@ -120,9 +124,16 @@ class Proxy:
             with suppress(Failure):
                 self.ask(Release())
 
+    @property
+    def dependencies(self) -> Dependencies:
+        return self.process.dependencies or Dependencies(complete=False)
+
+    def _lose_track(self) -> None:
+        self.process.dependencies = self.dependencies | Dependencies(complete=False)
+
     def _charge(self, activity: Activity, seconds: float) -> None:
         if activity != "examining":
-            self._left_s -= seconds
+            self.left_s -= seconds
         if activity == "interpreting":
             self._interpreted_s += seconds
 

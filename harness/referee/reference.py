@@ -22,11 +22,14 @@ from harness.gpu import timing
 from harness.judge import official
 from harness.judge.strict import reworded
 from harness.judge.tensors import Inputs, copied, dtype_name, is_host_value, same_bits, tiled, torch_dtype
+from harness.model.dependencies import Dependencies
 from harness.model.job import Job
 from harness.model.result import Environment, Finding, ReferenceReport, errors_in
 from harness.process.health import describe_error, out_of_memory
 from harness.process.messages import Failure
+from harness.process.observer import Observer
 from harness.referee import cache, weakness
+from harness.referee.standalone import sets_globals, stands_alone
 
 _KEPT_BYTES = 1 << 20
 
@@ -41,6 +44,7 @@ class Reference:
         self._environment = environment
         self._device = environment.device
         self._announce = announce
+        self._observer = _observer_of(job.definition.reference)
         self._hits: list[bool] = []
         self._used_randomness = False
         self._first_key: str | None = None  # in the cache
@@ -48,7 +52,7 @@ class Reference:
 
     def case(self, inputs: Inputs) -> Case:
         """The reference's outputs for these inputs, from the cache if they are there."""
-        cacheable = self._job.use_cache and not self._family.random
+        cacheable = self._job.use_cache and not self._family.random and _alone(self._job.definition.reference)
         key = cache.key_of(self._job.definition, inputs, self._environment) if cacheable else None
         self._first_key = self._first_key or key
         case = cache.load(key, inputs, self._device) if key else None
@@ -57,9 +61,14 @@ class Reference:
             start, before = monotonic(), _random_state(self._device)
             case = self._run(inputs)
             self._used_randomness |= _random_state(self._device) != before
-            if key and not self._used_randomness and cache.pays(case, monotonic() - start):
+            if not _alone(self._job.definition.reference):
+                self._first_key = None
+            elif key and not self._used_randomness and cache.pays(case, monotonic() - start):
                 cache.save(key, case)
         return case
+
+    def dependencies(self) -> Dependencies:
+        return self._observer.dependencies()
 
     def outputs(self, inputs: Inputs) -> list[Tensor]:
         """For inputs that are not worth a place in the cache."""
@@ -158,7 +167,8 @@ class Reference:
         broken = self._broken_constraints(inputs)  # before a fault can spoil the GPU's context
         self._announce(True)
         try:
-            yield
+            with self._observer.watching():
+                yield
         except BaseException as error:  # a reference may raise SystemExit too
             traceback.print_exc()
             message = f"the reference failed with {describe_error(error)}"
@@ -242,6 +252,26 @@ class Reference:
 
     def _sample(self, case: Case, tiles: int, calls: int) -> list[Tensor]:
         return [self._run(tiled(case.inputs, tiles)).expected[0] for _ in range(calls)]
+
+
+def traces_of(source: str) -> Dependencies | None:
+    """What it came from, if this process now holds its helpers or its settings, and so suits no other."""
+    return None if _alone(source) and not sets_globals(source) else _observer_of(source).dependencies()
+
+
+def forget_modules() -> None:
+    """A reference starts each run with its globals as they are in a new process."""
+    _compiled.cache_clear()
+
+
+def _alone(source: str) -> bool:
+    """Whether its outputs follow from its source and its inputs, as far as it has run."""
+    return stands_alone(source) and not _observer_of(source).reached_outside
+
+
+@functools.cache
+def _observer_of(_source: str) -> Observer:
+    return Observer()
 
 
 @functools.cache

@@ -115,7 +115,8 @@ class Run:
         results = [result_of(c, self.report, self.environment, self._work) for c in self.comparisons]
         for result in results:
             result.reference_latency_ms = self._reference_ms
-        return Outcome(reference=self.report, results=results)
+        dependencies = [self.reference.dependencies() | c.proxy.dependencies for c in self.comparisons]
+        return Outcome(reference=self.report, results=results, dependencies=dependencies)
 
     def release(self) -> None:
         for comparison, key in zip(self.comparisons, self._keys, strict=False):  # a task may compare none

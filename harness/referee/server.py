@@ -8,12 +8,14 @@ from contextlib import suppress
 import torch
 
 from harness import __version__
+from harness.candidate.builders import resources
 from harness.gpu import timing
 from harness.model.job import Job
 from harness.model.result import Environment, Outcome
 from harness.process.child import Parent, decode, encode
 from harness.process.health import describe_error, device_works, out_of_memory
 from harness.process.messages import Failure, Finished, ReferenceRunning, Reset, Started
+from harness.referee import reference
 from harness.referee.pool import ProcessPool
 from harness.referee.run import Run
 from harness.referee.tasks import TASKS
@@ -32,6 +34,8 @@ def serve(parent: Parent, first_job: Callable[[], bytes], pool: ProcessPool, har
         request = decode(line, _REQUESTS)
         if isinstance(request, Reset):
             pool.reset(request.spares)
+            reference.forget_modules()
+            resources.forget()
             continue
         replace = False
         try:
@@ -43,7 +47,11 @@ def serve(parent: Parent, first_job: Callable[[], bytes], pool: ProcessPool, har
             code = "out-of-memory" if out_of_memory(error) else "harness-error"
             report = Failure(code, f"the referee could not finish: {describe_error(error)}", "error").report
             outcome, replace = request.abandoned(report, environment), True
-        parent.send(encode(Finished(outcome=outcome, replace=replace or not device_works(pool.device))))
+        replace, kept = (
+            replace or not device_works(pool.device),
+            reference.traces_of(request.definition.reference),
+        )
+        parent.send(encode(Finished(outcome=outcome, replace=replace, kept=kept)))
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from harness.families.tensors import Arithmetic
+from harness.formats.text import duration
 from harness.gpu import timing
 from harness.gpu.measurement import Measurement
 from harness.judge import times
@@ -44,7 +45,13 @@ def result_of(
         if result.official not in ("PASSED", None) and all(f.code != "official-rejects" for f in findings):
             message = f"the outputs are right, but the contest would record {result.official}"
             findings.insert(0, Finding(code="official-rejects", message=message, severity="warning"))
-        if comparison.timed:
+        if any(measurement.disturbed for measurement in comparison.timed):
+            seen = duration(times.latency_ms(comparison.timed))
+            message = (
+                f"another program kept using the GPU, so the time ({seen}) is not recorded; run it again"
+            )
+            findings.insert(0, Finding(code="gpu-busy", message=message, severity="warning"))
+        elif comparison.timed:
             _add_times(result, comparison.timed)
             add_rates(result, work)
     result.findings = sorted(findings, key=lambda finding: finding.severity != "error")

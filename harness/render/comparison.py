@@ -17,7 +17,10 @@ _STYLES = {"a": "red", "b": "green", "tie": "", None: "dim"}
 
 
 def report(problems: Sequence[Problem], found: Sequence[Comparison]) -> TableReport:
-    return TableReport(lambda: map(_table, found), lambda: as_csv(found), lambda: as_json(found), 0, problems)
+    status = min({comparison.exit_status for comparison in found} - {0}, default=0)
+    return TableReport(
+        lambda: map(_table, found), lambda: as_csv(found), lambda: as_json(found), status, problems
+    )
 
 
 def _table(comparison: Comparison) -> Table:

@@ -1,15 +1,18 @@
 """Which stored solutions may answer a call: those whose current code passed on this hardware at its sizes."""
 
+import functools
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from math import inf
 from statistics import fmean
 
-from harness.contest.scoring import standing
+from harness.contest.scoring import scores_zero, standing
 from harness.dataset.load import Dataset
+from harness.families import settings_for
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError, as_input_errors
 from harness.formats.solution import Solution
@@ -18,17 +21,21 @@ from harness.model.result import Result
 from harness.solutions import of_reference
 from harness.solutions.resolve import resolve_entries
 from harness.store import Store
+from harness.store.counting import LEAST_NOISE, Counting, as_tight, noise, tied
 from harness.store.records import Measurement, Snapshot
+
+_REFERENCE = "reference", of_reference.AUTHOR  # as --baseline names it
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What counts for one solution on one workload."""
+    """A pass that counts, of a solution that fails nowhere on that hardware."""
 
     solution: Solution
     workload: Workload
     hardware: str
-    passed: Result | None  # None if it failed
+    passed: Result
+    reference_ms: float | None  # the reference's time there, if any run took it
 
 
 def read_trials(dataset: Dataset) -> dict[str, list[Trial]]:
@@ -36,23 +43,14 @@ def read_trials(dataset: Dataset) -> dict[str, list[Trial]]:
     with Store.open(create=False) as store:
         snapshot = store.snapshot()
         digests = {name: definition.digest for name, definition in dataset.definitions.items()}
-        groups: dict[tuple[str, str], list[Measurement]] = defaultdict(list)
+        groups: dict[str, list[Measurement]] = defaultdict(list)
         for m in snapshot.measurements:
             subject = snapshot.workloads[m.workload]
             if subject.definition_digest == digests.get(subject.definition):
-                groups[subject.definition, snapshot.solutions[m.solution].name].append(m)
+                groups[subject.definition].append(m)
         trials: dict[str, list[Trial]] = defaultdict(list)
-        for (name, _), group in groups.items():
-            solution = store.solution(group[-1].solution)
-            if solution and _is_current(solution, snapshot.contexts[group[-1].context].source, dataset):
-                for m in _decisive(group, solution.digest, snapshot):
-                    subject = snapshot.workloads[m.workload]
-                    workload = Workload.model_validate_json(subject.body)
-                    if m.edge_case or _is_unchanged(dataset, name, workload, subject.digest):
-                        result = store.details(m.id) if standing(m) == "passed" else None
-                        hardware = snapshot.contexts[m.context].hardware
-                        passed = result if isinstance(result, Result) and _is_pure(result) else None
-                        trials[name].append(Trial(solution, workload, hardware, passed))
+        for name, measurements in groups.items():
+            trials[name] = list(_trials(store, snapshot, dataset, dataset.definitions[name], measurements))
     for problem in store.problems:
         logging.getLogger("harness").warning(problem)
     return trials
@@ -61,35 +59,73 @@ def read_trials(dataset: Dataset) -> dict[str, list[Trial]]:
 def ranked(
     trials: list[Trial], hardware: str, axes: Mapping[str, int], numbers: Mapping[str, float]
 ) -> list[tuple[Solution, Result]]:
-    """The fastest first. Each passed with these axes and numbers, and failed nowhere with these axes."""
-    here = [t for t in trials if t.hardware == hardware and t.workload.axes.items() >= axes.items()]
-    failed = {trial.solution.name for trial in here if not trial.passed}
-    passes: dict[str, list[Result]] = defaultdict(list)
-    for trial in here:
+    """The fastest first. Each passed with these axes and numbers, and is no slower than the reference."""
+    passes: dict[str, list[Trial]] = defaultdict(list)
+    for trial in trials:
         given = ((trial.workload.input(name), number) for name, number in numbers.items())
         alike = all(source.value == number for source, number in given if isinstance(source, ScalarInput))
-        if alike and trial.passed and trial.passed.latency_ms and trial.solution.name not in failed:
-            passes[trial.solution.name].append(trial.passed)
-    solutions = {trial.solution.name: trial.solution for trial in here}
+        if alike and trial.hardware == hardware and trial.workload.axes.items() >= axes.items():
+            passes[trial.solution.name].append(trial)
 
-    def speed(name: str) -> tuple[bool, float]:
-        results = passes[name]  # times by CUDA events hold launch overhead, so they come after CUPTI's
-        return any(r.timer == "cuda-events" for r in results), fmean(r.latency_ms or 0 for r in results)
+    def speed(group: list[Trial]) -> tuple[bool, float]:
+        results = [trial.passed for trial in group]  # CUDA events' times hold launch overhead, so come last
+        return any(r.timer == "cuda-events" for r in results), fmean(r.latency_ms or inf for r in results)
 
-    return [(solutions[name], passes[name][-1]) for name in sorted(passes, key=speed)]
+    worthwhile = (group for group in passes.values() if not any(map(_is_slower, group)))
+    return [(group[-1].solution, group[-1].passed) for group in sorted(worthwhile, key=speed)]
 
 
-def _decisive(group: list[Measurement], digest: str, snapshot: Snapshot) -> list[Measurement]:
-    """The latest verdict on each workload and hardware. A lenient one does not undo a strict one."""
-    latest: dict[tuple[str, str, str], tuple[bool, Measurement]] = {}
-    for m in group:
-        context, subject = snapshot.contexts[m.context], snapshot.workloads[m.workload]
-        if snapshot.solutions[m.solution].digest == digest and standing(m) != "unjudged":
-            strict = bool(context.settings and context.settings.judge == "strict")
-            key = context.hardware, subject.uuid, subject.digest
-            if key not in latest or strict >= latest[key][0]:
-                latest[key] = strict, m
-    return [m for _, m in latest.values()]
+def _trials(
+    store: Store,
+    snapshot: Snapshot,
+    dataset: Dataset,
+    definition: Definition,
+    measurements: list[Measurement],
+) -> Iterator[Trial]:
+    rule, versions, contexts = Counting(snapshot.contexts), snapshot.solutions, snapshot.contexts
+    workload_of = functools.cache(
+        lambda number: Workload.model_validate_json(snapshot.workloads[number].body)
+    )
+    unchanged = functools.cache(
+        lambda n: _is_unchanged(dataset, definition.name, workload_of(n), snapshot.workloads[n].digest)
+    )
+    runs: dict[tuple[str, str], dict[tuple[int, bool], list[Measurement]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    reference_ms: dict[tuple[str, int], float] = {}
+    for m in measurements:
+        version, context = versions[m.solution], contexts[m.context]
+        if (
+            time_ms := m.latency_ms
+            if (version.name, version.author) == _REFERENCE
+            else m.reference_latency_ms
+        ):
+            reference_ms[context.hardware, m.workload] = time_ms
+        if context.settings and (m.edge_case or unchanged(m.workload)):
+            usual = settings_for(definition, workload_of(m.workload))
+            # A pass says nothing if its tolerances were looser, nor a failure if they were tighter.
+            if as_tight(usual, context.settings) if scores_zero(m) else as_tight(context.settings, usual):
+                inputs = m.workload, context.settings.normalize_keys
+                runs[version.digest, context.hardware][inputs].append(m)
+
+    for last in {versions[m.solution].name: m for m in measurements}.values():
+        solution = store.solution(last.solution)
+        if not solution or not _is_current(solution, contexts[last.context].source, dataset):
+            continue
+        for (digest, hardware), by_inputs in runs.items():
+            counted = map(rule.counting, by_inputs.values() if digest == solution.digest else ())
+            current = [m for m in counted if not rule.staleness(m)]
+            passes = [m for m in current if standing(m) == "passed" and rule.is_strict(m)]
+            results = [] if any(map(scores_zero, current)) else [store.details(m.id) for m in passes]
+            for m, result in zip(passes, results, strict=False):
+                if isinstance(result, Result) and _is_pure(result) and (result.latency_ms or not m.edge_case):
+                    rival_ms = reference_ms.get((hardware, m.workload))
+                    yield Trial(solution, workload_of(m.workload), hardware, result, rival_ms)
+
+
+def _is_slower(trial: Trial) -> bool:
+    ours, theirs = trial.passed.latency_ms or 0, trial.reference_ms or inf
+    return ours > theirs and not tied(ours, ours * noise(trial.passed), theirs, theirs * LEAST_NOISE)
 
 
 def _is_current(solution: Solution, source: str | None, dataset: Dataset) -> bool:

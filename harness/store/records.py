@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
+from harness.model.dependencies import Dependencies
 from harness.model.settings import Record, Settings
 
 
@@ -23,6 +24,9 @@ class Context(Record):
     commit: str | None = None
     licence: str | None = None
     source: str | None = None  # the absolute path that named the solution, if one did
+    judge_version: int = 0
+    checks: list[str] = Field(default_factory=list)
+    dependencies: Dependencies = Dependencies(complete=False)
 
 
 class Version(NamedTuple):

@@ -15,8 +15,9 @@ from harness.formats.files import invalid
 from harness.formats.solution import Solution
 from harness.formats.trace import Status, Trace
 from harness.formats.workload import Workload
+from harness.model.dependencies import Dependencies
 from harness.model.problem import Problem
-from harness.model.result import Digests, Result, Verdict
+from harness.model.result import Result, Verdict
 from harness.store.convert import context_of, figures_of, identity_of
 from harness.store.database import connect, fetch_many, transaction
 from harness.store.records import Context, Measurement, Snapshot, Subject, Version
@@ -73,6 +74,7 @@ class Store:
         commit: str | None = None,
         licence: str | None = None,
         source: str | None = None,
+        dependencies: Dependencies | None = None,
     ) -> None:
         """On disk when it returns."""
         context = Context(
@@ -88,6 +90,9 @@ class Store:
             commit=commit,
             licence=licence,
             source=source,
+            judge_version=result.judge_version,
+            checks=result.checks,
+            dependencies=dependencies or Dependencies(complete=False),
         )
         digests = result.digests
         version = Version(
@@ -113,22 +118,6 @@ class Store:
             row = self._append(version, None, subject, context_of(trace, source), figures_of(trace))
             self._insert("details", "REPLACE", result=row, trace_key=key, body=body)
         return True
-
-    def find(self, digests: Digests, hardware: str, solution: str, workload: str) -> Result | None:
-        """The latest result with these digests, by solution name and workload uuid. Never an edge case's."""
-        rows = self._sql.execute(
-            """SELECT r.id FROM solutions s JOIN results r ON r.solution = s.id
-               JOIN workloads w ON w.id = r.workload LEFT JOIN details d ON d.result = r.id
-               WHERE s.name = ? AND s.digest = ? AND w.uuid = ? AND w.digest = ? AND w.definition_digest = ?
-                 AND r.edge_case IS NULL AND d.trace_key IS NULL ORDER BY r.id DESC""",
-            (solution, digests.solution, workload, digests.workload, digests.definition),
-        ).fetchall()
-        for (number,) in rows:
-            if not isinstance(result := self.details(number), Result):
-                return None  # an earlier one may not be what the damaged one said
-            if result.digests == digests and result.environment.hardware == hardware:
-                return result
-        return None
 
     def snapshot(self) -> Snapshot:
         with transaction(self._sql, write=False):

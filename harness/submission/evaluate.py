@@ -1,22 +1,29 @@
 """Evaluating entries for a tag: what can fail quickly comes first, and all is built for the contest's GPU."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from harness.contest.rules import CAPABILITY, TARGET, is_contest_gpu
+from harness.contest.scoring import scores_zero
 from harness.dataset.load import Dataset
 from harness.dataset.sizes import span_sizes, tensor_bytes
 from harness.evaluation import loop
 from harness.evaluation.engine import Engine
 from harness.evaluation.evaluate import Evaluation
 from harness.evaluation.plan import plan
+from harness.formats.errors import InputError
 from harness.formats.solution import Solution
 from harness.model.job import Job
 from harness.model.problem import Problem
 from harness.model.result import Result
 from harness.solutions.entry import Entry
+from harness.store import Store
+from harness.store.counting import Runs
+
+log = logging.getLogger("harness")
 
 
 def evaluate(
@@ -43,9 +50,33 @@ def evaluate(
     if len(builds) > 1:  # the first entry's own job starts with its build
         results = results or _run(engine, builds[1:], dataset, entries)
     results = results or _run(engine, jobs, dataset, entries)
-    order = {(definition.name, workload.uuid): place for place, (definition, workload) in enumerate(pairs)}
+    not_run = len(pairs) - len(results)
+    if not any(map(scores_zero, results)):
+        standing = {(r.definition, r.workload): r for r in _standing_failures(dataset, solutions, hardware)}
+        results = [*(r for r in results if (r.definition, r.workload) not in standing), *standing.values()]
+    order = {(d.name, workload.uuid): place for place, (d, workload) in enumerate(dataset.select(names))}
     results.sort(key=lambda result: order[result.definition, result.workload])
-    return Evaluation(dataset, results, not_run=len(pairs) - len(results), skipped=dataset.skipped(names))
+    return Evaluation(dataset, results, not_run=not_run, skipped=dataset.skipped(names))
+
+
+def _standing_failures(dataset: Dataset, solutions: Sequence[Solution], hardware: str) -> Iterator[Result]:
+    """Those that this run did not undo: with another seed or more trials, or on other workloads."""
+    with suppress(InputError, OSError), Store.open(create=False) as store:
+        snapshot = store.snapshot()
+        runs, digests = Runs(snapshot, hardware), {solution.digest for solution in solutions}
+        lost = [
+            m
+            for m in snapshot.measurements
+            if scores_zero(m) and snapshot.solutions[m.solution].digest in digests
+        ]
+        uuids = {snapshot.workloads[m.workload].uuid for m in lost}
+        pairs = [pair for pair in dataset.select(s.definition for s in solutions) if pair[1].uuid in uuids]
+        for job in plan(dataset, pairs, solutions):
+            for earlier in filter(None, (runs.of(job, solution) for solution in job.solutions)):
+                stands = scores_zero(m := runs.counting(earlier)) and not runs.staleness(m)
+                if stands and isinstance(result := store.details(m.id), Result):
+                    log.warning(f"{result.solution} failed at {m.timestamp}, and that failure stands")
+                    yield result
 
 
 def _builds_without_gpu(solution: Solution) -> bool:

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from builders_samples import SCALE, make_solution
-from harness.candidate.builders import BuildError, MissingTool, build, extensions
+from harness import Source
+from harness.candidate.builders import BuildError, MissingTool, build, extensions, toolchain
 
 RUN = "def run(x, factor, out): ...\n"
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
@@ -51,11 +52,23 @@ def test_two_solutions_never_share_a_build_of_the_same_name():
 
 
 def test_a_lock_is_removed_unless_its_maker_may_be_alive(tmp_path):
-    lock = tmp_path / "kernel" / "lock"
-    lock.parent.mkdir()
+    lock = tmp_path / f"extensions-{toolchain.fingerprint()}" / "kernel" / "lock"
+    lock.parent.mkdir(parents=True)
     lock.touch()
     extensions.build_in(tmp_path)
     assert not lock.exists()
     lock.touch()
     extensions.build_in(tmp_path)  # the first user lives on
     assert lock.exists()
+
+
+@needs_compiler
+def test_the_headers_of_a_solutions_own_build_are_among_its_dependencies(bench, project, tmp_path):
+    header = tmp_path / "two.h"
+    built_first = inline("with_header", f'#include "{header}"\nstatic_assert(TWO == 2);')
+    source = Source(f"{built_first}\ndef run(x):\n    return x * 2\n", definition="toy")
+    verdicts = []
+    for value in (2, 3):
+        header.write_text(f"#define TWO {value}\n")
+        verdicts += [bench.evaluate(source, dataset=project.dataset, workload="w2", resume=True).passed]
+    assert verdicts == [True, False]

@@ -169,3 +169,22 @@ def test_cuda_is_compiled_but_not_run_on_a_cpu():
         build(make_solution({"main.cu": fence}, "cuda"), SCALE, "cpu")
     with pytest.raises(MissingTool, match="needs a GPU"):
         build(make_solution(on_gpu(TORCH_CPP), "cuda", binding="torch"), SCALE, "cpu")
+
+
+@pytest.mark.parametrize("variable", ["CPATH", "CPLUS_INCLUDE_PATH", None])
+def test_a_library_is_built_again_when_an_outside_header_changes(
+    tmp_path, monkeypatch, compilations, variable
+):
+    header = tmp_path / "include" / "answer.h"
+    header.parent.mkdir()
+    if variable:
+        monkeypatch.setenv(variable, str(header.parent))
+    source = f'#include "{header.name if variable else header}"\n' + SEVEN.replace("7", "ANSWER")
+    solution = make_solution({"main.cpp": source}, language="cpp")
+    for answer, edited, count in ((7, True, 1), (7, False, 1), (8, True, 2)):
+        if edited:
+            header.write_text(f"#define ANSWER {answer}\n")
+        process, pipe = another_process(solution)
+        pipe.send("go")
+        assert (pipe.recv()[0], compilations()) == (answer, count)
+        process.join()

@@ -1,6 +1,5 @@
 """Devices are found through NVML, here with two cards made up."""
 
-import os
 from types import SimpleNamespace
 
 import pynvml
@@ -27,9 +26,9 @@ def two_cards(monkeypatch):
         monkeypatch.setattr(pynvml, name, function)
     monkeypatch.setattr(devices, "_torch_cuda", lambda: "13.2")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    devices._gpus.cache_clear()
+    devices._visible.cache_clear()
     yield
-    devices._gpus.cache_clear()
+    devices._visible.cache_clear()
 
 
 @pytest.mark.parametrize("names", [(), ["cuda:1"]])
@@ -87,13 +86,6 @@ def test_a_driver_that_fails_leaves_the_cpu(monkeypatch, code):
 
     monkeypatch.setattr(pynvml, "nvmlInit", fail)
     assert devices.choose_devices() == ["cpu"]
-
-
-def test_other_programs_are_those_on_that_gpu_that_are_not_ours(monkeypatch):
-    running = [[], [SimpleNamespace(pid=pid) for pid in (os.getpid(), 1 << 30)]]
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", running.__getitem__)
-    assert devices.other_programs("cuda:0") == []
-    assert devices.other_programs("cuda:1") == [f"a program (pid {1 << 30})"]
 
 
 def test_idle_threads_sleep_on_a_cpu_unless_the_user_says_otherwise(monkeypatch):

@@ -74,3 +74,30 @@ def test_fills_of_other_values_and_copies_in_other_directions_are_other_work():
     assert names[2] == _transfer_name(1, 0x030201, 64) == "memcpy of 64 bytes, host to device"
     calls = [[Activity(name, 0, 1)] for name in names[:2]]
     assert times.check_activity(Measurement("cupti", activities=calls)).code == "changing-launches"
+
+
+def timed(stalls_us, drift_us=0, calls=20):
+    """A flush and a call in each round of 10 ms. The first flushes start this long after they were queued."""
+    activities, windows = [], []
+    for index in range(calls):
+        at, late = index * 10_000, (stalls_us[index] if index < len(stalls_us) else 3) + drift_us
+        rows = [("flush", at + 5 + late, at + 40 + late, at, at + 5)]
+        rows += [("call", at + 5010 + drift_us, at + 5020 + drift_us, at + 5001, at + 5005)]
+        activities += [Activity(n, s * 1000, e * 1000, 7, a * 1000, 0, b * 1000) for n, s, e, a, b in rows]
+        windows.append(tuple(1000 * (at + offset) for offset in (5000, 5006, 5025)))
+    return attribute(activities, windows)
+
+
+@pytest.mark.parametrize(
+    ("stalls_us", "drift_us", "disturbed"),
+    [
+        ([], 0, False),
+        ([2000, 2000], 0, False),  # a change of context, and one hiccup
+        ([], 400, False),
+        ([2000] * 20, 0, True),
+        ([3, 900, 3, 3, 400, 3, 3, 1200], 0, True),
+        ([2000] * 20, 400, True),
+    ],
+)
+def test_work_that_stands_queued_shows_another_program(stalls_us, drift_us, disturbed):
+    assert timed(stalls_us, drift_us).disturbed == disturbed

@@ -8,8 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from entry_samples import harness, make_dataset, make_result, make_solution, record
-from harness.dataset.load import open_dataset
+from entry_samples import harness, make_dataset, make_solution, record
 from harness.store import Store, database
 from harness.store.results import store_path
 
@@ -77,15 +76,6 @@ def test_a_deleted_row_gives_its_results_to_no_other(data):
         snapshot = store.snapshot()
         kept = [m for m in snapshot.measurements if snapshot.solutions[m.solution].name == "c"]
         assert [store.details(m.id).latency_ms for m in kept] == [3]
-
-
-def test_resuming_takes_no_earlier_result_for_a_damaged_one(data):
-    record(data, make_solution("a"), [None])
-    alter("UPDATE details SET body = '{' WHERE result = 6")
-    dataset = open_dataset(str(data))
-    digests = make_result(dataset, make_solution("a"), dataset.workloads["double"][0], 1).digests
-    with Store.open() as store:
-        assert store.find(digests, "H100", "a", "w2") is None
 
 
 @pytest.mark.timeout(60)

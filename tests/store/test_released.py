@@ -16,7 +16,8 @@ from harness.formats.errors import InputError
 from harness.formats.files import read_solution
 from harness.model.job import Job
 from harness.model.settings import Settings
-from harness.store import Store, database
+from harness.store import Store, counting, database
+from harness.store.counting import Runs
 from harness.store.results import store_path
 
 RELEASED = Path(__file__).parents[1] / "fixtures/ab9ecd8"
@@ -77,10 +78,20 @@ def cut_to(found, then):
 def test_the_leaderboard_and_the_traces_are_as_they_were(monkeypatch, migrations):
     add_migrations(monkeypatch, *migrations)
     then = json.loads(Path("leaderboard.json").read_text())
+    monkeypatch.setattr(counting, "JUDGE_VERSION", 0)  # as the judge was then
     status, now = harness_json("leaderboard", "--dataset", "dataset")
     assert (status, cut_to(now, then)) == (0, then)
     assert harness("traces", "export").stdout == Path("traces.jsonl").read_text()
     assert "0 results; 1 already" in harness("traces", "import", write(Path("t.jsonl"), imported())).stdout
+
+
+def test_its_passes_are_shown_as_stale_and_its_failures_stand():
+    _, now = harness_json("leaderboard", "--dataset", "dataset")
+    rows = {row["solution"]: row for board in now["boards"] for row in board["rows"]}
+    assert [rows[name]["status"] for name in ("right", "wrong", "mine")] == ["stale", "failed", "partial"]
+    right = rows["right"]
+    assert (right["rank"], right["passed"], right["provisional_score"]) == (None, 2, 1)
+    assert right["notes"] == ["2 stale results: an earlier version of the judge passed it"]
 
 
 def imported():
@@ -96,14 +107,16 @@ def imported():
         ("right", "bbb", 7, None),
     ],
 )
-def test_resume_finds_its_results(name, uuid, seed, verdict):
+def test_a_job_finds_its_results(name, uuid, seed, verdict):
     dataset = open_dataset("dataset")
     (pair,) = dataset.select(prefixes=[uuid])
     digest = dataset.workload_digest(*pair)
     job = Job(definition=pair[0], workload=pair[1], settings=Settings(seed=seed), workload_digest=digest)
     with Store.open() as store:
-        found = store.find(job.digests(read_solution(f"{name}.json")), "CPU", name, uuid)
-    assert (found and found.verdict) == verdict
+        snapshot = store.snapshot()
+    runs = Runs(snapshot, "CPU").of(job, read_solution(f"{name}.json"))
+    found = [m.verdict for m in runs if snapshot.contexts[m.context].settings.digest == job.settings.digest]
+    assert set(found) == {verdict} - {None}
 
 
 def test_a_new_setting_changes_a_digest_only_away_from_its_default():

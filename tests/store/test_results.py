@@ -53,22 +53,6 @@ def test_a_result_comes_back_whole_with_its_provenance(data):
     assert (context.hardware, context.libs, context.settings) == ("H100", {"torch": "2.12"}, result.settings)
 
 
-def test_find_wants_every_digest_and_the_hardware_and_gives_the_latest(data):
-    dataset, solution = open_dataset(str(data)), make_solution("a")
-    record(data, solution, [1])
-    record(data, solution, [2])
-    record(data, solution, [3], edge_case="empty")
-    record(data, solution, [4], flags={"seed": 1})
-    digests = make_result(dataset, solution, dataset.workloads["double"][0], 1).digests
-    with Store.open() as store:
-        assert store.find(digests, "H100", "a", "w2").latency_ms == 2
-        assert len(store.snapshot().measurements) == 4
-        for arguments in [("B200", "a", "w2"), ("H100", "b", "w2"), ("H100", "a", "w4")]:
-            assert store.find(digests, *arguments) is None
-        for field in type(digests).model_fields:
-            assert store.find(digests.model_copy(update={field: "other"}), "H100", "a", "w2") is None
-
-
 def test_concurrent_writers_and_killed_ones_lose_no_finished_result(data):
     writers = {name: start_writer(data, name, 30) for name in ("a", "b")}
     doomed = {name: start_writer(data, name, 10**6) for name in ("c", "d")}

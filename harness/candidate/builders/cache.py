@@ -7,13 +7,17 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from harness import home
 from harness.candidate.builders.errors import MissingTool
+from harness.formats.scratch import temporary_path
 from harness.formats.solution import Solution
+from harness.model.dependencies import Dependencies
+from harness.process.observer import is_system_header
 
 
 def package_folder(solution: Solution) -> Path:
@@ -60,20 +64,26 @@ def turn_to_build(key: str) -> Iterator[None]:
 
 
 def find_library(key: str) -> Path | None:
-    """A library is named by its checksum, so a damaged one is never found."""
-    with suppress(OSError):
+    """A library is named by its checksum, so a damaged one is never found; nor is one of old headers."""
+    with suppress(OSError, ValueError):
         for path in (_root() / key).glob("*.so"):
-            if path.stem == hashlib.sha256(path.read_bytes()).hexdigest():
+            headers = Dependencies.model_validate_json(path.with_suffix(".json").read_bytes())
+            if path.stem == hashlib.sha256(path.read_bytes()).hexdigest() and headers.unchanged():
                 return path
     return None
 
 
-def keep_library(key: str, library: Path) -> None:
-    with suppress(OSError):
-        for earlier in (_root() / key).glob("*.so"):
+def keep_library(key: str, library: Path, headers: Sequence[str], began_ns: int) -> None:
+    """Unless a header was edited since the build began, when nothing tells which text the compiler saw."""
+    with suppress(OSError, ValueError):
+        for earlier in (*(_root() / key).glob("*.so"), *(_root() / key).glob("*.json")):
             earlier.unlink()
-        content = library.read_bytes()
-        _write(_root() / key / f"{hashlib.sha256(content).hexdigest()}.so", content)
+        read = Dependencies.on(filterfalse(is_system_header, headers), filter(is_system_header, headers))
+        if all(os.stat(header).st_ctime_ns < began_ns for header in headers):
+            content = library.read_bytes()
+            place = _root() / key / hashlib.sha256(content).hexdigest()
+            _write(place.with_suffix(".json"), read.model_dump_json().encode())
+            _write(place.with_suffix(".so"), content)
 
 
 def _root() -> Path:
@@ -82,7 +92,7 @@ def _root() -> Path:
 
 def _write(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{os.urandom(8).hex()}")
+    partial = temporary_path(path.parent)
     try:
         partial.write_bytes(content)
         partial.replace(path)

@@ -13,12 +13,13 @@ _BUILDERS = ("torch.utils.cpp_extension", "tvm_ffi.cpp")
 _LOOK_FOR_TOOLKIT = ("_join_cuda_home", "_find_cuda_home")
 
 
-def build_in(folder: Path) -> None:
-    """Give torch's builds a folder that no other solution has, free of any lock that a killed build left.
+def build_in(parent: Path) -> None:
+    """Give its builds a folder that no other solution or toolchain has, free of a killed build's locks.
 
     Torch keys a build on its name alone, and waits for ever on a lock file whose maker has died.
     """
     toolchain.reach_own_tools()
+    folder = parent / f"extensions-{toolchain.fingerprint()}"
     with suppress(OSError):  # torch then builds in its usual place
         folder.mkdir(exist_ok=True)
         users = os.open(folder, os.O_RDONLY)  # locked for as long as this process lives
@@ -27,7 +28,7 @@ def build_in(folder: Path) -> None:
             for lock in folder.glob("*/lock"):
                 lock.unlink()
         fcntl.flock(users, fcntl.LOCK_SH)
-        os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
+        os.environ["TORCH_EXTENSIONS_DIR"] = os.environ["TVM_FFI_CACHE_DIR"] = str(folder)
 
 
 def missing_tool(error: BaseException) -> str | None:

@@ -7,6 +7,7 @@ import os
 import re
 import sysconfig
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,15 +23,12 @@ from harness.candidate.builders.errors import BuildError, MissingTool
 from harness.contest.rules import CAPABILITY, TARGET
 from harness.formats.solution import Solution
 from harness.process.messages import Failure
+from harness.process.observer import headers_of
 
 _SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 # The contest's builders name no target, so each takes the GPU's own, without the suffix "a".
 _CONTEST_ARCHITECTURE = "{}.{}".format(*CAPABILITY)
 _NEEDS_GPU = "Evaluate it on a machine with an NVIDIA GPU, here or through --ray."
-_STEERING_VARIABLES = (
-    *("CC", "CXX", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CUDA_HOME", "CUTLASS_DIR"),
-    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST"),
-)
 _MESSAGE_LINES = 60
 
 
@@ -58,7 +56,7 @@ def load_entry(solution: Solution, device: str) -> Callable[..., object]:
         if solution.spec.binding == "torch"
         else _tvm_binding(solution, compiler)
     )
-    versions += [*binding.versions, *(os.environ.get(name, "") for name in _STEERING_VARIABLES)]
+    versions += [*binding.versions, toolchain.fingerprint()]
     name = "library_" + hashlib.sha256(json.dumps(versions).encode()).hexdigest()[:20]
     with cache.turn_to_build(name):
         if uses_cuda and device == "cpu":
@@ -124,13 +122,15 @@ def _compile(solution: Solution, binding: _Binding, name: str, *, load: bool) ->
             files = [
                 str(root / s.path) for s in solution.sources if PurePosixPath(s.path).suffix in _SUFFIXES
             ]
+            began_ns = time.time_ns()
             try:
                 library = binding.compile(name, root, files, workspace)
                 module = binding.load(name, library) if load else None
             except Exception as error:
                 message = _compiler_message(str(error), root)
                 raise toolchain.machine_fault(message) or BuildError(_explain(message)) from None
-            cache.keep_library(name, library)
+            headers = [path for path in headers_of(scratch) if not path.startswith((scratch, str(workspace)))]
+            cache.keep_library(name, library, headers, began_ns)
             return module
     except OSError as error:
         raise cache.no_room(error) from None

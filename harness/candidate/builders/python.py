@@ -41,8 +41,7 @@ def load_entry(solution: Solution, device: str) -> Callable[..., object]:
             'Change the entry point, or set language = "cuda" or "cpp".'
         )
     folder = cache.package_folder(solution)
-    with_lines = "-lineinfo" in os.environ.get("NVCC_APPEND_FLAGS", "")  # ninja would not build again for it
-    extensions.build_in(folder.parent / ("torch-extensions" + "-lineinfo" * with_lines))
+    extensions.build_in(folder.parent)
     sys.path.insert(0, str(folder.parent))
     importlib.invalidate_caches()
     try:

@@ -23,6 +23,11 @@ def cuda_resources(solution: Solution, targets: list[str], timeout_s: float) -> 
     return _resources(solution.model_dump_json(), tuple(targets), timeout_s)
 
 
+def forget() -> None:
+    """Between runs, since a header may have changed."""
+    _resources.cache_clear()
+
+
 @functools.lru_cache(8)  # each workload asks again
 def _resources(packed: str, targets: tuple[str, ...], timeout_s: float) -> list[CompiledKernel]:
     solution = Solution.model_validate_json(packed)

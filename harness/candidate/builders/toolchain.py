@@ -1,5 +1,7 @@
 """Finds the compilers, and tells their complaints about this machine from those about the code."""
 
+import hashlib
+import json
 import os
 import re
 import shutil
@@ -9,9 +11,30 @@ import tempfile
 from pathlib import Path
 
 from harness.candidate.builders.errors import MissingTool
+from harness.model.dependencies import stamp
 
 INSTALL_EXTRA = "Run `pip install 'kernel-harness[cuda]'`."
 _INSTALL_TOOLKIT = "Install the CUDA toolkit, and set CUDA_HOME to its folder."
+_SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
+_STEERING_VARIABLES = (
+    *(
+        "CC",
+        "CXX",
+        "COMPILER_PATH",
+        "GCC_EXEC_PREFIX",
+        "LD_RUN_PATH",
+        "CUDA_HOME",
+        "CUDA_PATH",
+        "CUTLASS_DIR",
+    ),
+    *(
+        "NVCC_CCBIN",
+        "NVCC_PREPEND_FLAGS",
+        "NVCC_APPEND_FLAGS",
+        "TORCH_CUDA_ARCH_LIST",
+        "TVM_FFI_CUDA_ARCH_LIST",
+    ),
+)
 _MACHINE_FAULTS = {
     r"Python\.h: No such file": "Install Python's headers (python3-dev on Debian and Ubuntu).",
     r"(cutlass|cute)/\S+: No such file": "Add CUTLASS's include folder to CPATH.",
@@ -28,6 +51,17 @@ _MACHINE_FAULTS = {
 }
 # An echoed line, or a diagnostic at a line that is neither fatal nor the toolkit's check of the compiler.
 _MAY_QUOTE = re.compile(r"\s|(?!\S*/crt/host_config\.h:)[^:]+(:\d+:\d+|\(\d+\)): (?!fatal error: )")
+
+
+def fingerprint() -> str:
+    """Of the variables that steer a compiler, and of the folders that they add to its search.
+
+    A dependency file names neither a system folder's headers, nor one that would now be found first.
+    """
+    values = {name: os.environ.get(name, "") for name in (*_STEERING_VARIABLES, *_SEARCH_PATHS)}
+    folders = [folder for name in _SEARCH_PATHS for folder in values[name].split(os.pathsep) if folder]
+    stamps = list(map(stamp, [*folders, "/usr/local/include"]))
+    return hashlib.sha256(json.dumps([values, stamps]).encode()).hexdigest()[:16]
 
 
 def reach_own_tools() -> None:

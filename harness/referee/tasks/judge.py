@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+from time import monotonic, sleep
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from harness.model.result import Finding, Outcome, errors_in
 from harness.process.messages import Failure
 from harness.referee.audit import Audit
 from harness.referee.run import Run
+
+_PATIENCE_S = 20.0  # for another program to leave the GPU
+_PAUSE_S = 0.5
 
 
 def judge(run: Run) -> Outcome:
@@ -38,9 +42,21 @@ def _time(run: Run, first_trial: int) -> None:
     run.pool.wait_for_spares()  # one that is still starting would disturb the times
     for comparison in run.comparisons if run.large else ():
         comparison.outputs = []
-    for index in range(len(run.cases)):
-        for comparison in run.comparisons[:: -1 if (first_trial + index) % 2 else 1]:  # so drift favours none
-            comparison.time(index)
+    deadline = monotonic() + (0 if run.pool.gpu_stays_busy else _PATIENCE_S)
+    before = [(len(c.timed), c.proxy.left_s) for c in run.comparisons]
+    while True:
+        for index in range(len(run.cases)):
+            for comparison in run.comparisons[
+                :: -1 if (first_trial + index) % 2 else 1
+            ]:  # drift favours none
+                comparison.time(index)
+        new = (m for c, (kept, _) in zip(run.comparisons, before, strict=True) for m in c.timed[kept:])
+        run.pool.gpu_stays_busy = any(measurement.disturbed for measurement in new)
+        if not run.pool.gpu_stays_busy or monotonic() > deadline:
+            return
+        for comparison, (kept, left_s) in zip(run.comparisons, before, strict=True):  # all again, together
+            comparison.timed[kept:], comparison.proxy.left_s = [], left_s
+        sleep(_PAUSE_S)
 
 
 def _audit(run: Run) -> None:
