@@ -84,7 +84,7 @@ def filtered(probs, top_k=None, top_p=None):
 @pytest.mark.parametrize("name", edge_workloads(sampler("top_k")))
 def test_a_right_sampler_is_within_the_official_rule_on_its_edge_cases(filters, name):
     family, inputs = edge(sampler(*filters), name)
-    right, allowed = filtered(**inputs), inputs["probs"] * family._allowed(Case(inputs, []))
+    right, allowed = filtered(**inputs), inputs["probs"] * family._rules(Case(inputs, []))[1].allowed
     assert inputs["probs"].sum(1).tolist() == pytest.approx([1] * len(right))
     assert not right[allowed == 0].any()
     right, allowed = (x / x.sum(1, keepdim=True) for x in (right, allowed))

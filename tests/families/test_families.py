@@ -174,5 +174,6 @@ def test_allowed_tokens_are_the_official_ones(method):
         op_type="sampling",
     )
     assert torch.equal(
-        sampling.Sampling(definition, Settings())._allowed(Case(inputs, [])), theirs(probs, method, inputs)
+        sampling.Sampling(definition, Settings())._rules(Case(inputs, []))[1].allowed,
+        theirs(probs, method, inputs),
     )

@@ -1,25 +1,27 @@
 """Samples must come from the allowed tokens, at the right rates."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import monotonic
 
 import torch
 from torch import Generator, Tensor
 
+from harness.families.sampling.filters import Rule, defined_rule, official_rule
 from harness.families.sampling.spec import EDGE_CASES
+from harness.families.sampling.tally import DISTANCE_LIMIT, SAMPLES_PER_ROW, Tally
 from harness.families.tensors import Case, Family, Sampler, weak
 from harness.judge import official, strict
 from harness.judge.official import Official
 from harness.judge.strict import Strict
 from harness.judge.tensors import Inputs
 from harness.model.result import Finding
+from harness.process.messages import Failure
 
 _VALIDITY_CALLS = 100
 _TILED_ROWS = {"cuda": 10_000, "cpu": 256}
-_SAMPLES_PER_ROW = 500_000
-_DISTANCE_LIMIT = 0.2
-_TOP_P_SLACK = 0.05
+_MOST_AT_ONCE = 20_000  # samples of each row
+_CPU_SHARE_OF_TIMEOUT = 1 / 8
 _LIKELY_TOKENS = 64  # in an edge case; each is then well within the slack of top-p
 _PATIENCE_S = 2.0  # after this, stop as soon as more samples could not change the verdict
 
@@ -61,30 +63,27 @@ class Sampling(Family):
         return []  # `check_distribution` judges the reference too
 
     def weaknesses(self, case: Case) -> list[Finding]:
-        probs, allowed = case.tensor("probs"), self._allowed(case)
+        probs = case.tensor("probs")
         if not probs.numel():
             return []
-        kept = probs.where(allowed, 0)
-        if (kept.amax(dim=1) >= (1 - _DISTANCE_LIMIT) * kept.sum(dim=1)).all():
+        rule = self._rules(case)[0]
+        if (rule.target.amax(dim=1) >= 1 - DISTANCE_LIMIT).all():
             return [weak(self.layouts[0].name, "the likeliest token passes every time, without any sampling")]
-        filters = [name for name in ("top_k", "top_p") if name in case.inputs]
+        names = [name for name in ("top_k", "top_p") if name in case.inputs]
         message = "it filters out nothing, so a solution that ignores it passes; --edge-cases varies it"
-        return [weak(name, message) for name in filters] if kept.equal(probs) else []
+        return [weak(name, message) for name in names] if probs.where(rule.allowed, 0).equal(probs) else []
 
     def official(self, case: Case, outputs: Sequence[Tensor]) -> Official:
         """The official judge looks at neither shape nor dtype."""
         if outputs[0].is_meta or outputs[0].numel() != case.expected[0].numel():
             return official.rejected(None)
-        return (
-            official.rejected("INCORRECT_NUMERICAL", math.inf)
-            if self._stray(case, outputs[0])
-            else Official()
-        )
+        # Where only the official rule refuses it, `check_distribution` must still run, and records that.
+        stray = all(self._stray(rule, outputs[0]) for rule in self._rules(case))
+        return official.rejected("INCORRECT_NUMERICAL", math.inf) if stray else Official()
 
     def strict(self, case: Case, outputs: Sequence[Tensor]) -> Strict:
-        finding = strict.check_form(self.layouts[0].name, outputs[0], case.expected[0]) or self._stray(
-            case, outputs[0]
-        )
+        finding = strict.check_form(self.layouts[0].name, outputs[0], case.expected[0])
+        finding = finding or self._stray(self._rules(case)[0], outputs[0])
         return Strict([finding] if finding else [])
 
     def check_distribution(
@@ -93,81 +92,82 @@ class Sampling(Family):
         probs = case.tensor("probs")
         if probs.numel() == 0:
             return Official(), []
-        target = probs.double() * self._allowed(case)
-        target /= target.sum(dim=1, keepdim=True)
-        tiles = max(1, _TILED_ROWS["cpu" if trusted else probs.device.type] // len(probs))
-        if not trusted and (
-            finding := self._stray(case, torch.cat([x.flatten() for x in sample(1, _VALIDITY_CALLS)]))
-        ):
-            return official.rejected("INCORRECT_NUMERICAL", math.inf), [finding]
-        counts, drawn, start = torch.zeros_like(target), 0, monotonic()
-        while drawn < _SAMPLES_PER_ROW:
-            calls = (
-                max(1, min(drawn, _SAMPLES_PER_ROW - drawn, 20_000) // tiles)
-                if monotonic() - start < _PATIENCE_S
-                else 1
-            )
-            tokens = torch.cat([x.flatten() for x in sample(tiles, calls)])
-            if finding := self._stray(case, tokens):
-                return official.rejected("INCORRECT_NUMERICAL", math.inf), [finding]
-            tokens = tokens.long().view(-1, len(probs)).T  # [rows, samples]
-            # The tokens that were too frequent so far, tested on new samples, bound the distance from below.
-            frequent = counts > target * drawn
-            excess = frequent.gather(1, tokens).double().mean(dim=1) - (target * frequent).sum(dim=1)
-            counts.scatter_add_(1, tokens, torch.ones_like(tokens, dtype=counts.dtype))
-            drawn += tokens.shape[1]
-            gaps = (counts / drawn - target).abs()
-            distances = gaps.sum(dim=1) / 2
-            sure_to_fail = excess.max() - _margin(tokens.shape[1]) > _DISTANCE_LIMIT
-            # More samples only shrink the expected distance.
-            sure_to_pass = distances.max() + _margin(drawn) <= _DISTANCE_LIMIT
-            patient = monotonic() - start < _PATIENCE_S
-            if trusted and not sure_to_fail and (sure_to_pass or not patient):
-                return Official(), []
-            if sure_to_fail or (sure_to_pass and not patient):
+        rule, their_rule = self._rules(case)
+        top_p = self._filters(case).get("top_p")  # a greedy row may always choose the same of equal tokens
+        ours, theirs = Tally(rule, None if top_p is None else top_p[:, 0] <= 0), Tally(their_rule)
+        for tokens, patient in self._draws(probs, sample, ours, trusted=trusted):
+            for tally in [ours] if trusted else [ours, theirs]:
+                tally.stray = tally.stray or self._stray(tally.rule, tokens)
+                if not tally.stray:
+                    tally.add(tokens.long().view(-1, len(probs)).T)
+            # A pass goes on while it is early, since the official figures are those of a full test.
+            done = ours.passes is False or not patient or ours.drawn >= SAMPLES_PER_ROW
+            if ours.passes is not None and (trusted or (done and theirs.passes is not None)):
                 break
-        row = int(distances.argmax())
-        worst = distances[row].item()
-        extra = {"tvd": worst, "tvds_per_batch": distances.tolist(), "samples_per_row": drawn}
-        relative = (gaps / (target + 1e-8)).max().item()
-        if worst <= _DISTANCE_LIMIT:
-            return Official("PASSED", gaps.max().item(), relative, extra), []
+        verdict = _official(theirs)
+        if ours.stray or ours.passes is not False:
+            return verdict, [ours.stray] if ours.stray else []
+        row = int(ours.distances.argmax())
         message = (
-            f"row {row}'s samples are at a total variation distance of {worst:.2f} from the allowed "
-            f"distribution, after {drawn} draws; the limit is {_DISTANCE_LIMIT}"
+            f"row {row}'s samples are at a total variation distance of {ours.distances[row]:.2f} from the "
+            f"allowed distribution, after {ours.drawn} draws; the limit is {DISTANCE_LIMIT}"
         )
-        finding = Finding(code="wrong-distribution", message=message, output=self.layouts[0].name, token=row)
-        return Official("INCORRECT_NUMERICAL", gaps.max().item(), relative, extra), [finding]
+        return verdict, [
+            Finding(code="wrong-distribution", message=message, output=self.layouts[0].name, token=row)
+        ]
 
-    def _allowed(self, case: Case) -> Tensor:
-        """[rows, vocabulary]. The definition's name picks the filters; both see the unfiltered row."""
-        if self._mask is not None and self._mask[0] is case:
-            return self._mask[1]
-        probs = case.tensor("probs")
-        ordered, order = probs.sort(dim=1, descending=True)
-        allowed = torch.ones_like(probs, dtype=torch.bool)
+    def _draws(
+        self, probs: Tensor, sample: Sampler, tally: Tally, *, trusted: bool
+    ) -> Iterator[tuple[Tensor, bool]]:
+        """Ever larger runs of samples, and whether it is early yet. First the batch as it is, and then tiled.
 
-        def parameter(name: str) -> Tensor:
-            return torch.as_tensor(case.inputs[name], device=probs.device).expand(len(probs))[:, None]
+        Raises Failure once it is plain that a CPU cannot draw enough in time.
+        """
+        most_tiles = max(1, _TILED_ROWS["cpu" if trusted else probs.device.type] // len(probs))
+        start, budget_s = monotonic(), _CPU_SHARE_OF_TIMEOUT * self.settings.timeout_s
+        count, plain = 1, 0 if trusted else _VALIDITY_CALLS
+        while True:
+            tiles = 1 if tally.drawn < plain else min(count, most_tiles)
+            began = monotonic()
+            tokens = torch.cat([x.flatten() for x in sample(tiles, count // tiles)])
+            took_s, spent_s = monotonic() - began, monotonic() - start
+            yield tokens, spent_s < _PATIENCE_S
+            whole_s = spent_s + max(0, tally.needed - tally.drawn) * took_s * len(probs) / len(tokens)
+            if spent_s > _PATIENCE_S and (trusted or (probs.is_cpu and whole_s > budget_s)):
+                if trusted or tally.passes is not None:
+                    return
+                if tiles == 1 < min(count, most_tiles):
+                    plain = 0  # tiled, it may be quicker
+                else:
+                    raise _too_slow(tally, whole_s)
+            if took_s < _PATIENCE_S:
+                count = min(2 * count, _MOST_AT_ONCE)
 
-        name = self.definition.name
-        if "top_k" in name:
-            k = parameter("top_k").long()
-            pivot = ordered.gather(1, (k - 1).clamp(0, probs.shape[1] - 1))
-            allowed &= (probs >= pivot) | (k <= 0)
-        if "top_k_top_p" in name or ("top_p" in name and "top_k" not in name):
-            p = parameter("top_p").double()
-            nucleus = ordered.cumsum(dim=1) <= (p + _TOP_P_SLACK).to(ordered.dtype)
-            nucleus[:, 0] = True
-            allowed &= torch.zeros_like(allowed).scatter(1, order, nucleus) | (p <= 0) | (p >= 1)
-        self._mask = (case, allowed)
-        return allowed
+    def _filters(self, case: Case) -> dict[str, Tensor]:
+        """The definition's name picks them."""
+        probs, name = case.tensor("probs"), self.definition.name
+        used = {
+            "top_k": "top_k" in name,
+            "top_p": "top_k_top_p" in name or ("top_p" in name and "top_k" not in name),
+        }
+        return {
+            key: torch.as_tensor(case.inputs[key], device=probs.device).expand(len(probs))[:, None]
+            for key in used
+            if used[key]
+        }
 
-    _mask: tuple[Case, Tensor] | None = None
+    def _rules(self, case: Case) -> tuple[Rule, Rule]:
+        """The definition's, and the official judge's."""
+        if self._latest is None or self._latest[0] is not case:
+            given = case.tensor("probs"), self._filters(case)
+            self._latest = case, (defined_rule(*given), official_rule(*given))
+        return self._latest[1]
 
-    def _stray(self, case: Case, samples: Tensor) -> Finding | None:
+    _latest: tuple[Case, tuple[Rule, Rule]] | None = None
+
+    def _stray(self, rule: Rule, samples: Tensor) -> Finding | None:
         """The first sample that is out of range or filtered out."""
-        allowed = self._allowed(case)
+        allowed = rule.allowed
         tokens = samples.flatten().long()
         if not len(allowed):
             return None
@@ -185,9 +185,24 @@ class Sampling(Family):
         )
 
 
-def _margin(samples: int) -> float:
-    """Hoeffding's one-in-a-million deviation for this many samples, plus that of the full test."""
-    return sum(math.sqrt(math.log(1e6) / (2 * n)) for n in (samples, _SAMPLES_PER_ROW))
+def _official(tally: Tally) -> Official:
+    if tally.stray:
+        return official.rejected("INCORRECT_NUMERICAL", math.inf)
+    if tally.passes is None:
+        return official.rejected(None)
+    gaps, distances = tally.gaps, tally.distances.tolist()
+    extra = {"tvd": max(distances), "tvds_per_batch": distances, "samples_per_row": tally.drawn}
+    relative = (gaps / (tally.rule.target + 1e-8)).max().item()
+    return Official("PASSED" if tally.passes else "INCORRECT_NUMERICAL", gaps.max().item(), relative, extra)
+
+
+def _too_slow(tally: Tally, needed_s: float) -> Failure:
+    message = (
+        f"Its first {tally.drawn} samples of each row are allowed tokens, but enough to judge their rates "
+        f"would take this CPU about {needed_s:,.0f} s. Use a GPU, or a --timeout above "
+        f"{needed_s / _CPU_SHARE_OF_TIMEOUT:,.0f}."
+    )
+    return Failure("needs-gpu", message, "error")
 
 
 FAMILY = Sampling
