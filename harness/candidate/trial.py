@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.candidate import guards
+from harness.candidate import guards, scheduling
 from harness.formats.trace import Status
 from harness.gpu import timing
 from harness.gpu.measurement import Measurement
@@ -69,6 +69,7 @@ class Trial:
         self._snapshot = self._new_snapshot()
         self._disguises: dict[str, str] = {}  # by output
         self._returned: object = None
+        self._overwritten = False  # since the last call
 
     def prepare(self) -> None:
         """Restore changed inputs, and poison wherever an output may land."""
@@ -94,16 +95,36 @@ class Trial:
         self._returned = self.program.function(*self._arguments)
 
     def measure(self, warmup: int, calls: int, after: timing.Call, budget_s: float = math.inf) -> Measurement:
-        """`budget_s` holds only on a CPU."""
-        return timing.measure(
+        """`budget_s` holds only on a CPU.
+
+        A first call on overwritten inputs happens once, so no median can drop its waits for a processor.
+        They are taken out of its span, where they would look like work that a repeat is spared.
+        """
+        readings: list[scheduling.Usage] = []
+
+        def before() -> None:
+            self.prepare()
+            if self._overwritten:
+                readings.append(scheduling.usage(ending=False))
+
+        def then() -> None:
+            if self._overwritten:
+                readings.append(scheduling.usage(ending=True))
+                self._overwritten = False
+            after()
+
+        measurement = timing.measure(
             self.call,
             warmup=warmup,
             iterations=calls,
-            before=self.prepare,
-            after=after,
+            before=before,
+            after=then,
             device=self.program.device,
             cpu_budget_s=budget_s,
         )
+        if readings and measurement.spans_ms:
+            measurement.spans_ms[0] = readings[0].unhindered_ms(measurement.spans_ms[0], readings[1])
+        return measurement
 
     def tensor(self, name: str) -> Tensor:
         """An input, as the solution sees it."""
@@ -128,7 +149,7 @@ class Trial:
 
     def overwrite(self, inputs: dict[str, Tensor]) -> None:
         """New values at the old addresses."""
-        self.pristine, self.judged = self.pristine | inputs, []
+        self.pristine, self.judged, self._overwritten = self.pristine | inputs, [], True
         for name in inputs:
             self._restore(name)
         self._snapshot = self._new_snapshot()
