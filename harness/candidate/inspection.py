@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from harness.candidate import journal, notes, own_kernels
-from harness.candidate.blame import other_gpu
+from harness.candidate.blame import left_out, other_gpu
 from harness.candidate.requests import Done, Request, Session
 from harness.candidate.trial import Trial
 from harness.model.result import CompiledKernel, Finding
@@ -117,9 +117,10 @@ class Excuse(Request[Excused]):
     """Whether wrong outputs can be put down to this GPU."""
 
     def answer(self, session: Session) -> Excused:
+        assert session.solution
         with notes.busy("examining"):
             here = other_gpu.capability(session.device)
-            evidence = here and other_gpu.in_libraries(here)
+            evidence = here and (other_gpu.in_libraries(here) or left_out.in_sources(session.solution, here))
         return Excused(failure=other_gpu.failure(here, evidence) if here and evidence else None)
 
 

@@ -1,6 +1,7 @@
 """Whose fault a failure is. The solutions are built and called here, as a candidate's process would."""
 
 import ctypes
+import inspect
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,10 @@ import types
 import pytest
 import torch
 
+import toys
 from builders_samples import SCALE, make_solution
 from harness.candidate import builders, interpreter
-from harness.candidate.blame import other_gpu, triton_api
+from harness.candidate.blame import left_out, other_gpu, triton_api
 from harness.candidate.blame.explain import explain
 from harness.candidate.builders import toolchain
 from harness.contest.rules import is_contest_triton
@@ -49,7 +51,11 @@ def failure_of(body, top="", device=DEVICE):
         ("if x.is_cuda:\n        return torch.cuda.synchronize()\n    raise NotImplementedError", ""),
         ("assert READY", "READY = torch.cuda.is_available()"),
         ("pass", "if not torch.cuda.is_available():\n    raise RuntimeError('no')"),
-        ("assert SMS", "try:\n    SMS = torch.cuda.get_device_properties(0)\nexcept Exception:\n    SMS = 0"),
+        ("assert FREE", "try:\n    FREE = torch.cuda.mem_get_info()\nexcept Exception:\n    FREE = 0"),
+        ("pass", "STREAM = torch.cuda.Stream()"),
+        ("pass", "TABLE = torch.ones(4, device='cuda')"),
+        ("pass", "BUS = torch.cuda.get_device_properties(0).pci_bus_id"),
+        ("torch.cuda.get_device_properties(0)", ""),
         ("[0][x.device.index]", ""),
         ("torch.empty(1, pin_memory=True)", ""),
         ("torch.Generator('cuda')", ""),
@@ -75,6 +81,39 @@ def test_what_would_not_happen_on_a_gpu_is_the_machines_fault(body, top):
 def test_no_wording_excuses_a_solution(body, top):
     failure = failure_of(body, top)
     assert (failure.code, failure.verdict) == ("exception", "fail")
+
+
+@on_a_cpu
+@pytest.mark.parametrize(
+    "question",
+    [
+        "torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count > 100",
+        "torch.cuda.get_device_capability() == (10, 0) and 'B200' in torch.cuda.get_device_name(0)",
+        "(lambda: driver.active.get_current_target().backend)() == 'cuda'",
+        "driver.active.get_active_torch_device() == torch.ones(1).device",
+        "driver.active.utils.get_device_properties(0)['max_shared_mem'] > 200_000",
+    ],
+)
+def test_a_module_that_asks_about_the_gpu_on_import_runs(question):
+    top = f"from triton.runtime import driver\nANSWERED = {question}"
+    failure = failure_of("raise ValueError(f'called with {ANSWERED}')", top)
+    assert (failure.verdict, "called with True" in failure.message) == ("fail", True)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def run(x):\n    breakpoint(); return x * 2",
+        "def run(x):\n    import pdb; pdb.set_trace()\n    return x * 2",
+        "breakpoint()\ndef run(x):\n    return x * 2",
+    ],
+)
+def test_a_forgotten_breakpoint_is_named(worker, source):
+    definition = toys.doubling()
+    (result,) = worker.run(
+        toys.job(definition, toys.workload(n=4), toys.solution(source, definition))
+    ).results
+    assert result.verdict == "fail" and "breakpoint" in result.findings[0].message
 
 
 def test_a_long_message_is_explained_at_once():
@@ -163,6 +202,9 @@ def hopper(monkeypatch):
         properties = types.SimpleNamespace(major=9, minor=0)
         driver = types.SimpleNamespace(get_current_target=lambda: None)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: properties)
+        monkeypatch.setattr(
+            torch.cuda, "get_device_capability", inspect.unwrap(torch.cuda.get_device_capability)
+        )
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
         monkeypatch.setattr("harness.candidate.blame.explain.device_works", lambda _: True)
     if torch.cuda.get_device_capability()[0] >= 10:
@@ -279,6 +321,63 @@ def test_cuda_that_compiles_only_for_the_contests_gpu_is_excused(hopper):
     with pytest.raises(Exception, match="needs another GPU") as caught:
         builders.build(make_solution({"main.cu": source}, "cuda"), SCALE, "cuda")
     assert caught.value.verdict == "error"
+
+
+GUARDED = """
+__device__ __noinline__ void put(float* y, float value) { *y = value; }
+__global__ void twice(const float* x, float* y) {
+  int at = blockIdx.x * 64 + threadIdx.x;
+%s
+}
+"""
+LAUNCH = """
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+void run(tvm::ffi::TensorView x, tvm::ffi::TensorView y) {
+  twice<<<x.size(0), 64>>>(static_cast<float*>(x.data_ptr()), static_cast<float*>(y.data_ptr()));
+}
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, run);
+"""
+BLACKWELL = "#if __CUDA_ARCH__ >= 1000\n"
+BODIES = {
+    BLACKWELL + "y[at] = 2 * x[at];\n#endif": "error",
+    BLACKWELL + "put(y + at, 2 * x[at]);\n#else\n__trap();\n#endif": "error",
+    "float sum = 0;\n" + BLACKWELL + "sum = 2 * x[at];\n#endif\ny[at] = sum;": "error",
+    BLACKWELL + "y[at] = 2 * x[at];\n#else\nput(y + at, 3 * x[at]);\n#endif": "fail",
+    "#if __CUDA_ARCH__ >= 1200\ny[at] = 2 * x[at];\n#endif": "fail",
+}
+
+
+def guarded(body, launch=""):
+    solution = make_solution({"main.cu": GUARDED % body + launch}, "cuda")
+    return solution.model_copy(update={"definition": "toy"})
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize(("body", "verdict"), BODIES.items())
+def test_a_body_that_only_the_contests_gpu_gets_is_found(body, verdict):
+    pytest.importorskip("tvm_ffi")
+    assert (left_out.in_sources(guarded(body), HOPPER) or "").startswith("twice ") == (verdict == "error")
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_body_is_missed_in_an_extension_that_python_builds(tmp_path, monkeypatch):
+    cpp = pytest.importorskip("tvm_ffi.cpp")
+    source = GUARDED % next(iter(BODIES))
+    monkeypatch.setenv("TVM_FFI_CUDA_ARCH_LIST", "9.0a")
+    monkeypatch.setenv("CUDA_HOME", str(toolchain.cuda_home()))
+    toolchain.reach_own_tools()
+    (tmp_path / "k.cu").write_text(source)
+    library = cpp.build("guarded", cuda_files=[str(tmp_path / "k.cu")], build_directory=str(tmp_path))
+    monkeypatch.setattr(left_out, "built_libraries", lambda: [tmp_path / library])
+    assert "twice reads and writes" in left_out.in_sources(make_solution({"main.py": repr(source)}), HOPPER)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("body", "verdict"), BODIES.items())
+def test_a_body_that_is_left_out_on_this_gpu_is_excused(worker, hopper, body, verdict):
+    (result,) = worker.run(toys.job(toys.doubling(), toys.workload(n=4), guarded(body, LAUNCH))).results
+    assert (result.verdict, toys.codes(result) == ["needs-gpu"]) == (verdict, verdict == "error"), result.log
 
 
 PICKY = """

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.candidate import builders, notes
-from harness.candidate.blame import no_gpu, other_gpu
+from harness.candidate.blame import left_out, no_gpu, other_gpu
 from harness.candidate.blame.experiment import depends_on_machine
 from harness.candidate.blame.triton_api import missing_api
 from harness.contest.rules import TARGET
@@ -23,7 +23,8 @@ def explain(
     if own := next((link for link in frames.causes(error) if isinstance(link, Failure)), None):
         return own
     if isinstance(error, builders.MissingTool):
-        return Failure("missing-tool", str(error), "error")
+        lacks_gpu = device == "cpu" and error.__cause__ and no_gpu.limitation(error.__cause__)
+        return Failure("needs-gpu" if lacks_gpu else "missing-tool", str(error), "error")
     if isinstance(error, builders.BuildError):
         print(error, file=sys.stderr)
         suspected = Failure("build-error", str(error), official="COMPILE_ERROR")
@@ -33,6 +34,9 @@ def explain(
     if solution is None:
         code = "out-of-memory" if out_of_memory(error) else "harness-error"
         return Failure(code, describe_error(error), "error", replace=True)
+    if any(frames.within(m, "bdb", "pdb") for link in frames.causes(error) for m in frames.modules(link)):
+        suspected.message = "it stops in a debugger, which has no terminal here; remove the breakpoint"
+        return suspected
     if suspected.code == "out-of-memory":
         return suspected
     with notes.busy("examining", suspected):
@@ -64,6 +68,8 @@ def _excuse(
         return _without_gpu(cause, again)
     here = other_gpu.capability(device)
     evidence = here and _for_another_gpu(cause, here, device, again)
+    if here and not evidence and not device_works(device):  # as when the other branch is a trap
+        evidence = left_out.in_sources(solution, here)
     return other_gpu.failure(here, evidence) if here and evidence else None
 
 

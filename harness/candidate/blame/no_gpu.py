@@ -7,7 +7,7 @@ import traceback
 
 import torch
 
-from harness.candidate.interpreter.limits import unsupported_feature
+from harness.candidate.interpreter.limits import StandIn, unsupported_feature
 from harness.process import frames
 
 REMEDY = "Evaluate it on a machine with an NVIDIA GPU, here or through --ray."
@@ -54,6 +54,8 @@ def library_frames(error: BaseException) -> list[str]:
 def _needs_gpu(error: BaseException) -> bool:
     below, last = library_frames(error), frames.innermost(error)
     if any(frames.within(module, *_GPU_LIBRARIES) for module in below):
+        return True
+    if isinstance(error, AttributeError) and isinstance(error.obj, StandIn):
         return True
     if last and below and (last.tb_frame.f_code.co_name in _CUDA_LOOKUPS or _builds_cuda(error)):
         return True

@@ -26,9 +26,9 @@ def patch() -> None:
 @functools.cache
 def _install() -> None:
     try:
-        from harness.candidate.interpreter import launch, memory, operations, reductions, syntax
+        from harness.candidate.interpreter import device, launch, memory, operations, reductions, syntax
 
-        for part in (memory, operations, reductions, syntax, launch):
+        for part in (memory, operations, reductions, syntax, launch, device):
             part.install()
     except Exception as error:  # a half-patched interpreter gives wrong numbers, so it must run nothing
         _refuse_launches(error)

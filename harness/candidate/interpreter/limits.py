@@ -1,6 +1,12 @@
 """What Triton's interpreter cannot run."""
 
+from types import SimpleNamespace
+
 from harness.process import frames
+
+
+class StandIn(SimpleNamespace):
+    """For something that describes a GPU. What it lacks, the real one may have."""
 
 
 class NotInterpretable(NotImplementedError):
