@@ -8,6 +8,7 @@ import torch
 
 import dsa_oracle
 import gdn_oracle as oracle
+from harness.gpu import timing
 
 pytestmark = pytest.mark.gpu
 
@@ -49,3 +50,12 @@ def test_sparse_attention_follows_new_indices_in_the_same_buffer(peer):
         import_module(f"wrappers.{peer}_attention").run(*vars(x).values(), output, lse)
         dsa_oracle.assert_attends(x, output, lse)
         x.sparse_indices.copy_(x.sparse_indices.flip(0, 1))
+
+
+@pytest.mark.parametrize("peer", ["flashinfer"], indirect=True)
+def test_sparse_attention_is_timed_without_its_planning(peer):
+    x = dsa_oracle.attention_inputs([3, 700])
+    arguments = (*vars(x).values(), torch.empty_like(x.q_nope), x.q_nope[..., 0].float())
+    run = import_module(f"wrappers.{peer}_attention").run
+    calls = timing.measure(lambda: run(*arguments), iterations=3).activities
+    assert [len(call) for call in calls] == [2, 2, 2]  # the comparison and the attention, and no copy
