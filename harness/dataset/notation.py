@@ -83,8 +83,17 @@ def parse_axes(given: Sequence[str]) -> dict[str, list[int]]:
             )
         if wrong := [word for word in words if not re.fullmatch(r"[0-9]{1,18}", word)]:
             raise InputError(f'--axis {name}: "{wrong[0][:80]}" is not a size', remedy=_AXIS_FORM)
+        require_no_thousands(f"--axis {name}", words)
         axes[name] = list(dict.fromkeys([*axes.get(name, ()), *map(int, words)]))
     return axes
+
+
+def require_no_thousands(option: str, words: Sequence[str]) -> None:
+    """Nobody writes 96 as 096, so 4,096 is one number with a separator in it."""
+    for before, word in itertools.pairwise(words):
+        if before.isdecimal() and re.fullmatch(r"0[0-9]{2}", word):
+            remedy = f"Commas separate values: write {before}{word} for one, or {before},{int(word)} for two."
+            raise InputError(f'{option}: "{before},{word}" looks like one number', remedy=remedy)
 
 
 def combinations(axes: Mapping[str, Sequence[int]]) -> list[dict[str, int]]:

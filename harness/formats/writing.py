@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, TextIO, cast
 
 from harness.formats.errors import InputError, refused_by_system
+from harness.formats.scratch import temporary_path
 
 _INPUT_SUFFIXES = (".py", ".toml", ".json", ".jsonl", ".lock")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -81,6 +82,13 @@ def change_files(changes: Mapping[Path, bytes | None], undo: ExitStack) -> None:
                 write_file(path, content)
 
 
+def edit_file(path: Path, content: bytes, undo: ExitStack) -> None:
+    """The user's own file stays the same file, with its owner, hard links and access rules."""
+    with _naming(path):
+        undo.callback(_overwrite, path, path.read_bytes())
+        _overwrite(path, content)
+
+
 def make_folder(folder: Path, undo: ExitStack) -> None:
     for missing in reversed([place for place in (folder, *folder.parents) if not place.is_dir()]):
         undo.callback(_remove_if_empty, missing)
@@ -95,7 +103,7 @@ def _nameless(folder: Path) -> IO[bytes]:
 
 
 def _put(path: Path, spool: IO[bytes]) -> None:
-    partial = path.with_name(f".harness-{os.urandom(8).hex()}")
+    partial = temporary_path(path.parent)
     try:
         try:
             # With a descriptor, Python calls linkat, which follows the link in /proc.
@@ -103,11 +111,21 @@ def _put(path: Path, spool: IO[bytes]) -> None:
         except (OSError, NotImplementedError):
             with open(partial, "xb") as file:
                 shutil.copyfileobj(spool, file)
+        with suppress(OSError, AttributeError):  # only root may give a file away, and Windows has no owners
+            os.chown(partial, (old := path.stat()).st_uid, old.st_gid)
         with suppress(OSError):  # there may be no old file, or no modes on this file system
             shutil.copymode(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _overwrite(path: Path, content: bytes) -> None:
+    """Never empty in between, as it would be after an ordinary `open`."""
+    if path.read_bytes() != content:
+        with open(path, "r+b") as file:
+            file.write(content)
+            file.truncate()
 
 
 def _restore(path: Path, content: bytes | None, mode: int | None) -> None:

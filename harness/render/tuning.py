@@ -15,7 +15,7 @@ _ROWS = 20
 
 
 def report(tuning: Tuning) -> Report:
-    return Report(lambda: _blocks(tuning), lambda: _document(tuning), tuning.exit_status)
+    return Report(lambda: _blocks(tuning), lambda: _document(tuning), tuning.exit_status, tuning.skipped)
 
 
 def _blocks(tuning: Tuning) -> Iterator[Block]:

@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.dataset.notation import require_no_thousands
 from harness.formats import python_source
 from harness.formats.errors import InputError, suggest
 from harness.formats.solution import Solution
-from harness.formats.writing import change_files, undone_on_failure
+from harness.formats.writing import edit_file, undone_on_failure
 from harness.solutions.entry import Entry
 
 _FORM = "Write --param NAME=V1,V2,..., such as BLOCK=64,128. A value is a number, a name or a Python literal."
@@ -42,6 +43,7 @@ def parse_params(given: Sequence[str]) -> dict[str, list[str]]:
         values = [value.strip() for value in re.split(r""",(?![^()\[\]]*[)\]])""", listed)]
         if not name.strip() or not all(map(_is_value, values)):
             raise InputError(f'cannot read the parameter "{text}"', remedy=_FORM)
+        require_no_thousands(f'--param "{text[:200]}"', values)
         params[name.strip()] = list(dict.fromkeys([*params.get(name.strip(), ()), *values]))
     if not params:
         raise InputError("there is nothing to vary", remedy=_FORM)
@@ -91,7 +93,8 @@ def write(entry: Entry, values: Mapping[Constant, str]) -> list[Path]:
         text = _edited(path, raw.decode(encoding, "surrogateescape"), values)
         changes[file] = text.encode(encoding, "surrogateescape")
     with undone_on_failure() as undo:
-        change_files(changes, undo)
+        for file, content in changes.items():
+            edit_file(file, content, undo)
     return list(changes)
 
 

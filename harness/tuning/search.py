@@ -21,9 +21,11 @@ from harness.evaluation.engine import Engine
 from harness.evaluation.evaluate import warn_about
 from harness.evaluation.flags import Tune, checked
 from harness.evaluation.plan import plan
-from harness.formats.errors import InputError
+from harness.formats.errors import InputError, as_input_errors
 from harness.formats.solution import Solution
+from harness.formats.text import axes_text
 from harness.model.job import Job
+from harness.model.problem import Problem
 from harness.model.result import Result, errors_in
 from harness.model.source import Named
 from harness.solutions.resolve import resolve_entries
@@ -82,6 +84,7 @@ class Tuning:
     best: Variant | None = None
     out_of_time: bool = False
     written: list[Path] = field(default_factory=list)
+    skipped: Sequence[Problem] = ()
 
     @property
     def exit_status(self) -> int:
@@ -123,15 +126,21 @@ def tune(engine: Engine, argument: Named, given: Mapping[str, Any]) -> Tuning:
         for values in grid
     ]
     bands = sorted(span_sizes(pairs), key=lambda pair: tensor_bytes(*pair))
-    tuning = Tuning(dataset, pairs, bands, original, variants)
+    tuning = Tuning(
+        dataset, pairs, bands, original, variants, skipped=dataset.skipped([name], flags["workloads"])
+    )
     budget_s = flags.get("budget", math.inf)
     _Search(engine, tuning, flags).run(started + _SEARCH_SHARE * budget_s, started + budget_s)
     if flags.get("write") and tuning.best:
-        if resolve_entries([argument], dataset, [name])[0].solution.digest != entry.solution.digest:
-            values = ", ".join(f"{name}={value}" for name, value in tuning.best.values.items())
-            cause = "its sources changed during the search, so nothing was written"
-            raise InputError(cause, path=entry.argument, remedy=f"The best was {values}.")
-        tuning.written = constants.write(entry, settings(tuning.best.values))
+        try:
+            with as_input_errors():
+                if resolve_entries([argument], dataset, [name])[0].solution.digest != entry.solution.digest:
+                    raise InputError("its sources changed during the search", path=entry.argument)
+                tuning.written = constants.write(entry, settings(tuning.best.values))
+        except InputError as error:  # the search is not lost with it
+            found = f"The best was {axes_text(tuning.best.values)}, and nothing was written."
+            error.remedy = " ".join(filter(None, [found, error.remedy]))
+            raise
     return tuning
 
 

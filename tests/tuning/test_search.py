@@ -1,5 +1,7 @@
 """The search's decisions, on a stand-in for the processes; and one real search."""
 
+import errno
+import os
 import time
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import harness
 from dataset_samples import harness_json
 from harness.backends.local import LocalBackend
+from harness.formats import writing
 from harness.model.result import Environment, Finding, ReferenceReport
 
 KERNEL = "A = 1\ndef run(x):\n    return x * 2\n"
@@ -120,3 +123,33 @@ def test_bad_input_is_refused_before_any_run(bench, project, flags, said):
     with pytest.raises(harness.InputError) as raised:
         bench.tune(harness.Source(KERNEL), **project.flags, **flags)
     assert said in str(raised.value)
+
+
+def test_writing_keeps_the_file_with_its_owner_and_its_other_names(tuned, project, tmp_path):
+    os.link(file := project.file(), tmp_path / "linked.py")
+    owner = 1234 if os.geteuid() == 0 else os.geteuid()
+    os.chown(file, owner, -1)
+    tuned(lambda a, n, _: 10 / a, [200])
+    assert (tmp_path / "linked.py").read_text() == KERNEL.replace("1", "200")
+    assert (file.stat().st_uid, file.stat().st_nlink) == (owner, 2)
+
+
+def test_a_write_that_fails_half_way_is_undone_and_still_names_the_best(tuned, monkeypatch):
+    def overwrite(path, content):
+        if content == KERNEL.encode():
+            return real(path, content)
+        path.write_bytes(content[:5])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    real = writing._overwrite
+    monkeypatch.setattr(writing, "_overwrite", overwrite)
+    with pytest.raises(harness.InputError, match=r"kernel.py: No space left on device\n  The best was A=2,"):
+        tuned(lambda a, n, _: 10 / a, [2])
+    assert tuned.text() == KERNEL
+
+
+def test_a_workload_that_cannot_be_read_is_named(tuned, project):
+    with (project.dataset / "workloads/toy.jsonl").open("a") as file:
+        file.write("{\n")
+    report = tuned(lambda a, n, _: 10 / a, [2])
+    assert report.exit_status == 3 and "toy.jsonl:4" in str(report)
