@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from harness.model.problem import Problem
 from harness.model.source import Named, Source
 from harness.solutions import of_reference
 from harness.solutions.entry import Entry, as_argument
+from harness.solutions.ignored import without_ignored
 from harness.solutions.pack import CONFIG, PACKED, find_configs, pack_config, pack_script, pack_source
 
 _FORMS = "Give a folder, a .toml, a solution .json, a .py with --definition, name:NAME or bundled."
@@ -107,6 +109,9 @@ def stale_packed_file(path: Path, entries: Sequence[Entry]) -> Problem | None:
         return Problem.of("stale-packed-file", error)
     if [entry.solution.digest for entry in entries] == [packed.digest]:
         return None
+    with suppress(InputError):
+        if [without_ignored(entry).solution.digest for entry in entries] == [packed.digest]:
+            return None
     fault = "is stale: it differs from the sources" if len(entries) == 1 else f"hides {len(entries)} entries"
     cause = f"the packed file {fault}, and the contest would judge it instead"
     remedy = "Remove it (`git rm`, then commit), or submit one entry with --packed."

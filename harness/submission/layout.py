@@ -10,6 +10,8 @@ from harness.formats.config import About, Build, Config, config_text
 from harness.formats.errors import InputError
 from harness.formats.files import read_source
 from harness.solutions.entry import Entry
+from harness.solutions.git import ignored_under
+from harness.solutions.ignored import IGNORED, ignored_error
 from harness.solutions.pack import CONFIG, PACKED, SOURCE_SUFFIXES, solution_json
 from harness.solutions.reach import MAX_SOURCE_BYTES
 from harness.submission.repository import Repository
@@ -43,6 +45,10 @@ def lay_out(entries: Sequence[Entry], repository: Repository, *, packed: bool) -
         )
     if packed or (alone and not _contest_packs(entries[0], repository.root)):
         layout.write(PACKED, solution_json(entries[0].solution))
+    generated = layout.written.keys() & {PACKED, *layout.configs}
+    users = [repository.root / p for p, content in layout.changes.items() if content and p not in generated]
+    if ignored := ignored_under(repository.root, users):
+        raise ignored_error(min(ignored))
     return layout
 
 
@@ -51,7 +57,9 @@ def is_config(path: str) -> bool:
 
 
 def _contest_packs(entry: Entry, root: Path) -> bool:
-    """It skips subfolders, and flattens no entry that stays where it is."""
+    """It skips subfolders, may drop `binding`, and flattens no entry that stays where it is."""
+    if entry.solution.spec.binding == "torch":
+        return False
     if entry.config and entry.config.config.build.flatten and _own_config(entry, root):
         return False
     return all("/" not in path and path.lower().endswith(SOURCE_SUFFIXES) for path in entry.solution.contents)
@@ -78,9 +86,11 @@ def _keep(entry: Entry, repository: Repository, layout: Layout) -> None:
 
     folder = PurePosixPath(place(entry.source_folder))
     own = list(map(place, entry.files))
+    # After `git rm --cached`, such a file is still in the last commit.
+    dropped = [os.path.normpath(folder / name) for name, reason in entry.left_out if reason == IGNORED]
     for path in dict.fromkeys([*own, *_committed_sources(repository, folder)]):
         file = repository.root / path
-        content = layout.changes[path] = file.read_bytes() if file.is_file() else None
+        content = layout.changes[path] = file.read_bytes() if file.is_file() and path not in dropped else None
         if content and path in own:
             text = read_source(file, MAX_SOURCE_BYTES).encode()
             if content.replace(b"\r\n", b"\n") != text:

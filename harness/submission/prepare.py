@@ -17,6 +17,7 @@ from harness.model.problem import Problem
 from harness.model.source import Named
 from harness.solutions.entry import Entry, login_name
 from harness.solutions.git import ask
+from harness.solutions.ignored import without_ignored
 from harness.solutions.pack import solution_json
 from harness.solutions.resolve import resolve_entries, unknown_definition
 from harness.submission.rules import check_entry
@@ -53,7 +54,7 @@ def pack(engine: Engine, argument: Named, given: Mapping[str, Any]) -> tuple[Ent
         raise InputError(cause, path=str(argument), remedy=f"Name one, or add --definition: {choices}.")
     if out.resolve() in (file.resolve() for file in entry.files):
         raise InputError("--out is one of the entry's own files", path=out, remedy="Name another file.")
-    name = entry.solution.definition
+    entry, name = without_ignored(entry), entry.solution.definition
     warnings = [w for w in entry.warnings if Path(w.path or "").resolve() != out.resolve()]
     if name not in (*dataset.definitions, *CONTEST_KERNELS):
         unknown = unknown_definition(name, dataset, entry)

@@ -6,12 +6,12 @@ is staged or modified can enter it, and no hook can alter it.
 
 import os
 import shutil
-import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
 from harness.formats.errors import InputError, suggest
+from harness.formats.scratch import scratch_folder
 from harness.formats.text import shell_command
 from harness.formats.writing import change_files, make_folder, undone_on_failure
 from harness.solutions.git import GitError, answer, ask, git
@@ -202,8 +202,8 @@ class Repository:
 
     def _commit(self, listing: bytes, message: str, identity: Mapping[str, str]) -> str:
         """HEAD itself, if it holds all this already."""
-        with tempfile.TemporaryDirectory() as scratch:
-            index = {"GIT_INDEX_FILE": str(Path(scratch, "index"))}
+        with scratch_folder() as scratch:
+            index = {"GIT_INDEX_FILE": str(scratch / "index")}
             git(self.root, "read-tree", self.head or "--empty", env=index)
             git(self.root, "update-index", "-z", "--index-info", stdin=listing, env=index)
             tree = answer(self.root, "write-tree", env=index)

@@ -1,7 +1,6 @@
 """Read the future tag as the contest will, and find what is wrong with it."""
 
 import json
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from harness.contest.rules import CONTEST_KERNELS, TRACKS
 from harness.dataset.load import Dataset
 from harness.formats.errors import InputError
 from harness.formats.files import read_solution
+from harness.formats.scratch import scratch_folder
 from harness.model.problem import Problem
 from harness.solutions.entry import Entry
 from harness.solutions.pack import CONFIG, IN_SUBFOLDER, PACKED, SOURCE_SUFFIXES, find_configs, pack_config
@@ -41,8 +41,7 @@ def require_one_each(entries: Sequence[Entry]) -> None:
 
 def review(layout: Layout, repository: Repository, dataset: Dataset) -> Review:
     found = Review()
-    with tempfile.TemporaryDirectory() as scratch:
-        tag = Path(scratch)
+    with scratch_folder() as tag:
         _write_tree(layout, repository, tag)
         _read_entries(tag, layout, found)
         found.problems += _check_root(tag, layout, repository, found)
@@ -56,7 +55,7 @@ def review(layout: Layout, repository: Repository, dataset: Dataset) -> Review:
 
     def as_the_users(problem: Problem) -> Problem:
         """Name the user's files, not their copies."""
-        root = str(repository.root)
+        scratch, root = str(tag), str(repository.root)
         path = problem.path and problem.path.replace(scratch, root)
         return replace(problem, path=path, message=problem.message.replace(scratch, root))
 

@@ -42,6 +42,11 @@ _EMBEDDED_BINARY = re.compile(
     r"f0VMRg[A-Za-z0-9+/]{8}|UO1VugEA|(?i:7f454c460[12]|50ed55ba01|\\x7fELF\\x0[12]|\\x7f\\x45\\x4c\\x46"
     r"|0x7f,\s*0x45,\s*0x4c,\s*0x46|\b127,\s*69,\s*76,\s*70\b)"
 )
+# Decorators that pass the arguments on as they are. Any other may change the signature.
+_TRANSPARENT = re.compile(
+    r"((torch|functools)\.(\w+\.)*)?(no_grad|enable_grad|set_grad_enabled|inference_mode|autocast|compile|disable"
+    r"|cache|lru_cache)(\(|$)"
+)
 _OURS = ("harness", "harness_kernels", "gdn_kernels", "solution")
 _ALWAYS_INSTALLED = sys.stdlib_module_names | {
     "torch",
@@ -182,7 +187,7 @@ def _check_entry_function(entry: Entry) -> Iterator[Problem]:
 def _check_signature(entry: Entry, definition: Definition) -> Iterator[Problem]:
     solution, path = entry.solution, entry.solution.entry_file
     node = syntax.function(solution.contents[path], solution.entry_symbol) if path.endswith(".py") else None
-    if node is None or node.decorator_list:  # a decorator may change the signature
+    if node is None or not all(_TRANSPARENT.match(ast.unparse(d)) for d in node.decorator_list):
         return
     style, fitting = solution.spec.destination_passing_style, syntax.styles(node, definition)
     if style not in fitting:

@@ -18,6 +18,7 @@ from harness.formats.text import counted, one_line
 from harness.model.problem import Problem
 from harness.model.source import Named
 from harness.solutions.entry import Entry
+from harness.solutions.ignored import IGNORED, without_ignored
 from harness.solutions.pack import PACKED
 from harness.solutions.resolve import resolve_entries, unknown_definition
 from harness.submission.evaluate import check_environment, evaluate
@@ -118,7 +119,11 @@ def _entries(
         if not flags["rules_only"] and not dataset.workloads[name]:
             raise dataset.without_workloads([name], f"no workloads to evaluate {name} on")
     require_one_each(entries)
-    return entries
+    sent = list(map(without_ignored, entries))
+    for entry in entries:
+        for name in sorted(entry.ignored):
+            log.info(f"Left out {entry.place(name)}: {IGNORED}.")
+    return sent
 
 
 def _weigh_rules(submission: Submission, entries: Sequence[Entry]) -> None:

@@ -81,3 +81,19 @@ def test_our_entries_keep_the_rules_and_the_peers_wrappers_do_not():
             assert {
                 p.code for p in check_entry(entry, dataset.definitions[entry.solution.definition])
             } == expected
+
+
+@pytest.mark.parametrize(
+    ("decorator", "codes"),
+    [
+        ("torch.no_grad()", ["signature"]),
+        ("torch.inference_mode", ["signature"]),
+        ("torch.amp.autocast('cuda')\n@torch.compile(dynamic=True)", ["signature"]),
+        ("torch.no_grad()\n@with_scale(2)", []),
+        ("compile_with_scale", []),
+    ],
+)
+def test_a_signature_is_checked_through_decorators_that_keep_it(tmp_path, data, decorator, codes):
+    entry = make_entry(tmp_path / "e", {"kernel.py": f"@{decorator}\ndef run(x, scale, bias): return x\n"})
+    found = check_entry(pack_config(entry / "config.toml"), open_dataset(str(data)).definition("double"))
+    assert [problem.code for problem in found] == codes

@@ -261,3 +261,9 @@ def test_a_fault_in_a_copied_config_is_placed_in_the_original(submit, tmp_path):
     entry = make_entry(tmp_path / "e", language="tilelang")
     done = submit(entry)
     assert (done.exit_code, f"{entry}/config.toml:6: the contest's config takes" in done.stderr) == (1, True)
+
+
+def test_a_torch_binding_is_packed_so_that_the_contest_keeps_it(submit, repo, tmp_path):
+    build = {"language": "cuda", "entry_point": "kernel.cu::run", "binding": "torch"}
+    assert submit(make_entry(tmp_path / "e", {"kernel.cu": "// run"}, **build), "--rules-only").exit_code == 0
+    assert read_solution(repo / "packed_solution.json").spec.binding == "torch"
