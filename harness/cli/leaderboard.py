@@ -21,6 +21,9 @@ from harness.cli.output import finish
 @click.option(
     "--html", type=click.Path(dir_okay=False), metavar="FILE", help="Also write one self-contained page."
 )
+@options.flag(
+    "--sources", "Put the solutions' sources on that page, and the logs and messages that quote them."
+)
 def leaderboard(solutions: tuple[str, ...], **flags: Any) -> None:
     """Rank the stored results, and the dataset's own traces, by the contest's formula.
 

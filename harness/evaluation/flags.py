@@ -183,6 +183,7 @@ class Leaderboard(Baselines, total=False):
     evaluate: bool
     top: Count
     html: AnyPath
+    sources: bool
 
 
 class Regress(Workloads, Running, total=False):

@@ -6,6 +6,8 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 
+from harness.formats.redaction import without_local_paths
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKUP = re.compile(
     r"""[\\`*\[\]|~$#!]
@@ -30,8 +32,8 @@ def one_line(text: str) -> str:
 
 
 def markdown_text(text: str) -> str:
-    """As `one_line`, and it makes no markup, link, mention or table cell on GitHub."""
-    text = _NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", one_line(text).strip()))
+    """As `one_line`, with no local path, and it makes no markup, link, mention or table cell on GitHub."""
+    text = _NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", one_line(without_local_paths(text)).strip()))
     return _MENTION.sub("@&#8203;", html.escape(text, quote=False))
 
 

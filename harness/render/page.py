@@ -2,24 +2,33 @@
 
 import base64
 import hashlib
+import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from harness import __version__
 from harness.dataset.load import Dataset
+from harness.formats.errors import InputError
+from harness.formats.files import AnyPath
+from harness.formats.redaction import public_message, without_environment, without_local_paths
 from harness.formats.solution import Solution
 from harness.formats.text import axes_text, counted, duration, printable
+from harness.formats.writing import replacing
 from harness.leaderboard.history import History
 from harness.leaderboard.standings import Bench, Board, Leaderboard, Row
-from harness.model.result import Result
+from harness.leaderboard.use import Ranking
+from harness.model.result import Finding, Result
 from harness.render import charts
 from harness.render import leaderboard as words
 from harness.solutions.entry import declared_licence
+from harness.solutions.resolve import resolve_entries
 from harness.store.records import Context
 
 _FAILURES_SHOWN = 5  # for each row
@@ -46,7 +55,26 @@ class Profile:
     runs: list[tuple[Bench, Context, str]] = field(default_factory=list)  # with the time of the last result
 
 
-def render_page(leaderboard: Leaderboard, history: History, dataset: Dataset, top: int) -> str:
+def write_page(path: AnyPath, ranking: Ranking, top: int, *, sources: bool) -> None:
+    with replacing(Path(path)) as stream:
+        stream.write(render_page(ranking.leaderboard, ranking.history, ranking.dataset, top, sources=sources))
+    logging.getLogger("harness").info(f"Wrote {path}")
+
+
+def render_page(
+    leaderboard: Leaderboard, history: History, dataset: Dataset, top: int, *, sources: bool = False
+) -> str:
+    """Without `sources` it holds no line of a solution, and no log or message that could quote one."""
+
+    def message(finding: Finding) -> str:
+        return (
+            without_environment(finding.message) if sources else public_message(finding.code, finding.message)
+        )
+
+    def log(result: Result) -> str:
+        text = without_local_paths(without_environment(result.log)) if sources else ""
+        return text if len(text) <= _LOG_CHARACTERS else f"…{text[-_LOG_CHARACTERS:]}"
+
     profiles = _profiles(leaderboard, history, dataset, top)
     style, script = _asset("leaderboard.css"), _asset("leaderboard.js")
     environment = jinja2.Environment(
@@ -67,7 +95,10 @@ def render_page(leaderboard: Leaderboard, history: History, dataset: Dataset, to
         axes_text=axes_text,
         latency_chart=charts.latency_chart,
         failures=lambda board: _failures(board, history, top),
-        log_characters=_LOG_CHARACTERS,
+        message=message,
+        log=log,
+        with_sources=sources,
+        sources=lambda profile: _sources(profile, dataset) if sources else {},
         style=Markup(style),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -81,7 +112,18 @@ def _asset(name: str) -> str:
 
 
 def _plain(value: Any) -> Any:
-    return printable(value) if type(value) is str else value
+    return printable(without_local_paths(value)) if type(value) is str else value
+
+
+def _sources(profile: Profile, dataset: Dataset) -> dict[str, Markup]:
+    """Word for word, but for the files that git ignores where the solution lies."""
+    ignored: set[str] = set()
+    for place in {context.source for _, context, _ in profile.runs if context.source}:
+        with suppress(InputError):  # it may have moved since
+            for entry in resolve_entries([place], dataset, [profile.definition]):
+                ignored |= entry.ignored
+    contents = profile.solution.contents if profile.solution else {}
+    return {path: escape(printable(text)) for path, text in contents.items() if path not in ignored}
 
 
 def _failures(board: Board, history: History, top: int) -> list[Failure]:

@@ -1,10 +1,11 @@
 """Between our results and official traces."""
 
+import os
 from typing import Any
 
-from harness.formats.text import printable
+from harness.formats.redaction import without_local_paths
 from harness.formats.trace import Correctness, Evaluation, Performance, Trace, TraceEnvironment
-from harness.formats.workload import Workload
+from harness.formats.workload import SafetensorsInput, Workload
 from harness.model.result import Result
 from harness.store.records import Context, Subject, Version
 
@@ -52,7 +53,10 @@ def result_of(trace: Trace) -> Result:
 
 
 def trace_of(result: Result, workload: Workload) -> Trace | None:
-    """None where the contest would record nothing, or where a pass has no time to record."""
+    """None where the contest would record nothing, or where a pass has no time to record.
+
+    A trace is for others, so it has no log: that quotes source, and whatever the solution printed.
+    """
     passed = result.official == "PASSED"
     if result.official is None or (passed and not result.latency_ms):
         return None
@@ -68,7 +72,6 @@ def trace_of(result: Result, workload: Workload) -> Trace | None:
         status=result.official,
         environment=TraceEnvironment(hardware=result.environment.hardware, libs=libs),
         timestamp=result.timestamp or "unknown",
-        log=printable(result.log),
         correctness=correctness if passed or result.official == "INCORRECT_NUMERICAL" else None,
         performance=Performance(
             latency_ms=latency, reference_latency_ms=reference, speedup_factor=reference / latency
@@ -77,8 +80,20 @@ def trace_of(result: Result, workload: Workload) -> Trace | None:
         else None,
     )
     return Trace(
-        definition=result.definition, workload=workload, solution=result.solution, evaluation=evaluation
+        definition=result.definition,
+        workload=_portable(workload),
+        solution=result.solution,
+        evaluation=evaluation,
     )
+
+
+def _portable(workload: Workload) -> Workload:
+    inputs = {
+        name: source.model_copy(update={"path": without_local_paths(source.path)})
+        for name, source in workload.inputs.items()
+        if isinstance(source, SafetensorsInput) and os.path.isabs(source.path)
+    }
+    return workload.model_copy(update={"inputs": workload.inputs | inputs})
 
 
 def _evaluation(trace: Trace) -> Evaluation:

@@ -42,7 +42,10 @@ def page(browser, tmp_path):
         log=HOSTILE,
         replay=HOSTILE,
     )
-    assert harness("leaderboard", "--dataset", data, "--html", tmp_path / "page.html").exit_code == 0
+    assert (
+        harness("leaderboard", "--dataset", data, "--html", tmp_path / "page.html", "--sources").exit_code
+        == 0
+    )
 
     context = browser.new_context(offline=True)
     page, requests, complaints = context.new_page(), [], []
