@@ -136,7 +136,8 @@ def lock(solutions: tuple[str, ...], **flags: Any) -> None:
 def regress(old: str, new: str, solutions: tuple[str, ...], **flags: Any) -> None:
     """Run what changed between two revisions of a dataset, and say what moved.
 
-    OLD may be a file from `harness dataset lock`. With no SOLUTION, only the references are run.
+    OLD may be a file from `harness dataset lock`. With no SOLUTION, only the references are run. A SOLUTION
+    that is not the locked one is judged on every workload.
     Exit status: 0 no regression; 1 a regression; 3 none, but something could not be run or compared.
     """
     finish(Bench.regress, old, new, *solutions, **flags)

@@ -1,15 +1,15 @@
-"""What a dataset update broke: behaviour compared on the workloads that it touched."""
+"""What an update broke: behaviour compared where a workload, its definition or a solution changed."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 from harness.model.problem import Problem
 from harness.regression.diff import DefinitionDiff, Diff
 from harness.regression.matching import Match
-from harness.regression.observation import Observation, OutputProfile, SolutionRun
+from harness.regression.observation import Explained, Observation, OutputProfile, SolutionRun
 from harness.regression.snapshot import WorkloadEntry
 
 # Regrouping a float32 sum flips the last bit of a few bfloat16 outputs, which stays well below this.
@@ -28,6 +28,17 @@ class Event:
     effect: Effect
     message: str
     solution: str | None = None
+    redacted: str | None = None  # for others to read, where the message may quote source
+
+    @classmethod
+    def of(
+        cls, kind: str, effect: Effect, run: Explained, form: str = "{}", solution: str | None = None
+    ) -> Self:
+        return cls(kind, effect, form.format(run.whole_cause), solution, form.format(run.cause))
+
+    @property
+    def public_message(self) -> str:
+        return self.message if self.redacted is None else self.redacted
 
 
 @dataclass
@@ -70,7 +81,8 @@ def compare(diff: Diff, matches: list[Match], tolerance: float = TOLERANCE) -> R
     regression = Regression(diff)
     for part in diff.definitions:
         own = [match for match in matches if match.entry.definition == part.name]
-        cases = [Case(match, list(_events(match, tolerance))) for match in own]
+        affected = set(map(id, part.affected))
+        cases = [Case(match, list(_events(match, tolerance, id(match) in affected))) for match in own]
         regression.definitions.append(DefinitionReport(part, cases, _headline(own)))
     return regression
 
@@ -101,19 +113,21 @@ def _word(observation: Observation) -> str:
     return "diverging" if "reference-diverges" in observation.codes else "invalid"
 
 
-def _events(match: Match, tolerance: float) -> Iterator[Event]:
+def _events(match: Match, tolerance: float, is_affected: bool) -> Iterator[Event]:
+    """Where only a solution changed, the reference matters only if it cannot judge."""
     old, new = (entry.observed if entry else None for entry in (match.old, match.new))
     if new is None:
         return
     if new.verdict == "error":
-        yield Event("not-judged", "unjudged", f"could not be run: {new.cause}")
+        yield Event.of("not-judged", "unjudged", new, "could not be run: {}")
         return
-    if match.old and match.status != "replaced" and (old is None or old.verdict == "error"):
-        why = old.cause if old else "the lock file holds no run of it"
-        yield Event("not-compared", "unjudged", f"there is nothing to compare with: {why}")
+    if is_affected and match.old and match.status != "replaced" and (old is None or old.verdict == "error"):
+        why = old or Explained(cause="the lock file holds no run of it")
+        yield Event.of("not-compared", "unjudged", why, "there is nothing to compare with: {}")
     if old and old.verdict == "error":
         old = None
-    yield from _reference_events(match, old, new, tolerance)
+    if is_affected or new.verdict == "invalid":
+        yield from _reference_events(match, old, new, tolerance)
     if new.verdict == "pass":
         for name, run in new.solutions.items():
             yield from _solution_events(match, name, old.solutions.get(name) if old else None, run)
@@ -124,15 +138,15 @@ def _reference_events(
 ) -> Iterator[Event]:
     if new.verdict == "invalid":
         if old and old.verdict == "invalid":
-            yield Event("still-invalid", "note", new.cause)
+            yield Event.of("still-invalid", "note", new)
         else:
-            yield Event("became-invalid" if old else "new-invalid", "regression", new.cause)
+            yield Event.of("became-invalid" if old else "new-invalid", "regression", new)
     elif old and old.verdict == "invalid":
-        yield Event("became-valid", "fixed", f"before: {old.cause}")
+        yield Event.of("became-valid", "fixed", old, "before: {}")
     elif old:
         for code, warning in new.warnings.items():
             if code not in old.warnings:
-                yield Event("new-warning", "note", warning or code)
+                yield Event("new-warning", "note", f"[{code}] {warning}".strip())
         moves = [] if old.random or new.random else list(_moves(match, old, new, tolerance))
         drawn_apart = old.generator and new.generator and old.generator != new.generator
         if drawn_apart and any(event.effect == "regression" for event in moves):
@@ -198,25 +212,25 @@ def _percent(share: float) -> str:
 
 def _solution_events(match: Match, name: str, old: SolutionRun | None, new: SolutionRun) -> Iterator[Event]:
     was = old.verdict if old else None
-    edited = " (the solution has changed too)" if old and old.digest != new.digest else ""
+    edited = " (the solution has changed)" if old and old.digest != new.digest else ""
     if new.verdict in ("error", "invalid"):
-        yield Event("not-judged", "unjudged", f"could not be run: {new.cause}", name)
+        yield Event.of("not-judged", "unjudged", new, "could not be run: {}", name)
     elif new.verdict == "fail" and was == "fail":
-        yield Event("still-fails", "note", new.cause, name)
+        yield Event.of("still-fails", "note", new, "{}" + edited, name)
     elif new.verdict == "fail":
-        yield Event("now-fails" if was == "pass" else "fails", "regression", new.cause + edited, name)
+        yield Event.of("now-fails" if was == "pass" else "fails", "regression", new, "{}" + edited, name)
     elif old and was == "fail":
-        yield Event("now-passes", "fixed", f"before: {old.cause}{edited}", name)
+        yield Event.of("now-passes", "fixed", old, "before: {}" + edited, name)
     elif old and match.old and match.old.axes == match.entry.axes and (ratio := time_ratio(old, new)):
         # A wall clock is too rough to fail a build on, and other data may take another time.
         counts = ratio > 1 and new.timer in _TIME_SHARE and match.status != "replaced"
-        message = f"{old.latency_ms:.4g} ms -> {new.latency_ms:.4g} ms ({ratio:.2f}x, {new.timer})"
+        message = f"{old.latency_ms:.4g} ms -> {new.latency_ms:.4g} ms ({ratio:.2f}x, {new.timer}){edited}"
         yield Event("slower" if ratio > 1 else "faster", "regression" if counts else "note", message, name)
 
 
 def time_ratio(old: SolutionRun, new: SolutionRun) -> float | None:
     """New time over old, if the two can be compared and differ by more than the noise."""
-    if (old.digest, old.timer, old.hardware) != (new.digest, new.timer, new.hardware):
+    if (old.timer, old.hardware) != (new.timer, new.hardware):
         return None
     if not (old.latency_ms and new.latency_ms):
         return None

@@ -14,6 +14,7 @@ from harness.formats.definition import Definition
 from harness.formats.errors import InputError, suggest
 from harness.formats.fields import Model
 from harness.formats.files import read_model, read_text
+from harness.formats.redaction import without_local_paths
 from harness.regression.snapshot import DatasetSnapshot, WorkloadEntry
 
 FORMAT: Final = "kernel-harness-lock"
@@ -87,7 +88,7 @@ def lock_text(snapshot: DatasetSnapshot, only: list[str], seed: int) -> str:
     head = Lock(
         format=FORMAT,
         version=VERSION,
-        dataset=snapshot.label,
+        dataset=without_local_paths(snapshot.label),
         revision=snapshot.revision,
         only=only,
         seed=seed,

@@ -13,9 +13,7 @@ from harness.formats.errors import InputError
 from harness.formats.fields import Model
 from harness.formats.workload import CustomInput, SafetensorsInput, ScalarInput, Workload
 from harness.model.problem import Problem
-from harness.regression.observation import Observation
-
-DIGEST_LENGTH = 16  # enough to notice a change, and it keeps lock files small
+from harness.regression.observation import DIGEST_LENGTH, Observation
 
 
 class WorkloadEntry(Model):

@@ -3,6 +3,7 @@
 import importlib.metadata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from harness.regression.diff import Diff, diff
 from harness.regression.events import TOLERANCE, Regression, compare
 from harness.regression.lock import lock_text, open_revisions, require_lock_target, whole_snapshot
 from harness.regression.matching import Match
-from harness.regression.observation import observe_reference, observe_solution
+from harness.regression.observation import DIGEST_LENGTH, observe_reference, observe_solution
 from harness.regression.snapshot import DatasetSnapshot, WorkloadEntry
 from harness.solutions.entry import Entry
 from harness.solutions.resolve import resolve_entries
@@ -41,9 +42,13 @@ def regress(
         raise InputError(
             "a solution cannot be run on a lock file", path=new, remedy="Give the lock file as OLD."
         )
-    entrants = _entrants(arguments, after.dataset) if after.dataset else []
+    named = [name for name in flags["definitions"] if name in after.definitions]
+    entrants = _entrants(arguments, after.dataset, named) if after.dataset else []
+    if entrants and not any(entrant.solution.definition in after.definitions for entrant in entrants):
+        cause = f"no solution given is for a definition that is compared: {', '.join(after.definitions)}"
+        raise InputError(cause, remedy="Lock the dataset again, with these solutions.")
     found = diff(before, after)
-    matches = _affected(found, flags["workloads"])
+    matches = _to_run(found, entrants, flags["workloads"])
     observer = _Observer(engine, {"seed": locked_seed or 0} | flags)
     # A removed workload is run only to say how its definition fared before.
     living = {match.entry.definition for match in matches if match.new}
@@ -63,7 +68,7 @@ def lock(
         raise InputError("a SOLUTION cannot be recorded with --no-run", remedy="Leave one of them out.")
     require_lock_target(flags["out"])
     dataset, definitions, _ = selection(engine, flags)
-    entrants = _entrants(arguments, dataset)
+    entrants = _entrants(arguments, dataset, flags["definitions"])
     snapshot = whole_snapshot(dataset, [definition.name for definition in definitions])
     with replacing(flags["out"]) as file:
         if not flags.get("no_run"):
@@ -96,7 +101,8 @@ class _Observer:
         ]
         observations = {(entry.definition, entry.uuid): entry.observed for entry in valid if entry.observed}
         for job, outcome in self._run(snapshot, valid, entrants):
-            runs = {result.solution: observe_solution(result) for result in outcome.results}
+            pairs = zip_longest(outcome.results, outcome.dependencies)
+            runs = {result.solution: observe_solution(result, dependencies) for result, dependencies in pairs}
             observations[job.definition.name, job.workload.uuid].solutions |= runs
 
     def _run(
@@ -116,9 +122,9 @@ class _Observer:
         return f"seed {self.flags['seed']}, torch {release}, {device}"
 
 
-def _entrants(arguments: Sequence[Named], dataset: Dataset) -> list[Entry]:
+def _entrants(arguments: Sequence[Named], dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:
     """Unlike `evaluate`, no argument means no solution."""
-    entrants = resolve_entries(arguments, dataset) if arguments else []
+    entrants = resolve_entries(arguments, dataset, definitions) if arguments else []
     warn_about(entrants)
     keys = [(entrant.solution.definition, entrant.solution.name) for entrant in entrants]
     if twice := next((key[1] for key in keys if keys.count(key) > 1), None):
@@ -127,7 +133,19 @@ def _entrants(arguments: Sequence[Named], dataset: Dataset) -> list[Entry]:
     return entrants
 
 
-def _affected(found: Diff, prefixes: Sequence[str]) -> list[Match]:
+def _has_other_solution(match: Match, entrants: Sequence[Entry]) -> bool:
+    """Whether a lock file lacks a verdict on this workload for some solution as it is now."""
+    if not (match.old and match.new):
+        return False
+    locked, later = (side.observed.solutions if side.observed else {} for side in (match.old, match.new))
+    digests = {name: run.digest for name, run in later.items()}  # if NEW is a lock file too
+    for solution in (entrant.solution for entrant in entrants):
+        if solution.definition == match.new.definition:
+            digests[solution.name] = solution.digest[:DIGEST_LENGTH]
+    return not all(name in locked and locked[name].stands_for(digest) for name, digest in digests.items())
+
+
+def _to_run(found: Diff, entrants: Sequence[Entry], prefixes: Sequence[str]) -> list[Match]:
     uuids = [entry.uuid for entry in (*found.new.entries, *found.old.entries)]
     chosen: set[str] = set()
     for prefix in prefixes:
@@ -136,9 +154,11 @@ def _affected(found: Diff, prefixes: Sequence[str]) -> list[Match]:
             starts = {uuid[: len(prefix)] for uuid in uuids}
             remedy = suggest(prefix, starts, "`harness dataset diff -v` lists them.")
             raise InputError(f'no workload\'s uuid starts with "{prefix}"', remedy=remedy)
+    affected = {id(match) for part in found.definitions for match in part.affected}
     return [
         match
         for part in found.definitions
-        for match in part.affected
+        for match in part.matches
+        if id(match) in affected or (found.old.dataset is None and _has_other_solution(match, entrants))
         if not prefixes or any(entry.uuid in chosen for entry in (match.old, match.new) if entry)
     ]

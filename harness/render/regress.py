@@ -9,6 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from harness.formats.files import AnyPath
+from harness.formats.redaction import without_local_paths
 from harness.formats.text import counted, markdown_text, printable
 from harness.formats.writing import replacing, require_report_target
 from harness.model.problem import Problem
@@ -37,6 +38,7 @@ _KINDS = {
     "slower": "is slower",
     "faster": "is faster",
 }
+_ONLY_IN_LOCKS = {"digest", "judge_version", "self_contained"}
 
 Group = list[tuple[Case, Event]]
 
@@ -95,7 +97,8 @@ def regress_json(regression: Regression) -> dict[str, Any]:
             for section in reports
         ],
         "events": [
-            {"definition": section.part.name, "workload": case.match.entry.uuid, **vars(event)}
+            {"definition": section.part.name, "workload": case.match.entry.uuid}
+            | {key: getattr(event, key) for key in ("kind", "effect", "message", "solution")}
             for section in reports
             for case in section.cases
             for event in case.events
@@ -144,7 +147,7 @@ def regress_markdown(regression: Regression) -> str:
             lines += ["", "| Effect | What | Example |", "|---|---|---|"]
         for group in groups:
             case, event = group[0]
-            example = f"{case.match.entry.uuid[:8]}: {_flat(event.message)}"
+            example = f"{case.match.entry.uuid[:8]}: {_flat(event.public_message)}"
             lines.append(
                 f"| {_EFFECTS[event.effect]} | {markdown_text(_title(group))} | {markdown_text(example)} |"
             )
@@ -213,7 +216,9 @@ def _touched(regression: Regression) -> list[DefinitionReport]:
 
 
 def _context(section: DefinitionReport) -> Iterator[str]:
-    if section.part.status != "changed":
+    if section.part.status in ("cosmetic", "unchanged"):
+        yield "the workloads are the same, but the lock has no current verdict for a solution"
+    elif section.part.status != "changed":
         yield f"{section.part.status}, with {counted(len(section.part.matches), 'workload')}"
     yield from (change.message for change in section.part.changes if not change.cosmetic)
     if section.reference:
@@ -242,17 +247,21 @@ def _case_json(case: Case) -> dict[str, Any]:
         document[side] = entry and {
             "workload": entry.uuid,
             "reference": observed and observed.verdict,
-            "solutions": {name: run.model_dump(exclude={"digest"}) for name, run in runs.items()},
+            "solutions": {
+                name: run.model_dump(exclude=_ONLY_IN_LOCKS) | {"cause": run.whole_cause}
+                for name, run in runs.items()
+            },
         }
     return document
 
 
 def _test(suite: ElementTree.Element, name: str, events: list[Event]) -> None:
     test = ElementTree.SubElement(suite, "testcase", classname=suite.attrib["name"], name=_xml(name))
-    text = _xml("\n".join(f"{_KINDS[event.kind]}: {event.message}" for event in events))
+    text = _xml("\n".join(f"{_KINDS[event.kind]}: {event.public_message}" for event in events))
     for effect, tag in (("regression", "failure"), ("unjudged", "error")):
         if first := next((event for event in events if event.effect == effect), None):
-            ElementTree.SubElement(test, tag, type=first.kind, message=_xml(_flat(first.message))).text = text
+            message = _xml(_flat(first.public_message))
+            ElementTree.SubElement(test, tag, type=first.kind, message=message).text = text
             return
     if events:
         ElementTree.SubElement(test, "system-out").text = text
@@ -263,4 +272,4 @@ def _flat(text: str) -> str:
 
 
 def _xml(text: str) -> str:
-    return printable(text).replace("\ufffe", "\\ufffe").replace("\uffff", "\\uffff")
+    return printable(without_local_paths(text)).replace("\ufffe", "\\ufffe").replace("\uffff", "\\uffff")

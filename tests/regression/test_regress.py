@@ -126,3 +126,51 @@ def test_a_report_never_lands_on_a_solution_or_under_a_file(tmp_path, command):
     for target, words in ((kernel, "would overwrite"), (kernel / "a/b", f"{kernel}: a file, where a folder")):
         done = harness(*command.split(), target)
         assert (done.exit_code, words in done.stderr, kernel.read_text()) == (2, True, "mine")
+
+
+def test_a_solution_that_is_not_the_locked_one_is_judged(tmp_path, ran):
+    root, lock = write_dataset(tmp_path / "data", [workload("aaa", 2)]), tmp_path / "dataset.lock"
+    mine = write(tmp_path / "mine.json", solution())
+    assert harness("dataset", "lock", root, mine, "--out", lock).exit_code == 0
+    ran.clear()
+    assert (harness("regress", lock, root, mine).exit_code, ran) == (0, [])
+
+    for changes, status, events in [
+        ({"body": "return 1 + scale * x"}, 0, set()),
+        ({"body": "return 2 * (x * scale + 1)"}, 1, {("aaa", "mine", "now-fails")}),
+        ({"body": "return x", "name": "renamed"}, 1, {("aaa", "renamed", "fails")}),
+    ]:
+        found, report = harness_json("regress", lock, root, write(mine, solution(**changes)))
+        assert (found, kinds(report), report["summary"]["affected_workloads"]) == (status, events, 1)
+
+    later = tmp_path / "later.lock"
+    assert harness("dataset", "lock", root, mine, "--out", later).exit_code == 0
+    assert harness("regress", lock, later).exit_code == 1
+    assert harness("dataset", "lock", root, "--out", lock, "--no-run").exit_code == 0
+    assert harness("regress", lock, root, mine).exit_code == 1
+    assert harness("regress", lock, root, write(mine, solution())).exit_code == 0
+
+
+def test_a_solution_outside_what_the_lock_covers_is_refused(tmp_path):
+    root, lock = write_dataset(tmp_path / "data"), tmp_path / "dataset.lock"
+    write(root / "definitions/other.json", definition(name="other"))
+    assert (
+        harness("dataset", "lock", root, "--out", lock, "--no-run", "--definition", "scale_w8").exit_code == 0
+    )
+    done = harness("regress", lock, root, write(tmp_path / "mine.json", solution(definition="other")))
+    assert done.exit_code == 2 and "no solution given is for a definition that is compared" in done.stderr
+
+
+def test_a_bare_file_takes_its_definition_from_the_flag(project, tmp_path):
+    lock, flags = tmp_path / "dataset.lock", ("--definition", "toy")
+    assert harness("dataset", "lock", project.dataset, project.file(), "--out", lock, *flags).exit_code == 0
+    status, report = harness_json("regress", lock, project.dataset, project.file("return x"), *flags)
+    assert (status, kinds(report)) == (1, {(f"w{n}", "kernel", "now-fails") for n in (2, 16, 300)})
+
+
+def test_a_solution_that_reads_another_file_is_judged_though_it_is_the_same(project, tmp_path):
+    lock, flags, factor = tmp_path / "dataset.lock", ("--definition", "toy"), write(tmp_path / "factor", "2")
+    kernel = project.file(f"return x * int(open({str(factor)!r}).read())")
+    assert harness("dataset", "lock", project.dataset, kernel, "--out", lock, *flags).exit_code == 0
+    write(factor, "3")
+    assert harness("regress", lock, project.dataset, kernel, *flags).exit_code == 1

@@ -70,7 +70,7 @@ ONE_TOKEN = (1.0,) * 21 + (2.0,) + (1.0,) * 10
         (timed(1.0), timed(1.1, spread_ms=0.1), 0, []),
         (timed(1.0), timed(2.0, hardware="another GPU"), 0, []),
         (timed(1.0), timed(2.0, timer="cuda-events"), 0, []),
-        (timed(1.0), timed(2.0, digest="edited"), 0, []),
+        (timed(1.0), timed(2.0, digest="edited"), 1, ["slower"]),
         (timed(1.0, timer="wall-clock"), timed(1.4, timer="wall-clock"), 0, []),
         (timed(1.0, timer="wall-clock"), timed(2.0, timer="wall-clock"), 0, ["slower"]),
     ],
