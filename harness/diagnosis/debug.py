@@ -1,5 +1,6 @@
 """Why a solution is wrong: its smallest failure, the pattern in the error, and a script that shows it."""
 
+import logging
 import math
 import os
 import re
@@ -23,6 +24,7 @@ from harness.evaluation.evaluate import select, warn_about
 from harness.evaluation.flags import Debug, checked
 from harness.evaluation.plan import edge_pairs
 from harness.formats.errors import InputError
+from harness.formats.scratch import scratch_folder
 from harness.formats.text import axes_text
 from harness.formats.workload import Workload
 from harness.formats.writing import change_files, make_folder, undone_on_failure
@@ -86,8 +88,8 @@ def debug(engine: Engine, argument: Named, given: Mapping[str, Any]) -> Debugged
         pairs += sorted(edge_pairs([definition], dataset), key=lambda pair: tensor_bytes(*pair))
     workloads = [workload for _, workload in pairs]
     skipped = dataset.skipped([definition.name], flags["workloads"])
-    with tempfile.TemporaryDirectory(prefix="harness-debug-") as scratch:
-        attempts = Attempts(engine, dataset, definition, entry.solution, flags | _OUTPUTS_ONLY, Path(scratch))
+    with scratch_folder() as scratch:
+        attempts = Attempts(engine, dataset, definition, entry.solution, flags | _OUTPUTS_ONLY, scratch)
         failed = attempts.first_failure(workloads)
         results = [attempt.result for attempt in attempts.made]
         if not failed or failed.failure not in _SHRINKABLE:
@@ -97,7 +99,15 @@ def debug(engine: Engine, argument: Named, given: Mapping[str, Any]) -> Debugged
             return Debugged(entry, dataset, results, skipped, failed, smallest=failed)
         explained, patterns = _explain(attempts, again, workloads[workloads.index(failed.job.workload) + 1 :])
         smallest = shrink(attempts, again)
-        folder, repro = _write(entry, smallest, out)
+        try:
+            folder, repro = _write(entry, smallest, out)
+        except (InputError, OSError) as error:  # what was found is not lost with the files
+            folder = repro = None
+            cause = error.cause if isinstance(error, InputError) else error.strerror
+            where = out or home.cache_folder()
+            logging.getLogger("harness").warning(
+                f"{where}: {cause}, so there is no script. Name another --out."
+            )
     return Debugged(entry, dataset, results, skipped, again, explained, patterns, smallest, folder, repro)
 
 
@@ -185,6 +195,8 @@ def _write(entry: Entry, smallest: Attempt, out: Path | None) -> tuple[Path | No
         make_folder(out or parent, undo)
         name = re.sub(r"[^\w-]", "_", entry.solution.name, flags=re.ASCII)[:40]
         folder = out or Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent))
+        if not out:
+            undo.callback(shutil.rmtree, folder, ignore_errors=True)
         _require_room(folder)
         undo.callback((folder / TENSORS).unlink, missing_ok=True)
         shutil.move(tensors, folder / TENSORS)

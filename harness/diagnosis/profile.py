@@ -1,5 +1,6 @@
 """A solution's own launches on one workload: timed as `evaluate` times them, then under Nsight Compute."""
 
+import logging
 import os
 import re
 import subprocess
@@ -24,7 +25,8 @@ from harness.evaluation.evaluate import select, warn_about
 from harness.evaluation.flags import Profile, checked
 from harness.evaluation.plan import plan
 from harness.formats.errors import InputError
-from harness.formats.writing import replacing_bytes
+from harness.formats.scratch import scratch_folder
+from harness.formats.writing import write_file
 from harness.model.job import Job
 from harness.model.problem import Problem
 from harness.model.result import Result, errors_in
@@ -137,7 +139,7 @@ def _report_files(out: Path | None, entries: Sequence[Entry], pair: Pair) -> lis
 def _count(
     engine: Engine, dataset: Dataset, program: str, job: Job, wanted: Sequence[tuple[Profiled, Path]]
 ) -> None:
-    with tempfile.TemporaryDirectory(prefix="harness-profile-") as folder:
+    with scratch_folder() as folder:
         made = [(Path(folder, f"{n}{_SUFFIX}"), Path(folder, f"{n}.log")) for n in range(len(wanted))]
         options = [
             ["--export", instruments.file_argument(report), "--log-file", instruments.file_argument(log)]
@@ -150,9 +152,12 @@ def _count(
         for (each, target), (report, log), result in zip(wanted, made, results, strict=True):
             said = instruments.read_log(log) + result.log
             if report.exists():
-                with replacing_bytes(target) as file:
-                    file.write(report.read_bytes())
-                each.report, table = target, _table(program, report)
+                try:
+                    write_file(target, report.read_bytes())
+                    each.report = target
+                except InputError as error:  # the counters are not lost with it
+                    logging.getLogger("harness").warning(f"the report was not kept: {error}")
+                table = _table(program, report)
                 each.kernels, said = profile_counters.parse(table), said + table
             if result.verdict != "pass" or not any(kernel.bound for kernel in each.kernels):
                 each.no_counters = refusal(said, result)

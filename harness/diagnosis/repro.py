@@ -49,6 +49,7 @@ def repro_files(entry: Entry, job: Job, device: str) -> dict[str, str]:
     ]
     values = {
         "ENTRY": entry_file.as_posix(),
+        "FILES": [place.as_posix() for place in places],
         "FUNCTION": solution.entry_symbol,
         "INPUTS": list(definition.inputs),
         "OUTPUTS": {name: row_axes(output) for name, output in definition.outputs.items()},

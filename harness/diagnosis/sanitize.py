@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +17,7 @@ from harness.evaluation.engine import Engine
 from harness.evaluation.evaluate import select, warn_about
 from harness.evaluation.flags import Sanitize, SanitizerTool, checked
 from harness.evaluation.plan import plan
+from harness.formats.scratch import scratch_folder
 from harness.formats.solution import Solution
 from harness.model.job import Job
 from harness.model.problem import Problem
@@ -115,7 +115,7 @@ def _on_gpu(engine: Engine, dataset: Dataset, work: Sequence[tuple[Job, list[str
                 (_check(job, tool, "unchecked", instruments.not_found(_PROGRAM)), []) for tool in tools
             )
         return
-    with tempfile.TemporaryDirectory(prefix="harness-sanitize-") as folder:
+    with scratch_folder() as folder:
         # Triton's cache is keyed by a kernel's text, so the usual one may give another file's lines.
         compiled = Path(folder, "triton")
         logs = [{tool: Path(folder, f"{n}-{tool}") for tool in tools} for n, (_, tools) in enumerate(work)]

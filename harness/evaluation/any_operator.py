@@ -1,13 +1,15 @@
 """An operator given as `--reference`, `--input` and `--axis`. It becomes a dataset like any other."""
 
+import atexit
+import hashlib
 import logging
 import os
 import re
+import shutil
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from harness import home
@@ -23,6 +25,7 @@ from harness.evaluation.plan import plan
 from harness.formats.definition import Definition
 from harness.formats.errors import InputError
 from harness.formats.files import AnyPath
+from harness.formats.scratch import scratch_folder, temporary_path
 from harness.formats.text import axes_text, encodable
 from harness.formats.workload import SafetensorsInput, Workload
 
@@ -47,27 +50,33 @@ def dataset_of(engine: Engine, flags: dict[str, Any]) -> Dataset:
 
 
 def _described(engine: Engine, flags: Mapping[str, Any]) -> Dataset:
-    """It is kept in the cache, where a replay command finds it, and a second run need not probe again."""
+    """Probed every time: what the reference returns may rest on more than its own file."""
     if flags.get("dataset") is not None or len(flags["definitions"]) > 1:
         remedy = "Leave out --dataset. One --definition may name the operator."
         raise InputError("--reference makes a dataset of its own, with one definition", remedy=remedy)
     path = _reference(flags)
     operator = _draft(flags, next(iter(flags["definitions"]), encodable(path.stem)))
-    root = home.cache_folder() / "operators" / operator.digest[:16]
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-    except OSError:  # a read-only cache costs the replay command, not the run
-        _scratch.append(TemporaryDirectory(prefix="harness-operator-"))
-        root = Path(_scratch[-1].name)
-    if not (root / "complete").exists():
-        definition, workloads = _probed(engine, operator, root, flags)
-        put_definition(root, definition, read_records(root))
-        put_workloads(root, definition, workloads)
-        (root / "complete").touch()
+    with ExitStack() as stack:
+        scratch = stack.enter_context(scratch_folder())
+        definition, workloads = _probed(engine, operator, scratch, flags)
+        put_definition(scratch, definition, Records())
+        put_workloads(scratch, definition, workloads)
+        records = "".join([operator.digest, *(x.model_dump_json() for x in (definition, *workloads))])
+        root = home.cache_folder() / "operators" / hashlib.sha256(records.encode()).hexdigest()[:16]
+        if not _cached(scratch, root):  # a full or read-only cache costs the replay command, not the run
+            root = scratch
+            atexit.register(stack.pop_all().close)
     return Dataset(root, f"made from {encodable(str(path))}", str(root))
 
 
-_scratch: list[TemporaryDirectory[str]] = []  # removed at exit
+def _cached(folder: Path, place: Path) -> bool:
+    """Whether `place` holds a whole copy of it now, for a replay command to find."""
+    if not os.path.isdir(place):
+        partial = temporary_path(place.parent)
+        with suppress(OSError):  # or another run was quicker
+            shutil.copytree(folder, partial).rename(place)
+        shutil.rmtree(partial, ignore_errors=True)
+    return os.path.isdir(place)
 
 
 def add(engine: Engine, folder: AnyPath, given: Mapping[str, Any]) -> Added:
@@ -83,8 +92,8 @@ def add(engine: Engine, folder: AnyPath, given: Mapping[str, Any]) -> Added:
             "only a folder can be added to", path=folder, remedy="Name a new or an existing one."
         )
     operator, records = _draft(flags, name), read_records(root) if root.is_dir() else Records()
-    with TemporaryDirectory(prefix="harness-operator-") as scratch:
-        definition, workloads = _probed(engine, operator, Path(scratch), flags)
+    with scratch_folder() as scratch:
+        definition, workloads = _probed(engine, operator, scratch, flags)
         put_definition(root, definition, records)
         for argument in operator.arguments:
             if argument.stored:

@@ -10,6 +10,7 @@ import click
 
 from harness.diagnosis.debug import PICTURE, Debugged
 from harness.evaluation.replay import replay_command
+from harness.formats.errors import InputError
 from harness.formats.text import axes_text, counted, one_line, shell_command
 from harness.formats.writing import replacing_bytes
 from harness.model.diagnosis import ErrorMap
@@ -24,11 +25,15 @@ _SHADES = ".-+#"
 def report(found: Debugged) -> Report:
     maps = found.explained.diagnosis.maps if found.explained else []
     picture, remarks = None, []
-    if found.explained and maps and found.folder and find_spec("matplotlib"):
-        picture = found.folder / PICTURE
-        _draw(maps, axes_text(found.explained.result.axes), found.explained.job.settings.error_limit, picture)
-    elif maps:
+    if maps and not find_spec("matplotlib"):
         remarks.append("For a picture of the error too, run `pip install matplotlib`.")
+    elif maps and found.explained and found.folder:
+        sizes, limit = axes_text(found.explained.result.axes), found.explained.job.settings.error_limit
+        try:
+            _draw(maps, sizes, limit, found.folder / PICTURE)
+            picture = found.folder / PICTURE
+        except InputError as error:
+            remarks.append(f"No picture was written: {error}")
     made = Report(
         lambda: _blocks(found, maps, picture),
         lambda: _document(found, picture),

@@ -103,3 +103,19 @@ def test_with_no_wrong_output_nothing_is_written(bench, project, tmp_path, body,
 def test_it_takes_one_solution():
     done = CliRunner().invoke(cli, ["debug", "bundled", "--json"])
     assert done.exit_code == 2 and "takes one" in json.loads(done.stdout)["error"]["message"]
+
+
+def test_the_script_runs_a_source_saved_as_utf_16(bench, project, tmp_path):
+    (kernel := project.file()).write_text("def run(x):\n    return x * 3  # é\n", encoding="utf-16")
+    repro = bench.debug(kernel, out=tmp_path / "out", **project.flags).to_dict()["repro"]
+    assert "outside the tolerances" in script(repro)[1]
+    kernel.write_text("def run(x):\n    return x * 2  # é\n", encoding="utf-16")
+    assert script(repro) == (0, "passed\n")
+
+
+def test_a_cache_that_cannot_be_written_costs_only_the_files(bench, project, tmp_path, caplog):
+    (tmp_path / "harness-home").mkdir()
+    (tmp_path / "harness-home/cache").touch()
+    found = bench.debug(project.file("return x * 3"), **project.flags).to_dict()
+    assert ([pattern["code"] for pattern in found["patterns"]], found["repro"]) == (["scaled"], None)
+    assert "Name another --out" in caplog.text

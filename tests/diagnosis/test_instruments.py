@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -38,6 +39,7 @@ def install(tmp_path, monkeypatch):
     """Pretends that there is a GPU, and a toolkit with only the programs that are installed here."""
     monkeypatch.setattr(instruments, "has_gpu", lambda *_: True)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    (tmp_path / "env").symlink_to(shutil.which("env"))
     monkeypatch.setenv("PATH", str(tmp_path))
     (tmp_path / "bin").mkdir()
 

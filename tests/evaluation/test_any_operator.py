@@ -160,3 +160,26 @@ def test_torch_compile_is_timed_by_cupti_as_one_fused_kernel(bench, write):
     report.assert_passed()
     (eager,), (compiled,) = report.results, report.baselines
     assert compiled.timer == "cupti" and len(compiled.launches) == 1 < len(eager.launches)
+
+
+def test_a_thousands_separator_is_not_taken_for_two_sizes():
+    assert parse_axes(["M=0,4,96,128"]) == {"M": [0, 4, 96, 128]}
+    for text in ("M=4,096", "M=1, 2,048", "M=1,000,000"):
+        with pytest.raises(InputError, match="looks like one number"):
+            parse_axes([text])
+
+
+def test_outputs_are_learnt_anew_and_a_cache_that_cannot_be_written_costs_nothing(bench, write, tmp_path):
+    width = write("width", "")
+    reference = write("ref.py", f"def run(x):\n    return x[:, : int(open({str(width)!r}).read())] * 2\n")
+
+    def verdicts(columns):
+        write("width", str(columns))
+        kernel = write("kernel.py", f"def run(x, y):\n    y.copy_(x[:, :{columns}] * 2)\n")
+        flags = {"input": "x:f32[M,64]", "axis": "M=4", "trials": 1, "no_cache": True}
+        return [result.verdict for result in bench.evaluate(kernel, reference=reference, **flags).results]
+
+    assert verdicts(32) == verdicts(16) == ["pass"]
+    (operators := tmp_path / "harness-home/cache/operators").rename(tmp_path / "moved")
+    operators.touch()
+    assert verdicts(16) == ["pass"]
