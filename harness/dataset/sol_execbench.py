@@ -1,33 +1,44 @@
 """A SOL-ExecBench problem's folder, or a tree of them, as a dataset's records."""
 
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from harness.dataset.records import Place, Records
 from harness.formats.definition import Definition
-from harness.formats.errors import InputError
-from harness.formats.files import jsonl_lines, parse_model, read_model, read_solution
+from harness.formats.errors import InputError, suggest
+from harness.formats.files import jsonl_lines, parse_json, parse_model, read_model, read_solution
 from harness.formats.sol_execbench import DEFINITION, WORKLOADS, SolDefinition, SolWorkload
-from harness.formats.workload import SafetensorsInput
+from harness.formats.workload import SafetensorsInput, Tolerance
 from harness.model.problem import Problem, noting
 
 _DEEPEST = 4  # the published tree has two levels; a folder named by mistake may be a whole disk
 
 
 def problem_folders(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
+    """Also one whose files are misspelt or half there, so that reading it names the fault."""
     if os.path.isfile(folder / DEFINITION):
         yield folder
-    elif depth and os.path.isdir(folder) and os.access(folder, os.R_OK):
-        for name in sorted(entry.name for entry in os.scandir(folder) if entry.is_dir()):
-            if not name.startswith("."):
-                yield from problem_folders(folder / name, depth - 1)
+    elif os.path.isdir(folder) and os.access(folder, os.R_OK):
+        items = sorted(
+            (item for item in os.scandir(folder) if not item.name.startswith(".")), key=lambda i: i.name
+        )
+        files = [item.name.lower() for item in items if not item.is_dir()]
+        below = (folder / item.name for item in items if depth and item.is_dir())
+        inner = [problem for place in below for problem in problem_folders(place, depth - 1)]
+        if not inner and any(get_close_matches(name, files, cutoff=0.85) for name in (DEFINITION, WORKLOADS)):
+            yield folder
+        yield from inner
 
 
 def read_problems(root: Path) -> Records:
     """Folders may repeat a problem, as when each holds a solution in another language."""
     records = Records()
+    stray: dict[str, Problem] = {}  # each once, where it first stands
     for folder in problem_folders(root):
         owner = folder.name
         try:
@@ -41,17 +52,23 @@ def read_problems(root: Path) -> Records:
             records.workloads.setdefault(definition.name, [])
             for file in sorted(folder.glob("solution*.json")):
                 _read_solution(file, definition, records)
-            _read_workloads(root, folder, definition, records)
+            _read_workloads(root, folder, definition, records, stray)
         except InputError as error:
             records.problems.append(replace(Problem.of("record", error), definition=owner))
+    for problem in stray.values():
+        logging.getLogger("harness").warning(problem)
     return records
 
 
-def _read_workloads(root: Path, folder: Path, definition: Definition, records: Records) -> None:
+def _read_workloads(
+    root: Path, folder: Path, definition: Definition, records: Records, stray: dict[str, Problem]
+) -> None:
     path, known = folder / WORKLOADS, {w.uuid: w for w in records.workloads[definition.name]}
     for line, text in jsonl_lines(path):
         try:
             workload = parse_model(text, SolWorkload, path, line).plain()
+            for problem in _stray_keys(parse_json(text, path, line)):
+                stray.setdefault(problem.message, problem.at(path, line))
             for source in workload.inputs.values():
                 if isinstance(source, SafetensorsInput):
                     source.path = _located(root, folder, source.path)
@@ -64,6 +81,17 @@ def _read_workloads(root: Path, folder: Path, definition: Definition, records: R
                 raise InputError(cause, remedy="Give it a new uuid, or remove the line.")
         except InputError as error:
             records.problems.append(Problem.of("record", error).at(path, line, definition=definition.name))
+
+
+def _stray_keys(record: dict[str, Any]) -> Iterator[Problem]:
+    """SOL-ExecBench drops these in silence, and its verdict is the one to give. So they only warn."""
+    known = list(Tolerance.model_fields)
+    misplaced = [key for key in record if key != "tolerance" and suggest(key, ["tolerance", *known])]
+    for key in (*misplaced, *(key for key in record.get("tolerance", ()) if key not in known)):
+        cause = f'the key "{key}" has no effect, here or on any other line: the default tolerance stands'
+        yield Problem(
+            "ignored-key", cause, f'The keys of "tolerance" are {", ".join(known)}.', severity="warning"
+        )
 
 
 def _read_solution(path: Path, definition: Definition, records: Records) -> None:

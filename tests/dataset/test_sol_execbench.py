@@ -236,3 +236,40 @@ def test_a_broken_problem_in_a_tree_counts_only_against_itself(tmp_path):
     assert (len(dataset.problems), dataset.skipped(["halves"])) == (1, [])
     with pytest.raises(InputError, match='the definition "other" cannot be read'):
         dataset.definition("other")
+
+
+@pytest.mark.parametrize(
+    ("extra", "key"),
+    [
+        ({"tolerance": {"max_abs_tol": 0}}, "max_abs_tol"),
+        ({"tolerances": {}}, "tolerances"),
+        ({"max_atol": 0}, "max_atol"),
+    ],
+)
+def test_a_tolerance_that_has_no_effect_is_named_once(tmp_path, caplog, extra, key):
+    open_dataset(str(problem(tmp_path / "sound")))
+    assert caplog.messages == []
+    open_dataset(str(problem(tmp_path / "halves", workloads=[w | extra for w in WORKLOADS])))
+    (warning,) = caplog.messages
+    assert f'workload.jsonl:1: the key "{key}" has no effect' in warning
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"definition.json": "defintion.json"},
+        {"definition.json": "Definition.JSON", "workload.jsonl": "workloads.jsonl"},
+        {"definition.json": "notes.txt"},
+        {"workload.jsonl": "workloads.jsonl"},
+    ],
+)
+def test_a_misspelt_problem_in_a_tree_is_named(tmp_path, names):
+    problem(tmp_path / "L1/halves")
+    folder = problem(tmp_path / "L1/other", DEFINITION | {"name": "other"})
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/settings.json").touch()
+    for old, new in names.items():
+        (folder / old).rename(folder / new)
+    dataset = open_dataset(str(tmp_path))
+    assert [fault.path for fault in dataset.problems] == [str(folder / next(iter(names)))]
+    assert len(dataset.workloads["halves"]) == 2
