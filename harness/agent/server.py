@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from mcp import types
+from mcp import MCPError, types
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
@@ -94,13 +94,19 @@ class Agent(logging.Handler):
 
     async def _call_tool(self, context: Any, request: types.CallToolRequestParams) -> types.CallToolResult:
         if request.name not in TOOLS:
-            return _refusal(
-                InputError(f'there is no tool "{request.name}"', remedy=suggest(request.name, TOOLS))
-            )
+            message = f'there is no tool "{request.name}". {suggest(request.name, TOOLS)}'
+            raise MCPError(types.INVALID_PARAMS, encodable(message.strip()))
         loop = asyncio.get_running_loop()
+        earlier, last = 0, -1
 
         def on_progress(done: int, total: int, definition: str) -> None:
-            asyncio.run_coroutine_threadsafe(context.session.report_progress(done, total, definition), loop)
+            """A call may make several runs, and each counts from 0. The protocol's count must rise."""
+            nonlocal earlier, last
+            earlier = earlier if done else max(last, 0)
+            if earlier + done > last:
+                last = earlier + done
+                sending = context.session.report_progress(last, earlier + total, definition)
+                asyncio.run_coroutine_threadsafe(sending, loop)
 
         self._calls.put(call := _Call(TOOLS[request.name], request.arguments or {}, on_progress))
         try:
@@ -112,7 +118,12 @@ class Agent(logging.Handler):
 
 async def _list_tools(*_: object) -> types.ListToolsResult:
     listed = [
-        types.Tool(name=n, description=tool.description, input_schema=tool.schema)
+        types.Tool(
+            name=n,
+            description=tool.description,
+            input_schema=tool.schema,
+            annotations=types.ToolAnnotations(read_only_hint=tool.read_only),
+        )
         for n, tool in TOOLS.items()
     ]
     return types.ListToolsResult(tools=listed)

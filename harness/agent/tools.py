@@ -23,6 +23,7 @@ class Tool:
     flags: type
     takes_solution: bool = False
     hidden: tuple[str, ...] = ()
+    read_only: bool = False  # it runs no code and stores nothing, so a client need not ask its user
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -48,12 +49,16 @@ class Tool:
 
 TOOLS = {
     "list_definitions": Tool(
-        "The dataset's operators, with their signatures and sizes.", Bench.list_dataset, flags.Selection
+        "The dataset's operators, with their signatures and sizes.",
+        Bench.list_dataset,
+        flags.Selection,
+        read_only=True,
     ),
     "describe_definition": Tool(
         "What an entry needs: signature, shapes, sizes, tolerances, rules and the reference.",
         Bench.describe_definition,
         flags.Describe,
+        read_only=True,
     ),
     "evaluate": Tool(
         "Judge and time a kernel, and say what to fix first. Use `quick` while iterating.",
@@ -93,6 +98,7 @@ TOOLS = {
         "Every version evaluated so far, ranked by the contest's formula.",
         Bench.leaderboard,
         flags.Leaderboard,
-        hidden=("html",),
+        hidden=("html", "sources", "evaluate"),
+        read_only=True,
     ),
 }

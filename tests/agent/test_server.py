@@ -51,6 +51,8 @@ def test_an_agent_writes_fixes_and_ranks_a_kernel(project, tmp_path):
             not {"submit", "pack", "init"} & set(tools) and "html" not in tools["leaderboard"]["properties"]
         )
         assert {"solution", "source", "quick", "baseline"} < set(tools["evaluate"]["properties"])
+        harmless = {t.name for t in (await client.list_tools()).tools if t.annotations.read_only_hint}
+        assert harmless == {"list_definitions", "describe_definition", "leaderboard"}
         listed = await client.call_tool("list_definitions", {})
         assert [d["name"] for d in listed.structured_content["definitions"]] == ["toy"]
         described = text(await client.call_tool("describe_definition", {"definition": "toy"}))
@@ -66,6 +68,13 @@ def test_an_agent_writes_fixes_and_ranks_a_kernel(project, tmp_path):
         assert text(wrong).count("[mismatch]") == 1 and "3 workloads, such as w2 (n=2)" in text(wrong)
         assert [r["verdict"] for r in wrong.structured_content["results"]] == ["fail"] * 3
         assert steps[:3] == [(0, 3), (1, 3), (2, 3)]
+        steps.clear()
+        tripled = {"source": "def run(x):\n    return x * 3\n", "definition": "toy"}
+        await client.call_tool("debug", tripled, progress_callback=on_progress)
+        counts = [done for done, _ in steps]
+        assert (
+            len(counts) > 2 and counts == sorted(set(counts)) and all(done <= total for done, total in steps)
+        )
         assert "a" * 100 in text(await evaluate("def run(x):\n    raise ValueError('a' * 9000)\n"))
 
         hanging = asyncio.ensure_future(
@@ -91,12 +100,15 @@ def test_an_agent_writes_fixes_and_ranks_a_kernel(project, tmp_path):
             ("evaluate", {"source": RIGHT, "quik": True}, "Did you mean quick?"),
             ("describe_definition", {}, '"definition" is missing'),
             ("leaderboard", {"html": "page.html"}, 'no argument "html"'),
-            ("submit", {}, 'no tool "submit"'),
+            ("leaderboard", {"evaluate": True}, 'no argument "evaluate"'),
         ]:
             refused = await client.call_tool(tool, arguments)
             assert (
                 refused.is_error and said in text(refused) and refused.structured_content["error"]["message"]
             )
+        with pytest.raises(mcp.MCPError, match="Did you mean evaluate") as unknown:
+            await client.call_tool("evalute", {})
+        assert unknown.value.code == -32602
         children = psutil.Process().children()  # a zombie among them has no command line
         (server,) = [p for p in children if "mcp" in (p.as_dict(["cmdline"])["cmdline"] or [])]
         assert server.pid not in {connection.pid for connection in psutil.net_connections("inet")}
