@@ -139,7 +139,7 @@ def _rms(x: Tensor) -> float:
 
 @dataclass(frozen=True)
 class Probes:
-    figures: list[Tensor]  # of each output, [probes, 3, rows]
+    figures: dict[str, Tensor]  # of each output and written input, [probes, 3, rows]
     tf32: bool
 
 

@@ -12,9 +12,9 @@ from harness.candidate.trial import OutputSpec
 from harness.families.tensors import Case, Family
 from harness.formats.solution import Solution
 from harness.gpu.measurement import Measurement
-from harness.judge import strict, times
+from harness.judge import times
 from harness.judge.official import Official, rejected
-from harness.judge.strict import Layout, Strict, reworded
+from harness.judge.strict import Strict, reworded
 from harness.judge.tensors import Inputs, same_bits
 from harness.model.job import Job
 from harness.model.result import Finding, errors_in
@@ -242,11 +242,7 @@ class Comparison:
         """An input that the reference writes is written alike, or (unless it is an output) left alone."""
         for name, actual in zip(self._writable, written, strict=True):
             if name in self._family.must_write or not same_bits(actual, case.tensor(name)):
-                expected = case.written.get(name, case.tensor(name))
-                layout = Layout(name, max(actual.ndim - 2, 1))
-                settings = self.job.settings.model_copy(update={"error_limit": self._family.coarse_limit})
-                found = strict.check_output(layout, actual, expected, settings).findings
-                for finding in errors_in(found)[:1]:
+                for finding in errors_in(self._judge.written(case, name, actual).findings)[:1]:
                     message = f"input {name!r} is not left as the reference leaves it, at {finding.element}"
                     where = finding.model_dump(include={"output", "element", "expected", "actual"})
                     yield Finding(code="changed-input", message=message, **where)

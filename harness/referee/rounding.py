@@ -1,6 +1,6 @@
-"""The strict verdict, with a second look at outputs that fail on the error limit alone."""
+"""The strict verdict, with a second look at outputs whose errors may be rounding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
 import torch
@@ -8,7 +8,8 @@ from torch import Generator, Tensor
 
 from harness.families.tensors import Case, Family
 from harness.judge import precision, rounding
-from harness.judge.strict import Strict
+from harness.judge.strict import Layout, Strict, check_output
+from harness.judge.tensors import Inputs, copied
 from harness.model.result import errors_in
 from harness.model.settings import Settings
 from harness.process.messages import Failure
@@ -26,21 +27,16 @@ class StrictJudge:
     def __call__(self, case: Case, outputs: Sequence[Tensor]) -> Strict:
         family = self._family
         verdict = family.strict(case, outputs)
+        if family.precision:
+            return self._by_types(case, dict(zip(family.definition.outputs, outputs, strict=False)), verdict)
         floats = {
             layout.name: index
             for index, layout in enumerate(family.layouts)
             if case.expected[index].is_floating_point()
         }
         wrong = errors_in(verdict.findings)
-        # The general atol and rtol know nothing of an operator's scale. Those that a user gave stand.
-        general = all(
-            getattr(family.settings, name) == getattr(Settings(), name) for name in ("atol", "rtol")
-        )
-        doubtful = (*LIMIT_CODES, "mismatch") if family.precision and general else LIMIT_CODES
-        if not wrong or any(f.code not in doubtful or f.output not in floats for f in wrong):
+        if not wrong or any(f.code not in LIMIT_CODES or f.output not in floats for f in wrong):
             return verdict
-        if family.precision:
-            return self._by_types(case, outputs, verdict, floats)
         if (verdict.max_row_error or 0) > rounding.CEILING or not (probes := self._probes(case)):
             return verdict
         for place, finding in enumerate(verdict.findings):
@@ -53,46 +49,68 @@ class StrictJudge:
                 )
         return verdict
 
-    def _by_types(
-        self, case: Case, outputs: Sequence[Tensor], verdict: Strict, floats: dict[str, int]
-    ) -> Strict:
-        family = self._family
-        if (verdict.max_row_error or 0) > family.coarse_limit or not (probes := self._typed_probes(case)):
+    def written(self, case: Case, name: str, actual: Tensor) -> Strict:
+        """For an input that the reference may write."""
+        expected = case.written.get(name, case.tensor(name))
+        verdict = check_output(_written_layout(name, actual), actual, expected, self._family.settings)
+        typed = self._family.precision and name in case.written
+        return self._by_types(case, {name: actual}, verdict) if typed else verdict
+
+    def _by_types(self, case: Case, actual: Mapping[str, Tensor], verdict: Strict) -> Strict:
+        family, settings, wrong = self._family, self._family.settings, errors_in(verdict.findings)
+        if not wrong or (verdict.max_row_error or 0) > family.coarse_limit:
+            return verdict
+        # The general atol and rtol know nothing of an operator's scale. Those that a user gave stand.
+        general = (settings.atol, settings.rtol) == (Settings().atol, Settings().rtol)
+        doubtful = (*LIMIT_CODES, "mismatch") if general else LIMIT_CODES
+        if any(f.code not in doubtful or not actual[f.output or ""].is_floating_point() for f in wrong):
+            return verdict
+        if not (probes := self._typed_probes(case)):
             return verdict
         findings = {}
         for finding in verdict.findings:
             if finding.severity == "error":
-                index = floats[finding.output or ""]
-                own = precision.figures(family.layouts[index], outputs[index], case.expected[index])
-                limit = family.settings.error_limit
-                finding = precision.reconsider(finding, own, probes.figures[index], limit, tf32=probes.tf32)
+                name = finding.output or ""
+                own, others = self._figures(case, name, actual[name]), probes.figures[name]
+                finding = precision.reconsider(finding, own, others, settings.error_limit, tf32=probes.tf32)
             findings[finding.code, finding.output] = finding
         verdict.findings = list(findings.values())
         return verdict
 
+    def _figures(self, case: Case, name: str, actual: Tensor) -> Tensor:
+        for layout, expected in zip(self._family.layouts, case.expected, strict=True):
+            if layout.name == name:
+                return precision.figures(layout, actual, expected)
+        return precision.figures(_written_layout(name, actual), actual, case.written[name])
+
     def _typed_probes(self, case: Case) -> precision.Probes | None:
         """Made once for a case. None if the reference refuses them."""
-        if case.typed_probes is None and self._family.precision:
-            generator, layouts, runs = self._generator("rounding"), self._family.layouts, []
+        if case.typed_probes is None and (dtype := self._family.precision):
+            generator = self._generator("rounding")
+            modes = [
+                precision.OtherRounding(generator, dtype, ties_up=number % 2 == 0)
+                for number in range(rounding.PROBES)
+            ]
             try:
                 self._reference.outputs(case.inputs)  # so that no table which it keeps is made in a probe
-                for number in range(rounding.PROBES):
-                    other = precision.OtherRounding(
-                        generator, self._family.precision, ties_up=number % 2 == 0
-                    )
-                    inputs = {
-                        n: other.rounded(x) if isinstance(x, Tensor) else x for n, x in case.inputs.items()
-                    }
-                    with other:
-                        moved = self._reference.outputs(inputs)
-                    runs.append(list(map(precision.figures, layouts, moved, case.expected)))
+                runs = [self._typed_probe(case, mode) for mode in modes]
             except Failure as failure:
                 if failure.verdict == "error":  # too little memory shows nothing about the solution
                     raise
                 return None
-            figures = [torch.stack(torch.broadcast_tensors(*output)) for output in zip(*runs, strict=True)]
-            case.typed_probes = precision.Probes(figures, other.tf32)
+            figures = {n: torch.stack(torch.broadcast_tensors(*(run[n] for run in runs))) for n in runs[0]}
+            case.typed_probes = precision.Probes(figures, modes[0].tf32)
         return case.typed_probes
+
+    def _typed_probe(self, case: Case, mode: precision.OtherRounding) -> dict[str, Tensor]:
+        inputs: Inputs = {n: mode.rounded(x) if isinstance(x, Tensor) else x for n, x in case.inputs.items()}
+        with mode:
+            made = dict(zip(self._family.definition.outputs, self._reference.outputs(inputs), strict=True))
+            if case.written:
+                left = Case(copied(inputs), [])
+                self._reference.returned(left.inputs)
+                made |= {name: left.tensor(name) for name in case.written}
+        return {name: self._figures(case, name, x) for name, x in made.items()}
 
     def _probes(self, case: Case) -> list[dict[int, rounding.Deviation]]:
         """Made once for a case, whichever solution needs them. Empty if the reference refuses them."""
@@ -111,3 +129,7 @@ class StrictJudge:
             except Failure:
                 case.probes = []
         return case.probes
+
+
+def _written_layout(name: str, tensor: Tensor) -> Layout:
+    return Layout(name, max(tensor.ndim - 2, 1))

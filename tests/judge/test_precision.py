@@ -259,3 +259,18 @@ def test_a_reference_on_the_command_line_is_held_to_its_types(tmp_path):
         "kernel.py", "--reference", "ref.py", "--input", "x:f32[8,96]", cwd=tmp_path
     )
     assert (status, report["results"][0]["findings"][0]["code"]) == (1, "token-error")
+
+
+@pytest.mark.parametrize(
+    ("product", "found"),
+    [("(x.view(torch.int32) & -8192).view(x.dtype) @ x", []), ("x @ x * (96 / 95)", ["changed-input"])],
+)
+def test_an_input_that_is_written_is_held_alike(worker, product, found):
+    source = "import torch\ndef run(x, total):\n    total.copy_({})\n    return x * 2\n"
+    square = ("float32", "n", "n")
+    definition = toys.definition(
+        source.format("x @ x"), {"x": square, "total": square}, {"y": square}, op_type="custom"
+    )
+    solution = toys.solution(source.format(product), definition)
+    (result,) = worker.run(toys.job(definition, toys.workload(n=96), solution)).results
+    assert toys.codes(result) == found, result.log
