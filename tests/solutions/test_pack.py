@@ -140,7 +140,7 @@ def test_bundled_gives_the_entries_that_the_dataset_has_definitions_for(tmp_path
     found = resolve_solutions(["bundled", "bundled:flashinfer", "bundled:fla"], dataset)
     assert [solution.definition for solution in found] == [DECODE] * 3
     (portable,) = resolve_solutions(["bundled:triton"], open_dataset("bundled"))
-    assert portable.spec.entry_point == "prefill.py::run_triton"
+    assert portable.spec.entry_point == "prefill_entry.py::run_triton"
     with pytest.raises(InputError, match="bundled:fla, bundled:flashinfer, bundled:triton"):
         resolve_solutions(["bundled:flash"], dataset)
 
