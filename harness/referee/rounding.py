@@ -104,7 +104,7 @@ class StrictJudge:
 
     def _typed_probe(self, case: Case, mode: precision.OtherRounding) -> dict[str, Tensor]:
         inputs: Inputs = {n: mode.rounded(x) if isinstance(x, Tensor) else x for n, x in case.inputs.items()}
-        with mode:
+        with torch.compiler.set_stance("force_eager"), mode:  # a compiled graph would hide its operations
             made = dict(zip(self._family.definition.outputs, self._reference.outputs(inputs), strict=True))
             if case.written:
                 left = Case(copied(inputs), [])

@@ -155,6 +155,11 @@ RIGHT = {
 TF32 = {
     "product": (torch.matmul, dot, PRODUCT),
     "in inference mode": (torch.inference_mode()(lambda a, b: F.linear(a, b.T)), dot, PRODUCT),
+    "compiled": (
+        lambda *x: torch.compile(lambda a, b: a @ b, backend="eager", fullgraph=True)(*x),
+        dot,
+        PRODUCT,
+    ),
     "long product": (torch.matmul, dot, [(32, 8192), (8192, 64)]),
     "by a vector": (torch.matmul, dot, [(4096, 64), (64,)]),
     "one number": (torch.matmul, dot, [(512,), (512,)]),
