@@ -14,6 +14,7 @@ from harness.judge import strict
 from harness.judge.tensors import Inputs, all_finite, same_bits
 from harness.model.result import errors_in
 from harness.serving.calls import NUMBERS, TENSORS, Call
+from harness.serving.constants import constants_of
 from harness.serving.global_state import preserved, random_state
 from harness.serving.operator import Operator
 from harness.serving.ownership import storage_of
@@ -63,7 +64,7 @@ class FirstCall:
             others.append(y)
         strides = [y.stride() if isinstance(y, Tensor) else None for y in outputs]
         written = [place for place, name in enumerate(self._call.inputs) if name in self._written]
-        return Form(self._structure, strides, returned, written)
+        return Form(self._structure, strides, returned, written, constants_of(self._function))
 
     def hold(self, route: Route, source: str, family: Family, workloads: list[Workload]) -> Any:
         """The solution's answer to the call, unless it raises Differs, Unsafe or an error of the solution's.
@@ -108,12 +109,17 @@ class FirstCall:
                 values[place] = x
             elif isinstance(x, Tensor):  # a default, which the function would read in place of ours
                 return None
-        count = len(self._args)
+        count, first = len(self._args), [(y, y.clone()) for y in self._outputs if isinstance(y, Tensor)]
         try:
             answer = self._function(*values[:count], **dict(zip(self._kwargs, values[count:], strict=True)))
         except Exception:
             return None
-        outputs = pytree.tree_leaves(answer)
+        else:
+            outputs = [y.clone() if _is_among(y, self._outputs) else y for y in pytree.tree_leaves(answer)]
+        finally:  # the function may answer in one buffer, which the caller has yet to read
+            for y, held in first:
+                if not same_bits(y, held):
+                    y.copy_(held)
         return (outputs, _of_use(inputs, outputs, self._written)) if _finite(outputs) else None
 
 
@@ -160,6 +166,10 @@ def _kind(output: Any, inputs: Inputs) -> str:
         return f"a {type(output).__name__}"
     names = [name for name, x in inputs.items() if x is output]
     return f'the input "{names[0]}" itself' if names else f"a new tensor on {output.device}"
+
+
+def _is_among(y: Any, outputs: list[Any]) -> bool:
+    return isinstance(y, Tensor) and any(isinstance(x, Tensor) and overlap(x, y) for x in outputs)
 
 
 def _of_use(copies: Inputs, outputs: list[Any], written: Container[str]) -> Inputs:

@@ -21,6 +21,7 @@ from harness.formats.solution import Solution
 from harness.judge.tensors import poison, torch_dtype
 from harness.model.result import Result
 from harness.serving.calls import Call
+from harness.serving.constants import Constant
 from harness.serving.global_state import preserved
 from harness.serving.ownership import ONE_NAME, is_borrowed, is_unshared, storage_of, storage_users
 
@@ -66,6 +67,7 @@ class Form:
     strides: list[tuple[int, ...] | None]  # of each output; None for a number
     returned_inputs: dict[int, int]  # for an output that is an input itself, its place among the inputs
     written: list[int]  # the inputs that it wrote
+    constants: list[Constant]
 
 
 class Route:
@@ -110,7 +112,9 @@ class Route:
             on_gpu and solution.spec.language in ("cpp", "cuda") and not _ASKS_FOR_STREAM.search(text)
         )
         # Whether `obstacle` can find one.
-        self.conditional = self._breaks_graphs or self._default_stream_only or bool(form.written)
+        self.conditional = (
+            self._breaks_graphs or self._default_stream_only or bool(form.written or form.constants)
+        )
 
     def obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """Why it cannot take this call, though it takes others of the kind."""
@@ -119,8 +123,11 @@ class Route:
                 return f"{self.name} launches on the default stream, and the call is on another"
         elif self._breaks_graphs and torch.cuda.is_current_stream_capturing():
             return f"{self.name} copies memory or waits for the GPU, which may break a CUDA graph"
-        inputs = self._inputs(args, kwargs)
+        for name, read, value in self._form.constants:
+            if (now := read()) is not value and (type(now) is not type(value) or now != value):
+                return f'the function\'s "{name}" has changed since {self.name} was checked'
         for written in self._form.written:
+            inputs = self._inputs(args, kwargs)
             if any(i != written and overlap(inputs[i], inputs[written]) for i in self._tensors):
                 return "an input that is written shares memory with another"
         return None

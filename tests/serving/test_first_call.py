@@ -6,6 +6,7 @@ import random
 import sys
 import textwrap
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -119,6 +120,26 @@ def test_keywords_and_one_tensor_given_twice_are_served(applied):
         return [[minus(a, a), minus(a, b), minus(a, x=b), minus(x=a, w=b), minus(w=a, x=b)] for _ in range(2)]
 
     assert served(applied("def run(x, w): return x - 2 * w", "xw"), model) == 10
+
+
+GAIN = 2
+
+
+def test_the_function_takes_its_calls_back_when_a_constant_that_it_reads_changes(applied, monkeypatch):
+    shift, config = 0, types.SimpleNamespace(signs={"x": 1})
+    function, x = marked(lambda x: config.signs["x"] * x * GAIN + shift), torch.ones(4, 64)
+    with applied(DOUBLE) as used:
+        found = [function(x)]
+        for shift, config.signs["x"], gain in [(1, 1, 2), (0, -1, 2), (0, 1, 5), (0, 1, 2)]:  # noqa: B007
+            monkeypatch.setitem(globals(), "GAIN", gain)
+            found.append(function(x))
+    assert [y[0, 0] for y in found] == [2, 3, -2, 5, 2] and used.counts == {"kernel": 2}
+
+
+def test_the_random_values_of_a_check_never_reach_the_functions_own_buffer(applied):
+    buffer = torch.empty(4, 64)
+    function = marked(lambda x: torch.mul(x.abs(), 2, out=buffer))
+    assert served(applied(DOUBLE), lambda: function(torch.ones(4, 64)).clone()) == 0
 
 
 def test_an_error_of_the_functions_is_the_callers(applied):
