@@ -1,7 +1,8 @@
 """A live function as source text, for a process that has none of this one's objects.
 
 From the file or notebook cell that defines it come the statements that it reaches. A name that they do not
-set is rebuilt from its value: a module, a function, or a constant. Nothing is pickled.
+set is rebuilt from its value: a module, a function, or a constant. Nothing is pickled. Since files and
+objects change, the text is then run, and sent only if it makes the function that is held.
 """
 
 import ast
@@ -11,10 +12,10 @@ import json
 import linecache
 import math
 import os
+import re
 import subprocess
 import symtable
 import sys
-import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
@@ -22,6 +23,8 @@ from typing import Any
 
 from harness.formats.errors import InputError
 from harness.model.source import Source
+from harness.solutions.fingerprint import Edited, Fingerprint, Steps, definition_of, first_line
+from harness.solutions.rebuilding import DoesNotRun, differences
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _REMEDY = (
@@ -36,11 +39,39 @@ def source_of(given: Callable[..., object]) -> Source:
     names = sorted((n for n, v in function.__globals__.items() if v is given), key=function.__name__.__ne__)
     name = names[0] if names else function.__name__
     gathered = _Gathered(name)
-    if names:
-        gathered.need(name, function.__globals__, _Unit.of(function))
-    else:
-        gathered.nested(function, given)
-    return Source(gathered.text(), name=name, function=name)
+    try:
+        if names:
+            gathered.need(name, function.__globals__, gathered.unit_of(function))
+        else:
+            gathered.nested(function, given)
+        return Source(_faithful_text(gathered, given), name=name, function=name)
+    except Edited as edited:
+        changed = edited.args[0]
+        why = f"{changed.__code__.co_filename} no longer has the `{changed.__name__}` that is in memory"
+        raise _unsendable(name, why, "Reload its module, or give the file.") from None
+    except DoesNotRun as error:
+        raise _unsendable(name, f"by itself it does not run ({error})", _REMEDY) from None
+
+
+def _faithful_text(gathered: "_Gathered", given: object) -> str:
+    """Constants that were set again from outside, as by a loop over block sizes, get their present values."""
+    text = gathered.text()
+    held = Fingerprint(own_files=gathered.files, scratch=gathered.scratch()).take(given)
+    found = differences(text, gathered.entry, held)
+    suspects = sorted({step for steps in found for step in steps} & gathered.values.keys())
+    if present := "".join(filter(None, (_assignment(name, gathered.values[name]) for name in suspects))):
+        text += present
+        found = differences(text, gathered.entry, held)
+    if found:
+        why = f"`{_last_name(gathered.entry, found[0])}` is no longer what its file or cell makes"
+        remedy = "Run its definition again, make the change there, or give the code as a file."
+        raise _unsendable(gathered.entry, why, remedy)
+    return text
+
+
+def _last_name(entry: str, steps: Steps) -> str:
+    """As the code that uses it would write it."""
+    return functools.reduce(lambda text, step: text + step if step[0] in ".[" else step, steps, entry)
 
 
 @dataclass(frozen=True)
@@ -51,23 +82,16 @@ class _Statement:
     reads: frozenset[str]
     changes: frozenset[str]  # as `CONFIGS.append(...)` and `triton.set_allocator(...)` do
 
+    @property
+    def start(self) -> tuple[int, int]:
+        return self.node.lineno, self.node.col_offset
+
 
 @dataclass(eq=False)
 class _Unit:
     """A file or a cell."""
 
-    lines: list[str]
-    tree: ast.Module
     statements: list[_Statement]
-
-    @staticmethod
-    def of(function: FunctionType) -> "_Unit":
-        file = function.__code__.co_filename
-        linecache.checkcache(file)
-        if lines := linecache.getlines(file, function.__globals__):
-            return _parsed("".join(lines))
-        remedy = "Define it in a file or a notebook, or give the code as harness.Source."
-        raise _unsendable(function, f"Python keeps no source for {file}", remedy)
 
 
 @dataclass
@@ -75,6 +99,22 @@ class _Gathered:
     entry: str
     values: dict[str, object] = field(default_factory=dict)
     parts: dict[_Statement, _Unit | None] = field(default_factory=dict)
+    files: set[str] = field(default_factory=set)
+
+    def unit_of(self, function: FunctionType) -> _Unit:
+        file = function.__code__.co_filename
+        self.files.add(file)
+        linecache.checkcache(file)
+        if lines := linecache.getlines(file, function.__globals__):
+            definition_of(function)
+            return _parsed("".join(lines))
+        remedy = "Define it in a file or a notebook, or give the code as harness.Source."
+        raise _unsendable(function, f"Python keeps no source for {file}", remedy)
+
+    def scratch(self) -> set[str]:
+        """The names of tensors that are made without values, and given none."""
+        empty = {name for s in self.parts if re.search(r"\.empty\w*\(", s.text) for name in s.binds}
+        return empty.difference(*(statement.changes for statement in self.parts))
 
     def text(self) -> str:
         """A unit's statements keep their order, and each follows what it needs from elsewhere."""
@@ -85,9 +125,9 @@ class _Gathered:
             if statement not in begun:
                 begun.add(statement)
                 unit = self.parts[statement]
-                for other, place in sorted(self.parts.items(), key=lambda part: part[0].node.lineno):
+                for other, place in sorted(self.parts.items(), key=lambda part: part[0].start):
                     if unit and place is unit:
-                        comes_first = other.node.lineno < statement.node.lineno
+                        comes_first = other.start < statement.start
                     else:
                         comes_first = bool(statement.reads & (other.binds | other.changes))
                     if comes_first:
@@ -98,10 +138,10 @@ class _Gathered:
             write(statement)
         return "\n".join(sorted(texts, key=lambda text: not text.startswith("from __future__"))) + "\n"
 
-    def _add(self, text: str, unit: _Unit | None = None) -> None:
-        """Made-up statements, after any of `unit`."""
-        for node in ast.increment_lineno(ast.parse(text), len(unit.lines) if unit else 0).body:
-            self.parts[_statement(ast.unparse(node), node)] = unit
+    def _add(self, text: str) -> None:
+        """Made-up statements."""
+        for node in ast.parse(text).body:
+            self.parts[_statement(ast.unparse(node), node)] = None
 
     def need(self, name: str, namespace: Mapping[str, Any], unit: _Unit | None) -> None:
         """Make `name` mean what it does in `namespace`, by the statements of `unit` where it has them."""
@@ -123,27 +163,28 @@ class _Gathered:
         function = _python_function(value)
         own = function and function.__globals__ is namespace and function.__qualname__ == function.__name__
         if function and own:
-            unit = _Unit.of(function)  # it may have been defined again in a later cell
+            unit = self.unit_of(function)  # it may have been defined again in a later cell
         statements = [s for s in unit.statements if self._belongs(s, name, namespace)] if unit else []
         if not any(name in statement.binds for statement in statements):
             self._rebuild(name, value, function)
         for statement in statements:
             self._take(statement, namespace, unit)
-        if unit and _is_overridden(name, value, unit, statements):
-            self._add(f"{name} = {_constant(value)}", unit)
 
     def nested(self, function: FunctionType, value: object) -> None:
         """One defined inside another function: its own lines, and what it takes from around them."""
-        unit, first = _Unit.of(function), function.__code__.co_firstlineno
-        found = (n for n in ast.walk(unit.tree) if isinstance(n, ast.FunctionDef) and _first_line(n) == first)
-        node = next(found, None)
+        unit, node = self.unit_of(function), definition_of(function)
         if (
-            node is None
+            not isinstance(node, ast.FunctionDef)
             or node.name != function.__name__
             or (value is not function and not node.decorator_list)
         ):
             raise _unsendable(function, "no `def` in its file makes it", "Write one, and pass that function.")
-        text = textwrap.dedent("".join(unit.lines[first - 1 : node.end_lineno]))
+        if any(
+            isinstance(n, ast.Nonlocal) and {*n.names} & {*function.__code__.co_freevars}
+            for n in ast.walk(node)
+        ):
+            raise _unsendable(function, "it sets a variable of the function around it", "Use a global.")
+        text = ast.unparse(node)  # taking out the indentation would change its long strings
         enclosed = inspect.getclosurevars(function).nonlocals
         self.values[node.name] = value
         for name in sorted(_statement(text, node).reads - {node.name}):
@@ -180,9 +221,8 @@ class _Gathered:
 
     def _rebuild(self, name: str, value: object, function: FunctionType | None) -> None:
         home, known_as = _home(value), getattr(function or value, "__name__", "")
-        if (constant := _constant(value)) is not None:
-            imports = {"torch": "import torch\n", "triton": "import triton.language\n"}
-            line = f"{imports.get(home.partition('.')[0], '')}{name} = {constant}"
+        if assignment := _assignment(name, value):
+            line = assignment
         elif isinstance(value, ModuleType) and not _is_local(home):
             line = f"import {home} as {name}"
         elif home and not _is_local(home) and getattr(sys.modules.get(home), known_as, None) is value:
@@ -207,39 +247,19 @@ class _Gathered:
     def _can_define(self, name: str, function: FunctionType) -> bool:
         return any(
             self._belongs(s, name, function.__globals__) and name in s.binds
-            for s in _Unit.of(function).statements
+            for s in self.unit_of(function).statements
         )
-
-
-def _is_overridden(name: str, value: object, unit: _Unit, statements: list[_Statement]) -> bool:
-    """Whether a constant was set again from outside, as a loop over block sizes does."""
-    last = next((s.node for s in reversed(statements) if name in s.binds), None)
-    if not isinstance(last, ast.Assign | ast.AnnAssign) or not isinstance(
-        last.value, ast.Constant | ast.Tuple
-    ):
-        return False
-    is_state = any(isinstance(node, ast.Global) and name in node.names for node in ast.walk(unit.tree))
-    return not is_state and _constant(value) not in (None, ast.unparse(last.value))
 
 
 @functools.lru_cache(16)
 def _parsed(text: str) -> _Unit:
-    try:
-        tree, lines = ast.parse(text), text.splitlines(keepends=True)
-        return _Unit(lines, tree, [_statement(_text_of(node, text, lines), node) for node in tree.body])
-    except SyntaxError as error:
-        raise _unsendable(
-            "the function", f"its file has changed, and is not valid Python: {error}", "Mend it."
-        ) from None
+    lines = text.splitlines(keepends=True)
+    return _Unit([_statement(_text_of(node, text, lines), node) for node in ast.parse(text).body])
 
 
 def _text_of(node: ast.stmt, text: str, lines: list[str]) -> str:
-    decorators = "".join(lines[_first_line(node) - 1 : node.lineno - 1])
+    decorators = "".join(lines[first_line(node) - 1 : node.lineno - 1])
     return decorators + (ast.get_source_segment(text, node) or "")
-
-
-def _first_line(node: ast.stmt) -> int:
-    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
 
 def _statement(text: str, node: ast.stmt) -> _Statement:
@@ -272,6 +292,13 @@ def _changed(node: Any) -> str | None:
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return node.id if isinstance(node, ast.Name) else None
+
+
+def _assignment(name: str, value: object) -> str | None:
+    """Of a constant, after any import that it needs."""
+    imports = {"torch": "import torch\n", "triton": "import triton.language\n"}
+    constant = _constant(value)
+    return constant and f"{imports.get(_home(value).partition('.')[0], '')}{name} = {constant}\n"
 
 
 def _constant(value: Any) -> str | None:
