@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from harness.bench import Bench, evaluate
-    from harness.formats.errors import InputError
-    from harness.model.source import Source
     from harness.render.report import Report
+    from harness.schema.errors import InputError
+    from harness.schema.source import Source
     from harness.serving.apply import apply
     from harness.serving.capture import capture
     from harness.serving.operator import operator
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Bench", "InputError", "Report", "Source", "apply", "capture", "evaluate", "operator"]
 
-_HOMES = {"Bench": "bench", "evaluate": "bench", "InputError": "formats.errors", "Report": "render.report"}
-_HOMES |= {"Source": "model.source"} | {name: f"serving.{name}" for name in ("apply", "capture", "operator")}
+_HOMES = {"Bench": "bench", "evaluate": "bench", "InputError": "schema.errors", "Report": "render.report"}
+_HOMES |= {"Source": "schema.source"} | {name: f"serving.{name}" for name in ("apply", "capture", "operator")}
 
 
 def __getattr__(name: str) -> Any:

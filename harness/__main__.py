@@ -1,6 +1,6 @@
 """`python -m harness`."""
 
-from harness.cli.main import main
+from harness.frontends.cli.main import main
 
 if __name__ == "__main__":
     main()

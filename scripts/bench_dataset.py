@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from harness.dataset.load import open_dataset
-from harness.formats.trace import Trace
+from harness.formats.flashinfer.trace import Trace
 
 LIMIT_S = 1.0
 

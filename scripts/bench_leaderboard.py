@@ -15,12 +15,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness.contest.rules import TRACKS
 from harness.dataset.load import open_dataset
 from harness.families import settings_for
-from harness.formats.solution import BuildSpec, Solution, Source
-from harness.model.result import Digests, Environment, Result
-from harness.store import Store
+from harness.results.store import Store
+from harness.schema.contest import TRACKS
+from harness.schema.result import Digests, Environment, Result
+from harness.schema.solution import BuildSpec, Solution, SourceFile
 
 WORKLOADS = 100
 REPEATS = 5
@@ -48,7 +48,7 @@ def fill_store(root: Path, count: int) -> None:
     spec = BuildSpec(language="python", target_hardware=["cuda"], entry_point="k.py::run")
     with Store.open() as store, store.batch():
         for number in range(count // WORKLOADS):
-            sources = [Source(path="k.py", content=f"# {number}")]
+            sources = [SourceFile(path="k.py", content=f"# {number}")]
             solution = Solution(
                 name=f"s{number}",
                 definition=definition.name,

@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 import gdn_kernels
-from harness.gpu.timing import measure
+from harness.engine.gpu.timing import measure
 from harness_kernels.gdn import decode_entry
 
 CHECKOUT = Path(__file__).resolve().parents[1]

@@ -33,7 +33,7 @@ def cases() -> dict[str, Callable[[], object]]:
 
 
 def ours_us(call: Callable[[], object]) -> float:
-    from harness.gpu.timing import measure
+    from harness.engine.gpu.timing import measure
 
     measurement = measure(call, iterations=ITERATIONS)
     if measurement.timer != "cupti":

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness.candidate.blame import triton_api
+from harness.languages.triton import triton_api
 
 if __name__ == "__main__":
     Path(triton_api.__file__).with_suffix(".txt").write_text(triton_api.listing())

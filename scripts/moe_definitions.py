@@ -5,7 +5,7 @@ Names, axes, argument order and behaviour are FlashInfer-Bench's, so a solution 
 
 from definition_parts import Json, const, tensor, var
 
-from harness.contest.rules import MOE, SMALL_MOE
+from harness.schema.contest import MOE, SMALL_MOE
 
 EXPERTS, BLOCK = 256, 128
 SIZES = {MOE: (32, 7168, 2048), SMALL_MOE: (4, 256, 128)}  # local experts, hidden, intermediate

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from moe_definitions import EXPERTS
 
-from harness.contest.rules import MOE, SMALL_MOE
+from harness.schema.contest import MOE, SMALL_MOE
 
 _OFFSET = 64
 SCALARS = {"local_expert_offset": _OFFSET, "routed_scaling_factor": 2.5}  # the factor is DeepSeek-V3's

@@ -15,8 +15,8 @@ import torch
 from safetensors.torch import save_file
 
 from harness.dataset.load import open_dataset
-from harness.formats.definition import Definition
 from harness.judge.tensors import torch_dtype
+from harness.schema.definition import Definition
 
 SIZES = {"len_indptr": 3, "len_cu_seqlens": 3, "total_q": 4, "total_seq_len": 4, "total_kv": 5}
 SIZES |= {"num_kv_indices": 5, "num_pages": 70, "max_num_pages": 34}  # any other var axis is 2

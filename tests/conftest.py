@@ -19,7 +19,7 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 # These begin first, so that no worker is left with a long file when the others have finished.
-LONG = ("test_evaluate_command", "test_two_nodes", "kernels/", "test_notebook", "candidate/", "submission/")
+LONG = ("test_evaluate_command", "test_two_nodes", "kernels/", "test_notebook", "languages/", "submit/")
 
 
 def pytest_collection_modifyitems(items):
@@ -44,12 +44,9 @@ def private_home(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def bench(tmp_path_factory):
+def bench():
     """One warm Bench for every test that needs no process of its own, on the GPU if there is one."""
     with Bench(device=toys.DEVICE) as shared:
-        with pytest.MonkeyPatch.context() as patch:  # its referee keeps the home that it starts with
-            patch.setenv("HARNESS_HOME", str(tmp_path_factory.mktemp("home")))
-            shared._engine.head_start()
         yield shared
 
 
@@ -91,7 +88,7 @@ def _folder_from(variable):
 @pytest.fixture(scope="session")
 def worker(tmp_path_factory):
     """One warm referee for every test that asks, on the GPU if there is one."""
-    from harness.backends.worker import Worker
+    from harness.engine.backends.worker import Worker
     from toys import DEVICE
 
     with pytest.MonkeyPatch.context() as patch:

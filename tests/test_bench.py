@@ -9,7 +9,7 @@ import pytest
 import harness
 import toys
 from dataset_samples import harness_json
-from harness.process.child import Child
+from harness.engine.process.child import Child
 
 
 def test_a_report_has_the_commands_json_and_text(bench, project, capfd):
@@ -73,7 +73,9 @@ def test_a_run_that_is_cut_short_leaves_it_usable(bench, project):
 
 
 def test_evaluate_alone_leaves_no_process(project, monkeypatch):
-    monkeypatch.setattr("harness.backends.worker.Child", Child)  # a child of ours, as a user's referee is
+    monkeypatch.setattr(
+        "harness.engine.backends.worker.Child", Child
+    )  # a child of ours, as a user's referee is
     before, progress = psutil.Process().children(recursive=True), []
     report = harness.evaluate(
         project.file(),
@@ -94,7 +96,7 @@ def test_evaluate_alone_leaves_no_process(project, monkeypatch):
         ({"trials": 0}, "trials: should be greater than or equal to 1"),
         ({"judge": "lenient"}, "'strict' or 'official'"),
         ({"workloads": "w17"}, 'starts with "w17"'),
-        ({"workload": ["w2"]}, "workload: should be a valid string"),
+        ({"workload": ["w2"]}, "workloads.0: should be a valid string"),
         ({"dataset": "nowhere"}, "nowhere: no such folder"),
         ({"compile_for": ["h100"]}, "sm_90"),
     ],

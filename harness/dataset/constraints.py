@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 from simpleeval import DEFAULT_OPERATORS, InvalidExpression, SimpleEval
 
-from harness.formats import python_source
-from harness.formats.definition import Definition
+from harness.schema import python_source
+from harness.schema.definition import Definition
 
 # The library's own limits on these would refuse a long tensor, and allow a power that takes minutes.
 _OPERATORS = DEFAULT_OPERATORS | {ast.Add: operator.add, ast.Mult: operator.mul, ast.Pow: operator.pow}

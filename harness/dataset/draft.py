@@ -11,16 +11,16 @@ import numpy as np
 import safetensors.numpy
 
 from harness.dataset.fit import fit
-from harness.dataset.notation import Argument, combinations
+from harness.dataset.notation import InputNotation, combinations
 from harness.dataset.tensor_files import StoredTensor, tensor_digest
-from harness.dataset.writing import blob_place, put_blob, uuid_of
-from harness.formats import arithmetic, python_source
-from harness.formats.definition import DTYPE_BYTES, OWN_OP_TYPE, Axis, Definition, TensorSpec
-from harness.formats.errors import InputError, suggest
-from harness.formats.files import MAX_FILE_BYTES, read_source
-from harness.formats.text import axes_text
-from harness.formats.workload import Input, RandomInput, SafetensorsInput, ScalarInput, Workload
-from harness.model.result import Returned
+from harness.files.reading import MAX_FILE_BYTES, read_source
+from harness.files.text import axes_text
+from harness.formats.flashinfer.writing import blob_place, put_blob, uuid_of
+from harness.schema import arithmetic, python_source
+from harness.schema.definition import DTYPE_BYTES, OWN_OP_TYPE, Axis, Definition, TensorSpec
+from harness.schema.errors import InputError, suggest
+from harness.schema.result import Returned
+from harness.schema.workload import Input, RandomInput, SafetensorsInput, ScalarInput, Workload
 
 _MOST_DRAWN_BYTES = 2**30  # of one `randint` input, which is drawn here and kept in a file
 
@@ -33,7 +33,7 @@ class Draft:
 
     path: Path
     definition: Definition  # with no outputs
-    arguments: list[Argument]  # in the reference's order
+    arguments: list[InputNotation]  # in the reference's order
     sizes: list[Sizes]  # of the axes that the user named, for each workload
     derived: dict[str, str]  # the other var axes, and their arithmetic
 
@@ -108,14 +108,14 @@ class Draft:
         return [_free(f"output_{i}" if count > 1 else "output", taken) for i in range(count)]
 
     @staticmethod
-    def _identity(argument: Argument) -> object:
+    def _identity(argument: InputNotation) -> object:
         return argument.value, argument.bounds, argument.stored and tensor_digest(argument.stored)
 
 
 _CHECK = "Check --input and --axis."
 
 
-def draft(path: Path, name: str, arguments: Sequence[Argument], given: Mapping[str, list[int]]) -> Draft:
+def draft(path: Path, name: str, arguments: Sequence[InputNotation], given: Mapping[str, list[int]]) -> Draft:
     source = read_source(path, MAX_FILE_BYTES)
     ordered = _in_order(arguments, _run_of(source, path), path)
     values = _axis_values(ordered, given)
@@ -168,7 +168,7 @@ def _run_of(source: str, path: Path) -> ast.FunctionDef:
     return run
 
 
-def _in_order(arguments: Sequence[Argument], run: ast.FunctionDef, path: Path) -> list[Argument]:
+def _in_order(arguments: Sequence[InputNotation], run: ast.FunctionDef, path: Path) -> list[InputNotation]:
     """As `run` takes them, since every call is by position."""
 
     def fault(cause: str, remedy: str) -> InputError:
@@ -190,7 +190,7 @@ def _in_order(arguments: Sequence[Argument], run: ast.FunctionDef, path: Path) -
     return sorted(arguments, key=lambda argument: places[argument.name])
 
 
-def _axis_values(arguments: Sequence[Argument], given: Mapping[str, list[int]]) -> dict[str, list[int]]:
+def _axis_values(arguments: Sequence[InputNotation], given: Mapping[str, list[int]]) -> dict[str, list[int]]:
     """In the order of their first use. A stored tensor gives the sizes of its own axes."""
     used = list(dict.fromkeys(axis for argument in arguments for axis in argument.axes))
     values = dict(given)
@@ -218,13 +218,13 @@ def _size(expression: str, sizes: Sizes) -> int:
     return size
 
 
-def _source(argument: Argument) -> Input:
+def _source(argument: InputNotation) -> Input:
     if argument.stored:
         return SafetensorsInput(path=str(argument.stored.file), tensor_key=argument.key)
     return RandomInput() if argument.value is None else ScalarInput(value=argument.value)
 
 
-def _integers(argument: Argument, bounds: tuple[str, str], sizes: Sizes) -> bytes:
+def _integers(argument: InputNotation, bounds: tuple[str, str], sizes: Sizes) -> bytes:
     low, high = (arithmetic.whole_number(bound, sizes) for bound in bounds)
     shape, limits = [_size(size, sizes) for size in argument.shape or ()], np.iinfo(argument.dtype)
     if not limits.min <= low < high <= limits.max + 1:

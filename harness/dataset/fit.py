@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.dataset.tensor_files import StoredTensor, read_header
-from harness.formats import arithmetic
-from harness.formats.definition import DTYPE_BYTES, Definition
-from harness.formats.errors import InputError, suggest
-from harness.formats.workload import CustomInput, SafetensorsInput, ScalarInput, Workload
-from harness.model.problem import Problem
+from harness.schema import arithmetic
+from harness.schema.definition import DTYPE_BYTES, Definition
+from harness.schema.errors import InputError, suggest
+from harness.schema.problem import Problem
+from harness.schema.workload import CustomInput, SafetensorsInput, ScalarInput, Workload
 
 # The largest public workloads, of mixture-of-experts layers, take 64 GB in all.
 MAX_TENSOR_BYTES = 64 * 2**30
@@ -91,15 +91,10 @@ def _input_problems(definition: Definition, workload: Workload) -> Iterator[Prob
             remedy = suggest(name, unlisted, f"Its inputs are {', '.join(definition.inputs)}.")
             cause = f'the definition has no input "{name}"'
             yield Problem("unknown-input", cause, remedy, severity="error" if unlisted else "warning")
-        elif isinstance(source, CustomInput) and not (
-            definition.sol_execbench and definition.custom_inputs_entrypoint
-        ):
+        elif isinstance(source, CustomInput) and not definition.input_maker:
             cause = f'input "{name}" is custom, but nothing makes it'
-            yield Problem(
-                "unknown-input",
-                cause,
-                'That takes a SOL-ExecBench problem with a "custom_inputs_entrypoint".',
-            )
+            remedy = 'That takes a format whose definitions have a "custom_inputs_entrypoint".'
+            yield Problem("unknown-input", cause, remedy)
         elif isinstance(source, ScalarInput) and (shape := definition.inputs[name].shape):
             cause = f'input "{name}" is a scalar, but the definition wants a tensor [{", ".join(shape)}]'
             yield Problem("shape", cause, "Make it random, or read it from a safetensors file.")

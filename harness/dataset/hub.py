@@ -13,7 +13,7 @@ from pathlib import Path, PureWindowsPath
 from huggingface_hub import HfApi, constants, errors, snapshot_download
 
 from harness.dataset.hub_cache import Cache, Damaged, File
-from harness.formats.errors import InputError, suggest
+from harness.schema.errors import InputError, suggest
 
 RECORDS = ["definitions/*", "workloads/*", "solutions/*.json"]
 MAX_BLOB_BYTES = 128 * 2**30

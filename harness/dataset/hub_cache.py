@@ -18,8 +18,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
 from pydantic import Field, TypeAdapter
 
 from harness.dataset.threads import in_threads
-from harness.formats.errors import InputError
-from harness.formats.writing import replacing_bytes, write_file
+from harness.files.writing import replacing_bytes, write_file
+from harness.schema.errors import InputError
 
 _PLAIN_HTTP_BYTES = 50 * 10**9  # the hub serves larger files only through the client's Xet transport
 _ATTEMPTS = 3  # where a connection breaks

@@ -13,28 +13,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness import home
 from harness.dataset.fit import Fit, fit
-from harness.dataset.records import SUFFIXES, Place, read_records, read_traces
-from harness.dataset.sol_execbench import problem_folders, read_problems
 from harness.dataset.tensor_files import lfs_pointer_digest, tensor_digest
-from harness.formats.definition import Definition
-from harness.formats.errors import InputError, suggest
-from harness.formats.files import missing_path
-from harness.formats.solution import Solution
-from harness.formats.trace import Trace
-from harness.formats.workload import CustomInput, SafetensorsInput, ScalarInput, Workload
-from harness.model.problem import Problem
+from harness.files import home
+from harness.files.reading import missing_path
+from harness.formats import all_formats, format_in
+from harness.formats.flashinfer.records import SUFFIXES, read_traces
+from harness.formats.flashinfer.trace import Trace
+from harness.formats.records import Place, Records
+from harness.schema.definition import Definition
+from harness.schema.errors import InputError, suggest
+from harness.schema.problem import Problem
+from harness.schema.solution import Solution
+from harness.schema.workload import CustomInput, SafetensorsInput, ScalarInput, Workload
 
 if TYPE_CHECKING:
     from harness.dataset.hub import Hub
 
 Pairs = list[tuple[Definition, Workload]]
-
-_KINDS = (
-    "A dataset is a folder with definitions/ and workloads/, a folder of SOL-ExecBench problems, `bundled`, "
-    "or hf:OWNER/NAME[@REVISION]."
-)
 
 
 class Dataset:
@@ -44,7 +40,8 @@ class Dataset:
         self.root = root.absolute()
         self.label = label  # for people
         self.spec = spec  # opens exactly this dataset again, from any folder
-        self.records = read_records(root) if _is_official(root) else read_problems(root)
+        self.format = format_in(root)
+        self.records = self.format.read(root) if self.format else Records()
         self.definitions = self.records.definitions
         self.workloads = self.records.workloads  # by definition
         self.solutions = self.records.solutions
@@ -104,6 +101,14 @@ class Dataset:
                 raise self._no_such_workload(prefix, uuids)
             chosen.update(matches)
         return [pair for pair in pairs if not chosen or pair[1].uuid in chosen]
+
+    def selection(self, names: Sequence[str], prefixes: Sequence[str] = ()) -> tuple[list[Definition], Pairs]:
+        """As `select`, with the definitions too: even those without workloads, unless some are named."""
+        if not self.definitions and not self.problems:
+            raise InputError("the dataset is empty", path=self.label, remedy="Add a file under definitions/.")
+        pairs = self.select(names, prefixes)
+        chosen = {d.name for d, _ in pairs} if prefixes else set(names or self.definitions)
+        return [definition for name, definition in self.definitions.items() if name in chosen], pairs
 
     def skipped(
         self, definitions: Sequence[str], prefixes: Sequence[str] = (), *, solutions: bool = False
@@ -264,8 +269,8 @@ def open_dataset(spec: str | None = None) -> Dataset:
         from harness.dataset.hub import Hub  # the client is slow to import
 
         hub = Hub(spec)
-        if not _is_official(hub.root):
-            raise InputError("this repository has no definitions/ or workloads/", path=spec, remedy=_KINDS)
+        if not format_in(hub.root, nested=False):
+            raise InputError("this repository has no definitions/ or workloads/", path=spec, remedy=_kinds())
         return Dataset(hub.root, f"hf:{hub.repo}@{hub.commit[:12]}", f"hf:{hub.repo}@{hub.commit}", hub)
     root = _folder(spec)
     return Dataset(root, str(root), str(root.resolve()))
@@ -273,7 +278,7 @@ def open_dataset(spec: str | None = None) -> Dataset:
 
 def _folder(spec: str) -> Path:
     if not spec:
-        raise InputError("the dataset's name is empty", remedy=_KINDS)
+        raise InputError("the dataset's name is empty", remedy=_kinds())
     root = Path(os.path.expanduser(spec))
     if not os.path.exists(root):
         root = Path(os.path.expanduser(spec.replace("\\", "/")))
@@ -281,15 +286,16 @@ def _folder(spec: str) -> Path:
         on_hub = re.fullmatch(r"(?:https://huggingface\.co/datasets/)?(\w[\w.-]*/\w[\w.@-]*)/?", spec)
         if on_hub and not os.path.isdir(root.parent):
             raise missing_path(spec, "folder", f"For a dataset on the hub, write hf:{on_hub[1]}.")
-        raise missing_path(root, "folder", suggest(spec, ["bundled"], _KINDS))
-    if not _is_official(root) and not any(problem_folders(root)):
+        raise missing_path(root, "folder", suggest(spec, ["bundled"], _kinds()))
+    if not format_in(root):
         nearby = [*root.parents[:3], *(sorted(root.iterdir()) if root.is_dir() else [])]
-        nearest = next(
-            (folder for folder in nearby if _is_official(folder) or any(problem_folders(folder, 0))), None
+        nearest = next((folder for folder in nearby if format_in(folder, nested=False)), None)
+        raise InputError(
+            "not a dataset", path=spec, remedy=f"Did you mean {nearest}?" if nearest else _kinds()
         )
-        raise InputError("not a dataset", path=spec, remedy=f"Did you mean {nearest}?" if nearest else _KINDS)
     return root
 
 
-def _is_official(folder: Path) -> bool:
-    return os.path.isdir(folder / "definitions") or os.path.isdir(folder / "workloads")
+def _kinds() -> str:
+    folders = ", ".join(known.layout for known in all_formats())
+    return f"A dataset is {folders}, `bundled`, or hf:OWNER/NAME[@REVISION]."

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.dataset.tensor_files import StoredTensor, read_header
-from harness.formats import arithmetic
-from harness.formats.definition import DTYPE_BYTES
-from harness.formats.errors import InputError, suggest
+from harness.schema import arithmetic
+from harness.schema.definition import DTYPE_BYTES
+from harness.schema.errors import InputError, suggest
 
 MOST_WORKLOADS = 1024
 
@@ -44,7 +44,7 @@ _FILE = re.compile(r"(.+\.safetensors)(?::(.+))?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Argument:
+class InputNotation:
     """One `--input`. With no value, bounds or stored tensor, it is random."""
 
     name: str
@@ -61,7 +61,7 @@ class Argument:
         return [name for expression in expressions for name in arithmetic.names_in(expression)]
 
 
-def parse_input(text: str) -> Argument:
+def parse_input(text: str) -> InputNotation:
     try:
         return _argument(text.strip())
     except ValueError as error:
@@ -103,7 +103,7 @@ def combinations(axes: Mapping[str, Sequence[int]]) -> list[dict[str, int]]:
     return [dict(zip(axes, sizes, strict=True)) for sizes in itertools.product(*axes.values())]
 
 
-def _argument(text: str) -> Argument:
+def _argument(text: str) -> InputNotation:
     found = _INPUT.fullmatch(text)
     if not found or (found["shape"] is None and found["value"] is None):
         raise ValueError("it is not NAME:TYPE[SHAPE] or NAME=VALUE")
@@ -111,7 +111,7 @@ def _argument(text: str) -> Argument:
     if not name.isidentifier() or keyword.iskeyword(name):
         raise ValueError(f'"{name}" cannot name an argument')
     dtype = _dtype(found["dtype"]) if found["dtype"] else ""
-    argument = Argument(name, dtype, None if found["shape"] is None else _shape(found["shape"]))
+    argument = InputNotation(name, dtype, None if found["shape"] is None else _shape(found["shape"]))
     if value is None:
         return argument
     if file := _FILE.fullmatch(value):
@@ -143,7 +143,7 @@ def _shape(text: str) -> tuple[str, ...]:
     return sizes
 
 
-def _number(argument: Argument, text: str) -> Argument:
+def _number(argument: InputNotation, text: str) -> InputNotation:
     value: int | float | bool
     if text.lower() in ("true", "false"):
         value, dtype = text.lower() == "true", "bool"
@@ -163,7 +163,7 @@ def _number(argument: Argument, text: str) -> Argument:
     return replace(argument, dtype=argument.dtype or dtype, value=value)
 
 
-def _from_file(argument: Argument, path: str, key: str | None) -> Argument:
+def _from_file(argument: InputNotation, path: str, key: str | None) -> InputNotation:
     """The key defaults to the input's name, or to the file's only tensor."""
     try:
         header = read_header(Path(path).expanduser().absolute(), path)

@@ -10,11 +10,11 @@ from harness.dataset.load import Dataset, Pairs
 from harness.dataset.notation import combinations, parse_axes
 from harness.dataset.sizes import tensor_bytes
 from harness.families import edge_workloads, find
-from harness.formats import arithmetic
-from harness.formats.definition import Definition
-from harness.formats.errors import InputError, suggest
-from harness.formats.text import axes_text
-from harness.formats.workload import SafetensorsInput, Workload
+from harness.files.text import axes_text
+from harness.schema import arithmetic
+from harness.schema.definition import Definition
+from harness.schema.errors import InputError, suggest
+from harness.schema.workload import SafetensorsInput, Workload
 
 
 class Resized(Workload):

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from harness.formats.definition import DTYPE_BYTES, Definition
-from harness.formats.workload import Workload
+from harness.schema.definition import DTYPE_BYTES, Definition
+from harness.schema.workload import Workload
 
 Pair = tuple[Definition, Workload]
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from harness import home
-from harness.formats.errors import InputError
-from harness.formats.files import LFS_POINTER, LFS_REMEDY, nearest_path
-from harness.formats.writing import replacing
+from harness.files import home
+from harness.files.reading import LFS_POINTER, LFS_REMEDY, nearest_path
+from harness.files.writing import replacing
+from harness.schema.errors import InputError
 
 MAX_HEADER_BYTES = 16 * 2**20
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from harness.formats.definition import TensorSpec
+from harness.schema.definition import TensorSpec
 
 
 def size_ranges(axes: Iterable[Mapping[str, int]]) -> dict[str, tuple[int, int]]:

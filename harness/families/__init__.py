@@ -3,17 +3,17 @@
 from importlib import import_module
 from typing import Any
 
-from harness.contest.rules import SETTINGS
 from harness.families import own
 from harness.families.edges import general_edge_workloads
 from harness.families.spec import Spec
-from harness.formats.definition import Definition
-from harness.formats.workload import Workload
-from harness.model.settings import Settings
+from harness.formats import format_of
+from harness.schema.contest import SETTINGS
+from harness.schema.definition import Definition
+from harness.schema.settings import Settings
+from harness.schema.workload import Workload
 
 # The first that matches a definition judges it.
 FAMILIES = (
-    "sol_execbench",
     "sampling",
     "moe",
     "sparse_attention",
@@ -24,6 +24,8 @@ FAMILIES = (
 
 def find(definition: Definition) -> tuple[str, Spec]:
     """The package of the definition's family, and its spec. This package holds the defaults."""
+    if format_of(definition).own_family:
+        return f"harness.formats.{definition.source_format}", Spec()
     for package in (f"{__name__}.{name}" for name in FAMILIES):
         spec = import_module(f"{package}.spec").SPEC
         if spec.matches(definition):
@@ -41,7 +43,7 @@ def precision_of(definition: Definition) -> str | None:
 def settings_for(definition: Definition, workload: Workload | None = None, **flags: Any) -> Settings:
     """Flags beat a workload's or the contest's settings, which beat the family's. None is not set."""
     given = {name: value for name, value in flags.items() if value is not None}
-    contest = {} if definition.sol_execbench else SETTINGS.get(definition.name, {})
+    contest = SETTINGS.get(definition.name, {}) if format_of(definition).contest_rules else {}
     limits = {**find(definition)[1].limits, **contest}
     if dtype := precision_of(definition):
         limits["error_limit"] = own.error_limit(dtype, given.get("atol", 0), given.get("rtol", 0))

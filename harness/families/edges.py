@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from harness.formats.definition import DTYPE_BYTES, Definition, TensorSpec
-from harness.formats.workload import RandomInput, ScalarInput, Workload
+from harness.schema.definition import DTYPE_BYTES, Definition, TensorSpec
+from harness.schema.workload import EdgeCase, RandomInput, ScalarInput, Workload
 
 OTHER_NUMBERS = "other-numbers"
 VALUE_FACTORS = {"small-values": 2.0**-10, "large-values": 32.0}
@@ -17,7 +17,7 @@ def general_edge_workloads(definition: Definition, sample: Workload) -> dict[str
     """Stored tensors and whole numbers stay as `sample` has them, since we cannot know what is valid."""
 
     def like_sample(name: str, **changes: object) -> Workload:
-        return Workload.model_validate(sample.model_dump() | changes | {"uuid": f"edge-{name}"})
+        return EdgeCase.model_validate(sample.model_dump() | changes | {"uuid": EdgeCase.PREFIX + name})
 
     workloads = {name: like_sample(name, axes=axes) for name, axes in _other_sizes(definition, sample)}
     if any(is_real_number(definition, spec) for spec in definition.inputs.values()):

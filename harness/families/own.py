@@ -1,7 +1,7 @@
 """An operator of the user's own has no benchmark's tolerances, so its types set the error limit. No torch."""
 
-from harness.formats.definition import OWN_OP_TYPE, Definition
-from harness.model.settings import Settings
+from harness.schema.definition import OWN_OP_TYPE, Definition
+from harness.schema.settings import Settings
 
 LIMITS = {"float64": 1e-12, "float32": 5e-5, "float16": 2.5e-3}  # narrower floats keep the general one
 

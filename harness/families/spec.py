@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from harness.formats.definition import Definition, TensorSpec
-from harness.formats.workload import ScalarInput, Workload
+from harness.schema.definition import Definition, TensorSpec
+from harness.schema.workload import EdgeCase, ScalarInput, Workload
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def edge_workload(
         return None
     axes = {axis: sizes[axis] for axis in definition.var_axes}
     inputs = {key: ScalarInput(value=x) for key, x in (scalars or {}).items() if key in definition.inputs}
-    return Workload.model_validate({"uuid": f"edge-{name}", "axes": axes, "inputs": inputs})
+    return EdgeCase.model_validate({"uuid": EdgeCase.PREFIX + name, "axes": axes, "inputs": inputs})
 
 
 def row_axes(output: TensorSpec) -> int:

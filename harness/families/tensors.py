@@ -10,7 +10,6 @@ from torch import Generator, Tensor
 
 from harness.families import edges, find, own, precision_of
 from harness.families.spec import is_state, row_axes
-from harness.formats.definition import Definition
 from harness.judge import official, strict
 from harness.judge.constants import passing_constant
 from harness.judge.official import Official
@@ -27,8 +26,9 @@ from harness.judge.tensors import (
     flat_slices,
     torch_dtype,
 )
-from harness.model.result import Finding
-from harness.model.settings import Settings
+from harness.schema.definition import Definition
+from harness.schema.result import Finding
+from harness.schema.settings import Settings
 
 Sampler = Callable[[int, int], list[Tensor]]  # (times the batch is tiled, calls) -> each call's samples
 

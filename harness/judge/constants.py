@@ -5,7 +5,7 @@ from torch import Tensor
 
 from harness.judge.official import measure_errors
 from harness.judge.tensors import as_bits, as_numbers
-from harness.model.settings import Settings
+from harness.schema.settings import Settings
 
 _SAMPLE = 1024
 _SAMPLING_ERROR = 0.1  # of a matched ratio; over six standard deviations

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from harness.judge.tensors import all_finite, as_numbers, flat_slices
-from harness.model.result import Status
-from harness.model.settings import Settings
+from harness.schema.result import Status
+from harness.schema.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def rejected(status: Status | None, error: float | None = None) -> Official:
 def outside_tolerance(actual: Tensor, expected: Tensor, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
     """(bad, absolute error, relative error) of float32 tensors. Bad takes both errors above their limits.
 
-    For SOL-ExecBench, it takes an absolute error above the two limits' sum.
+    Under a workload's own tolerance, it takes an absolute error above the two limits' sum.
     """
     absolute = (actual - expected).abs()
     relative = absolute / (expected.abs() + 1e-8)

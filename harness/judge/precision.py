@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness.judge.strict import Layout, row_floor
 from harness.judge.tensors import as_rows, flat_slices, row_slices
-from harness.model.result import Finding
+from harness.schema.result import Finding
 
 _MEAN_MARGIN = 3.0  # times what the probes show on average
 _SPREAD_MARGIN = 10.0  # and times their standard deviation, which a few probes may put too low

@@ -11,8 +11,8 @@ from torch import Generator, Tensor
 
 from harness.judge.strict import Layout, row_errors, row_floor
 from harness.judge.tensors import Inputs, as_numbers, as_rows, flat_slices, row_slices
-from harness.model.result import Finding
-from harness.model.settings import Settings
+from harness.schema.result import Finding
+from harness.schema.settings import Settings
 
 CEILING = 0.15  # no relative error above this is put down to rounding
 PROBES = 8

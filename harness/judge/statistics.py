@@ -6,7 +6,7 @@ from torch import Tensor
 
 from harness.judge.strict import Layout, row_errors
 from harness.judge.tensors import as_numbers, as_rows, row_slices
-from harness.model.result import TokenStatistics
+from harness.schema.result import TokenStatistics
 
 _PROJECTIONS = 8
 _PERIOD = 8191  # a prime, so that the weights line up with no axis

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from harness.judge.official import outside_tolerance
 from harness.judge.tensors import as_bits, as_numbers, as_rows, blocks, dtype_name, flat_slices, poison_bits
-from harness.model.result import Finding
-from harness.model.settings import Settings
+from harness.schema.result import Finding
+from harness.schema.settings import Settings
 
 _PLOTTED_POINTS = 256
 _FLOOR = 1e-3

@@ -6,8 +6,8 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from harness.gpu.measurement import Measurement
-from harness.model.result import Finding, Launch
+from harness.schema.measurement import Measurement
+from harness.schema.result import Finding, Launch
 
 _FASTEST_OVER_COPY = 1.25  # reads alone run a little faster than a copy, never this much
 _HOUSEKEEPING = re.compile(r"^mem(cpy|set) of|FillFunctor")  # how tuners flush the L2 and restore outputs

@@ -1,1 +1,1 @@
-"""Results as text, CSV, JSON and HTML."""
+"""What reports are made of. It knows no command."""

@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from harness.formats.errors import InputError
-from harness.formats.text import one_line, printable
-from harness.model.problem import Problem
+from harness.files.text import one_line, printable
 from harness.render.table import Table
+from harness.schema.errors import InputError
+from harness.schema.problem import Problem
 
 _SKIPPED_SHOWN = 10
 BRIEF_CHARACTERS = 4000

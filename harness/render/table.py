@@ -14,7 +14,7 @@ from typing import Any
 import click
 from rich.cells import cell_len, set_cell_size
 
-from harness.formats.text import markdown_text, one_line
+from harness.files.text import markdown_text, one_line
 
 _LEAST_WIDTH = 19  # the longest official status
 _FORMULA = re.compile(r"\s*[=+\-@]")

@@ -13,22 +13,22 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from harness.dataset.load import Dataset, open_dataset
+from harness.engine.gpu.devices import hardware_name
+from harness.engine.process.health import describe_error
 from harness.families.tensors import family_of
-from harness.formats.errors import as_input_errors, suggest
-from harness.formats.files import AnyPath
-from harness.formats.solution import Solution
-from harness.gpu.devices import hardware_name
-from harness.model.result import Result
-from harness.process.health import describe_error
-from harness.serving.calls import Call, Misfit, capturing_graph, is_traced, key_of, read_call
-from harness.serving.evidence import ranked, read_trials
+from harness.files.reading import AnyPath
+from harness.schema.errors import as_input_errors, suggest
+from harness.schema.result import Result
+from harness.schema.solution import Solution
+from harness.serving.calls import Misfit, OperatorCall, capturing_graph, is_traced, key_of, read_call
+from harness.serving.evidence import ranked, read_passes
 from harness.serving.first_call import Differs, FirstCall, Unsafe
 from harness.serving.operator import DECLINED, Operator, opened
 from harness.serving.recent import Recent
 from harness.serving.routes import Function, Route, WroteInput, built, text_of
-from harness.serving.used import Tally, Used
+from harness.serving.used import CallCount, Used
 
-Choice = tuple[Route | None, Tally]
+Choice = tuple[Route | None, CallCount]
 
 _MOST_KEYS = 4096  # past it, refusals are worked out anew, so that changing numbers cannot fill the memory
 _MOST_DRAWS = 8  # a draw during the function's call may be another thread's, so one proves nothing
@@ -51,7 +51,7 @@ def apply(folder: AnyPath) -> Iterator[Used]:
 class _Dispatcher:
     def __init__(self, dataset: Dataset) -> None:
         self.used = Used()
-        self._dataset, self._trials = dataset, read_trials(dataset)
+        self._dataset, self._passes = dataset, read_passes(dataset)
         self._choices: dict[tuple[Any, ...], Choice] = {}
         self._recent: Recent[Choice] = Recent()
         self._built: dict[tuple[str, torch.device], Function] = {}
@@ -134,11 +134,11 @@ class _Dispatcher:
             self._recent.add(operator, args, kwargs, self._choices[key])
         return answer
 
-    def _passed(self, name: str, call: Call) -> list[tuple[Solution, Result]] | str:
+    def _passed(self, name: str, call: OperatorCall) -> list[tuple[Solution, Result]] | str:
         """The fastest first. Text says why there is none."""
         device = call.device
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else hardware_name("cpu")
-        if not (passed := ranked(self._trials[name], hardware, call.axes, call.numbers)):
+        if not (passed := ranked(self._passes[name], hardware, call.axes, call.numbers)):
             return f"no current solution for {name} passed on {hardware} with these sizes and numbers"
         if family_of(self._dataset.definitions[name], passed[0][1].settings).random:
             return f"{name} is random, and a solution would draw other samples"
@@ -148,7 +148,12 @@ class _Dispatcher:
         return left or f"every solution for {name} was dropped"
 
     def _check(
-        self, name: str, call: Call, first: FirstCall, passed: list[tuple[Solution, Result]], answer: Any
+        self,
+        name: str,
+        call: OperatorCall,
+        first: FirstCall,
+        passed: list[tuple[Solution, Result]],
+        answer: Any,
     ) -> tuple[Route | str, Any]:
         """The first solution that agrees, with its answer; or why none does, with the function's `answer`."""
         definition, device = self._dataset.definitions[name], call.device
@@ -202,7 +207,7 @@ class _Dispatcher:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _unlike_the_judged(call: Call) -> str | None:
+def _unlike_the_judged(call: OperatorCall) -> str | None:
     """The judge's tensors are contiguous and aligned, and it asks for no gradient."""
     for name, x in call.tensors.items():
         if x.requires_grad and torch.is_grad_enabled():

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._C._dynamo.guards import GlobalStateGuard
 
 from harness.dataset.wording import type_of
-from harness.formats.definition import Definition
 from harness.judge.tensors import dtype_name, torch_dtype
+from harness.schema.definition import Definition
 from harness.serving.operator import Operator
 
 TENSORS = {Tensor, torch.nn.Parameter}  # a subclass may hold no data, or be sharded
@@ -24,7 +24,7 @@ class Misfit(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     inputs: dict[str, Any]  # in the definition's order
     places: list[int]  # of each, among the arguments, the keywords' values and `defaults`
     defaults: tuple[Any, ...]
@@ -74,7 +74,7 @@ def key_of(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def read_call(
     definition: Definition, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Call:
+) -> OperatorCall:
     try:
         places, defaults = _places(definition, operator, len(args), list(kwargs))
         values = (*args, *kwargs.values(), *defaults)
@@ -83,7 +83,7 @@ def read_call(
         if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
             raise Misfit(f"its tensors are on {' and '.join(sorted(map(str, devices)))}")
         as_given = not kwargs and places == list(range(len(args)))
-        return Call(inputs, places, defaults, as_given, _axes(definition, inputs), devices.pop())
+        return OperatorCall(inputs, places, defaults, as_given, _axes(definition, inputs), devices.pop())
     except Misfit as misfit:
         listed = ", ".join(f"{name}: {type_of(spec)}" for name, spec in definition.inputs.items())
         fixed = "".join(f", {name}={size}" for name, size in definition.bind({}).items())

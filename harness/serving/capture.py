@@ -15,14 +15,14 @@ import safetensors.torch
 import torch
 
 from harness.dataset.load import open_dataset
-from harness.dataset.records import read_records
-from harness.dataset.writing import blob_place, put_blob, put_definition, put_workloads, uuid_of
-from harness.formats.definition import Definition
-from harness.formats.errors import InputError, as_input_errors, suggest
-from harness.formats.files import AnyPath
-from harness.formats.text import counted, one_line, size
-from harness.formats.workload import Input, ScalarInput, Workload
-from harness.serving.calls import Call, Misfit, as_inputs, capturing_graph, key_of, read_call
+from harness.files.reading import AnyPath
+from harness.files.text import counted, one_line, size
+from harness.formats.flashinfer.records import read_records
+from harness.formats.flashinfer.writing import blob_place, put_blob, put_definition, put_workloads, uuid_of
+from harness.schema.definition import Definition
+from harness.schema.errors import InputError, as_input_errors, suggest
+from harness.schema.workload import Input, ScalarInput, Workload
+from harness.serving.calls import Misfit, OperatorCall, as_inputs, capturing_graph, key_of, read_call
 from harness.serving.operator import DECLINED, Operator, opened
 
 _MOST_KEYS = 4096  # a number that changes with every call would otherwise fill the memory
@@ -101,7 +101,7 @@ class _Recorder:
             known[name] = found
         return known[name]
 
-    def _keep(self, definition: Definition, call: Call) -> None:
+    def _keep(self, definition: Definition, call: OperatorCall) -> None:
         name, captured = definition.name, self.captured
         uuid = uuid_of("captured", name, call.axes, call.numbers)
         if uuid in self._uuids:

@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 
-class Constant(NamedTuple):
+class ReadConstant(NamedTuple):
     name: str
     read: Callable[[], Any]
     value: Any
 
 
-def constants_of(given: Callable[..., Any]) -> list[Constant]:
+def constants_of(given: Callable[..., Any]) -> list[ReadConstant]:
     """Those that its own code names. A counter that it sets is none."""
     method = given if inspect.ismethod(given) else None
     function = inspect.unwrap(method.__func__ if method else given)
@@ -36,7 +36,7 @@ def constants_of(given: Callable[..., Any]) -> list[Constant]:
             last, read = _followed(step.argval, roots[step.argval], steps[start + 1 :])
             with suppress(AttributeError, LookupError, TypeError):  # in a branch that cannot run yet
                 if last not in stored and isinstance(value := read(), int | float | str):
-                    found.append(Constant(str(last), read, value))
+                    found.append(ReadConstant(str(last), read, value))
     return found
 
 

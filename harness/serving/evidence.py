@@ -10,25 +10,25 @@ from dataclasses import dataclass
 from math import inf
 from statistics import fmean
 
-from harness.contest.scoring import scores_zero, standing
 from harness.dataset.load import Dataset
 from harness.families import settings_for
-from harness.formats.definition import Definition
-from harness.formats.errors import InputError, as_input_errors
-from harness.formats.solution import Solution
-from harness.formats.workload import ScalarInput, Workload
-from harness.model.result import Result
+from harness.results.counting import LEAST_NOISE, Counting, as_tight, noise, tied
+from harness.results.scoring import scores_zero, standing
+from harness.results.store import Store
+from harness.results.store.records import Snapshot, StoredResult
+from harness.schema.definition import Definition
+from harness.schema.errors import InputError, as_input_errors
+from harness.schema.result import Result
+from harness.schema.solution import Solution
+from harness.schema.workload import ScalarInput, Workload
 from harness.solutions import of_reference
 from harness.solutions.resolve import resolve_entries
-from harness.store import Store
-from harness.store.counting import LEAST_NOISE, Counting, as_tight, noise, tied
-from harness.store.records import Measurement, Snapshot
 
 _REFERENCE = "reference", of_reference.AUTHOR  # as --baseline names it
 
 
 @dataclass(frozen=True)
-class Trial:
+class StoredPass:
     """A pass that counts, of a solution that fails nowhere on that hardware."""
 
     solution: Solution
@@ -38,50 +38,50 @@ class Trial:
     reference_ms: float | None  # the reference's time there, if any run took it
 
 
-def read_trials(dataset: Dataset) -> dict[str, list[Trial]]:
+def read_passes(dataset: Dataset) -> dict[str, list[StoredPass]]:
     """By definition. The sources are the store's: those that were judged."""
     with Store.open(create=False) as store:
         snapshot = store.snapshot()
         digests = {name: definition.digest for name, definition in dataset.definitions.items()}
-        groups: dict[str, list[Measurement]] = defaultdict(list)
+        groups: dict[str, list[StoredResult]] = defaultdict(list)
         for m in snapshot.measurements:
             subject = snapshot.workloads[m.workload]
             if subject.definition_digest == digests.get(subject.definition):
                 groups[subject.definition].append(m)
-        trials: dict[str, list[Trial]] = defaultdict(list)
+        stored: dict[str, list[StoredPass]] = defaultdict(list)
         for name, measurements in groups.items():
-            trials[name] = list(_trials(store, snapshot, dataset, dataset.definitions[name], measurements))
+            stored[name] = list(_passes(store, snapshot, dataset, dataset.definitions[name], measurements))
     for problem in store.problems:
         logging.getLogger("harness").warning(problem)
-    return trials
+    return stored
 
 
 def ranked(
-    trials: list[Trial], hardware: str, axes: Mapping[str, int], numbers: Mapping[str, float]
+    stored: list[StoredPass], hardware: str, axes: Mapping[str, int], numbers: Mapping[str, float]
 ) -> list[tuple[Solution, Result]]:
     """The fastest first. Each passed with these axes and numbers, and is no slower than the reference."""
-    passes: dict[str, list[Trial]] = defaultdict(list)
-    for trial in trials:
-        given = ((trial.workload.input(name), number) for name, number in numbers.items())
+    passes: dict[str, list[StoredPass]] = defaultdict(list)
+    for found in stored:
+        given = ((found.workload.input(name), number) for name, number in numbers.items())
         alike = all(source.value == number for source, number in given if isinstance(source, ScalarInput))
-        if alike and trial.hardware == hardware and trial.workload.axes.items() >= axes.items():
-            passes[trial.solution.name].append(trial)
+        if alike and found.hardware == hardware and found.workload.axes.items() >= axes.items():
+            passes[found.solution.name].append(found)
 
-    def speed(group: list[Trial]) -> tuple[bool, float]:
-        results = [trial.passed for trial in group]  # CUDA events' times hold launch overhead, so come last
+    def speed(group: list[StoredPass]) -> tuple[bool, float]:
+        results = [found.passed for found in group]  # CUDA events' times hold launch overhead, so come last
         return any(r.timer == "cuda-events" for r in results), fmean(r.latency_ms or inf for r in results)
 
     worthwhile = (group for group in passes.values() if not any(map(_is_slower, group)))
     return [(group[-1].solution, group[-1].passed) for group in sorted(worthwhile, key=speed)]
 
 
-def _trials(
+def _passes(
     store: Store,
     snapshot: Snapshot,
     dataset: Dataset,
     definition: Definition,
-    measurements: list[Measurement],
-) -> Iterator[Trial]:
+    measurements: list[StoredResult],
+) -> Iterator[StoredPass]:
     rule, versions, contexts = Counting(snapshot.contexts), snapshot.solutions, snapshot.contexts
     workload_of = functools.cache(
         lambda number: Workload.model_validate_json(snapshot.workloads[number].body)
@@ -89,7 +89,7 @@ def _trials(
     unchanged = functools.cache(
         lambda n: _is_unchanged(dataset, definition.name, workload_of(n), snapshot.workloads[n].digest)
     )
-    runs: dict[tuple[str, str], dict[tuple[int, bool], list[Measurement]]] = defaultdict(
+    runs: dict[tuple[str, str], dict[tuple[int, bool], list[StoredResult]]] = defaultdict(
         lambda: defaultdict(list)
     )
     reference_ms: dict[tuple[str, int], float] = {}
@@ -120,12 +120,12 @@ def _trials(
             for m, result in zip(passes, results, strict=False):
                 if isinstance(result, Result) and _is_pure(result) and (result.latency_ms or not m.edge_case):
                     rival_ms = reference_ms.get((hardware, m.workload))
-                    yield Trial(solution, workload_of(m.workload), hardware, result, rival_ms)
+                    yield StoredPass(solution, workload_of(m.workload), hardware, result, rival_ms)
 
 
-def _is_slower(trial: Trial) -> bool:
-    ours, theirs = trial.passed.latency_ms or 0, trial.reference_ms or inf
-    return ours > theirs and not tied(ours, ours * noise(trial.passed), theirs, theirs * LEAST_NOISE)
+def _is_slower(found: StoredPass) -> bool:
+    ours, theirs = found.passed.latency_ms or 0, found.reference_ms or inf
+    return ours > theirs and not tied(ours, ours * noise(found.passed), theirs, theirs * LEAST_NOISE)
 
 
 def _is_current(solution: Solution, source: str | None, dataset: Dataset) -> bool:

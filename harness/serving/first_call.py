@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from harness.families.tensors import Case, Family
-from harness.formats.workload import RandomInput, Workload
 from harness.judge import strict
 from harness.judge.tensors import Inputs, all_finite, same_bits
-from harness.model.result import errors_in
-from harness.serving.calls import NUMBERS, TENSORS, Call
+from harness.schema.result import errors_in
+from harness.schema.workload import RandomInput, Workload
+from harness.serving.calls import NUMBERS, TENSORS, OperatorCall
 from harness.serving.constants import constants_of
 from harness.serving.global_state import preserved, random_state
 from harness.serving.operator import Operator
@@ -34,7 +34,9 @@ class Unsafe(Exception):
 class FirstCall:
     """Making one runs the function on the real tensors. Solutions only ever see copies."""
 
-    def __init__(self, operator: Operator, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, operator: Operator, call: OperatorCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         self._function, self._call, self._args, self._kwargs = operator.function, call, args, kwargs
         self._before = _copies(call.inputs)
 

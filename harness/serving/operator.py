@@ -18,12 +18,12 @@ class Operator:
         self.name, self.function = name, function
 
 
-Block = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
+Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 
 # For the whole process, since a server calls its model from other threads than the one that opens a block.
 # The tuple is replaced and never changed, so a call needs no lock to read it.
-_blocks: tuple[Block, ...] = ()
-_opened: list[tuple[bool, Block]] = []
+_blocks: tuple[Handler, ...] = ()
+_opened: list[tuple[bool, Handler]] = []
 _changing = threading.Lock()
 
 
@@ -49,7 +49,7 @@ def operator(name: str) -> Callable[[F], F]:
 
 
 @contextmanager
-def opened(block: Block, *, answers: bool) -> Iterator[None]:
+def opened(block: Handler, *, answers: bool) -> Iterator[None]:
     """Blocks that only look come first, so that they see every call; then the newest that answers."""
     entry = (answers, block)
     _change(lambda: _opened.insert(0, entry))

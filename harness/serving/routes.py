@@ -15,13 +15,15 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from harness.candidate import builders, interpreter
-from harness.formats.definition import Definition
-from harness.formats.solution import Solution
+from harness import languages as builders
+from harness.formats import format_of
 from harness.judge.tensors import poison, torch_dtype
-from harness.model.result import Result
-from harness.serving.calls import Call
-from harness.serving.constants import Constant
+from harness.languages.triton import interpreter
+from harness.schema.definition import Definition
+from harness.schema.result import Result
+from harness.schema.solution import Solution
+from harness.serving.calls import OperatorCall
+from harness.serving.constants import ReadConstant
 from harness.serving.global_state import preserved
 from harness.serving.ownership import ONE_NAME, is_borrowed, is_unshared, storage_of, storage_users
 
@@ -67,7 +69,7 @@ class Form:
     strides: list[tuple[int, ...] | None]  # of each output; None for a number
     returned_inputs: dict[int, int]  # for an output that is an input itself, its place among the inputs
     written: list[int]  # the inputs that it wrote
-    constants: list[Constant]
+    constants: list[ReadConstant]
 
 
 class Route:
@@ -78,7 +80,7 @@ class Route:
         solution: Solution,
         function: Function,
         definition: Definition,
-        call: Call,
+        call: OperatorCall,
         result: Result,
         form: Form,
     ) -> None:
@@ -89,7 +91,7 @@ class Route:
             (definition.shape_of(spec, call.axes), torch_dtype(spec.dtype))
             for spec in (definition.outputs.values() if solution.spec.destination_passing_style else ())
         ]
-        self._allocate: Function = torch.zeros if definition.sol_execbench else torch.empty
+        self._allocate: Function = torch.zeros if format_of(definition).zeroed_outputs else torch.empty
         self._pack = _packer(form.structure)
         self._copies_all = False  # of its outputs, into tensors like the function's
         # Where the function returns one value: the type that needs no packing, and the input that it is.

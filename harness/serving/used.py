@@ -4,10 +4,10 @@ import itertools
 import threading
 from collections import Counter
 
-from harness.formats.text import counted, one_line
+from harness.files.text import counted, one_line
 
 
-class Tally:
+class CallCount:
     """A count that any thread may add to without a lock, which would be a tenth of a dispatch."""
 
     def __init__(self, name: str) -> None:
@@ -25,7 +25,7 @@ class Used:
     """Calls so far: `counts` by the name of the solution that answered, `fallbacks` by why none did."""
 
     def __init__(self) -> None:
-        self._tallies: dict[tuple[bool, str], Tally] = {}
+        self._tallies: dict[tuple[bool, str], CallCount] = {}
         self._lock = threading.Lock()
 
     @property
@@ -44,9 +44,9 @@ class Used:
 
     __repr__ = __str__
 
-    def _tally(self, name: str, *, answered: bool) -> Tally:
+    def _tally(self, name: str, *, answered: bool) -> CallCount:
         with self._lock:
-            return self._tallies.setdefault((answered, name), Tally(name))
+            return self._tallies.setdefault((answered, name), CallCount(name))
 
     def _read(self, *, answered: bool) -> Counter[str]:
         with self._lock:

@@ -1,16 +1,18 @@
 """A solution, with what is known of where it came from."""
 
 import getpass
+import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from harness.formats.config import ConfigFile
-from harness.formats.errors import InputError
-from harness.formats.solution import Solution
-from harness.model.problem import Problem
+from harness.formats.flashinfer.config import ConfigFile
+from harness.schema.errors import InputError
+from harness.schema.problem import Problem
+from harness.schema.solution import Solution
 from harness.solutions.git import commit_of, ignored_files
 
 _SPDX = re.compile(r"SPDX-License-Identifier:[ \t]*([\w.+() -]*[\w+)])")
@@ -79,3 +81,8 @@ def login_name() -> str:
         return getpass.getuser() or "anonymous"
     except (KeyError, OSError):  # a container's user may have no name
         return "anonymous"
+
+
+def warn_about(entries: Sequence[Entry]) -> None:
+    for warning in (warning for entry in entries for warning in entry.warnings):
+        logging.getLogger("harness").warning(warning)

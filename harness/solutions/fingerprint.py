@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Steps = tuple[str, ...]  # from the function to a value: names, and labels such as ".size" and "['key']"
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen ")
@@ -211,7 +211,7 @@ class Fingerprint:
         return self._is_own_module(module) if module else any(map(_is_function, vars(kind).values()))
 
 
-def definition_of(function: FunctionType) -> Definition:
+def definition_of(function: FunctionType) -> FunctionNode:
     """The `def` or `lambda` in its file that compiles to its code. Raises Edited if none does."""
     code = function.__code__
     linecache.checkcache(code.co_filename)
@@ -232,15 +232,15 @@ def first_line(node: ast.stmt | ast.expr) -> int:
 
 
 @functools.lru_cache(16)
-def _definitions(text: str, flags: int, rewritten: bool) -> dict[CodeType, list[Definition]]:
+def _definitions(text: str, flags: int, rewritten: bool) -> dict[CodeType, list[FunctionNode]]:
     """A notebook compiles each statement by itself, which gives other bytecode than a whole file does."""
     tree = compiled = ast.parse(text)
     if rewritten:  # pytest compiles a test's file with its own `assert`
         sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(
             compiled := copy.deepcopy(tree), text.encode()
         )
-    nodes = [node for node in ast.walk(tree) if isinstance(node, Definition)]
-    found: dict[CodeType, list[Definition]] = {}
+    nodes = [node for node in ast.walk(tree) if isinstance(node, FunctionNode)]
+    found: dict[CodeType, list[FunctionNode]] = {}
     for statements in (compiled.body, *([statement] for statement in compiled.body)):
         options = flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         for code in _within(compile(ast.Module(statements, []), "", "exec", options, dont_inherit=True)):

@@ -21,8 +21,8 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any
 
-from harness.formats.errors import InputError
-from harness.model.source import Source
+from harness.schema.errors import InputError
+from harness.schema.source import Source
 from harness.solutions.fingerprint import Edited, Fingerprint, Steps, definition_of, first_line
 from harness.solutions.rebuilding import DoesNotRun, differences
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any
 
-from harness.formats.errors import InputError
-from harness.formats.scratch import scratch_folder
+from harness.files.scratch import scratch_folder
+from harness.schema.errors import InputError
 
 # Set inside hooks, where they would aim every command at another repository.
 _INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from harness.formats.errors import InputError
-from harness.formats.solution import Solution
+from harness.schema.errors import InputError
+from harness.schema.solution import Solution
 from harness.solutions import syntax
 from harness.solutions.entry import Entry
 

@@ -1,7 +1,7 @@
 """`reference` and `torch.compile`: a definition's own reference as a solution, to be timed as any other."""
 
-from harness.formats.definition import Definition
-from harness.formats.solution import Solution
+from harness.schema.definition import Definition
+from harness.schema.solution import Solution
 from harness.solutions.entry import Entry
 
 AUTHOR = "kernel-harness"

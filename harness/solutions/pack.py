@@ -10,15 +10,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from harness import home
-from harness.formats.config import ConfigFile
-from harness.formats.definition import Definition
-from harness.formats.errors import InputError, suggest
-from harness.formats.files import invalid, read_source
-from harness.formats.solution import Solution
-from harness.formats.writing import replacing
-from harness.model.problem import Problem
-from harness.model.source import Source
+from harness.files import home
+from harness.files.reading import read_source
+from harness.files.writing import replacing
+from harness.formats.flashinfer.config import ConfigFile
+from harness.schema.definition import Definition
+from harness.schema.errors import InputError, suggest
+from harness.schema.problem import Problem
+from harness.schema.solution import Solution
+from harness.schema.source import Source
+from harness.schema.validation import invalid
 from harness.solutions import syntax
 from harness.solutions.entry import Entry, as_argument, login_name
 from harness.solutions.reach import MAX_SOURCE_BYTES, flatten, reach

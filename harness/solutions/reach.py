@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from harness.formats.errors import InputError
-from harness.formats.files import read_source
+from harness.files.reading import read_source
+from harness.schema.errors import InputError
 from harness.solutions import syntax
 
 MAX_SOURCE_BYTES = 16 * 2**20

@@ -6,14 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from harness import home
-from harness.contest.rules import CONTEST_KERNELS, SCALED_DOWN, TRACK_NAMES
 from harness.dataset.load import Dataset
-from harness.formats.errors import InputError, suggest
-from harness.formats.files import missing_path, read_solution
-from harness.formats.solution import Solution
-from harness.model.problem import Problem
-from harness.model.source import Named, Source
+from harness.files import home
+from harness.files.reading import missing_path
+from harness.formats import read_solution
+from harness.schema.contest import CONTEST_KERNELS, SCALED_DOWN, TRACK_NAMES
+from harness.schema.errors import InputError, suggest
+from harness.schema.problem import Problem
+from harness.schema.solution import Solution
+from harness.schema.source import Named, Source
 from harness.solutions import of_reference
 from harness.solutions.entry import Entry, as_argument
 from harness.solutions.ignored import without_ignored

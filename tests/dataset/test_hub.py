@@ -18,8 +18,8 @@ from huggingface_hub import constants, scan_cache_dir
 
 from dataset_samples import harness, harness_json, solution, tensors, trace, workload, write, write_dataset
 from harness.dataset.load import open_dataset
-from harness.formats.errors import InputError
-from harness.store import Store
+from harness.results.store import Store
+from harness.schema.errors import InputError
 
 OLD, NEW = "1" * 40, "2" * 40
 REPO = "hf:team/contest"

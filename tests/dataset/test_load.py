@@ -20,8 +20,8 @@ from dataset_samples import (
 )
 from harness.dataset import tensor_files
 from harness.dataset.load import open_dataset
-from harness.formats.definition import DTYPE_BYTES
-from harness.formats.errors import InputError
+from harness.schema.definition import DTYPE_BYTES
+from harness.schema.errors import InputError
 
 
 def digests(root):

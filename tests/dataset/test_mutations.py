@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from dataset_samples import harness, harness_json, solution, trace, workload, write, write_dataset
 from harness.dataset.load import open_dataset
-from harness.formats.errors import InputError
+from harness.schema.errors import InputError
 from harness.solutions.resolve import resolve_solutions
 
 CONFIG = """\

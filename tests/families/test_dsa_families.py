@@ -9,12 +9,12 @@ import dsa_oracle as oracle
 import toys
 from dsa_oracle import ATTENTION, INDEXER
 from harness.dataset.load import open_dataset
-from harness.evaluation.plan import plan
+from harness.engine.plan import plan
+from harness.engine.referee.inputs import InputMaker
+from harness.engine.referee.tasks.judge import _check_floor
 from harness.families import edge_workloads, settings_for
 from harness.families.tensors import Case, family_of
-from harness.model.result import errors_in
-from harness.referee.inputs import InputMaker
-from harness.referee.tasks.judge import _check_floor
+from harness.schema.result import errors_in
 
 BUNDLED = open_dataset("bundled")
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import toys
+from harness.engine.referee.inputs import InputMaker
 from harness.families import edge_workloads, settings_for
 from harness.families.tensors import Case, family_of
-from harness.referee.inputs import InputMaker
 
 
 def edge(definition, name, sample=None):

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import toys
-from harness.contest.rules import MOE
 from harness.families import settings_for
 from harness.families.sampling import tensors as sampling
 from harness.families.tensors import Case, family_of, random_tensor
-from harness.model.settings import Settings
+from harness.schema.contest import MOE
+from harness.schema.settings import Settings
 from toys import codes
 
 

@@ -5,11 +5,12 @@ import torch
 
 import toys
 from harness.dataset.load import open_dataset
-from harness.evaluation.plan import edge_pairs, plan
+from harness.engine.plan import plan
+from harness.engine.referee.inputs import InputMaker
+from harness.engine.referee.tasks.judge import _unseen
+from harness.engine.selection import edge_pairs
 from harness.families import edge_workloads
 from harness.families.tensors import Case, family_of
-from harness.referee.inputs import InputMaker
-from harness.referee.tasks.judge import _unseen
 from toys import codes
 
 BUNDLED = open_dataset("bundled")

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import toys
-from harness.contest.rules import MOE, SMALL_MOE
 from harness.dataset.load import open_dataset
 from harness.dataset.resize import resized
+from harness.engine.referee.inputs import InputMaker
 from harness.families import edge_workloads, settings_for
 from harness.families.moe.routing import route
 from harness.families.tensors import Case, family_of
-from harness.model.result import errors_in
-from harness.referee.inputs import InputMaker
+from harness.schema.contest import MOE, SMALL_MOE
+from harness.schema.result import errors_in
 
 BUNDLED = open_dataset("bundled")
 DEFINITION = BUNDLED.definitions[SMALL_MOE]

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import toys
-from harness.contest.rules import MOE
 from harness.families import settings_for
 from harness.families.tensors import Case, family_of
+from harness.schema.contest import MOE
 
 DEFINITION = toys.doubling(name=MOE, op_type="moe")
 FAMILY = family_of(DEFINITION, settings_for(DEFINITION))

@@ -6,8 +6,8 @@ import torch
 import toys
 from harness.families.sampling import tensors
 from harness.families.tensors import Case
-from harness.model.settings import Settings
-from harness.process.messages import Failure
+from harness.schema.failure import Failure
+from harness.schema.settings import Settings
 from toys import codes
 
 NUCLEUS = """

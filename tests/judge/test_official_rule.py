@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.judge import official
-from harness.model.settings import Settings
+from harness.schema.settings import Settings
 
 SPECIAL = [0.0, -0.0, 1e-8, 0.01, 0.5, 1.0, -1.0, 100.0, 3e38, -3e38, math.inf, -math.inf, math.nan]
 DTYPES = [

@@ -3,7 +3,7 @@ import torch
 
 from harness.judge.patterns import Difference, Trials, find_patterns
 from harness.judge.strict import Layout
-from harness.model.settings import Settings
+from harness.schema.settings import Settings
 
 AXES = ("tokens", "heads", "size")
 

@@ -8,10 +8,10 @@ import torch
 from torch.nn import functional as F
 
 import toys
+from harness.engine.referee.rounding import StrictJudge
 from harness.families import settings_for
 from harness.families.tensors import Case, family_of
 from harness.judge.tensors import dtype_name
-from harness.referee.rounding import StrictJudge
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 SEED = 0
@@ -253,7 +253,7 @@ def test_the_coarsest_float_sets_the_limit_of_the_users_own_operators_only():
         2.5e-3,
     ]
     assert {limit(BF16, F32), limit(torch.float8_e4m3fn, F32), limit(torch.int8, torch.int8)} == {0.02}
-    assert {limit(F32, F32, op_type="rmsnorm"), limit(F32, F32, sol_execbench=True)} == {0.02}
+    assert {limit(F32, F32, op_type="rmsnorm"), limit(F32, F32, source_format="sol_execbench")} == {0.02}
 
 
 def test_a_reference_on_the_command_line_is_held_to_its_types(tmp_path):

@@ -5,7 +5,7 @@ import torch
 
 from harness.judge import tensors
 from harness.judge.strict import Layout, check_output
-from harness.model.settings import Settings
+from harness.schema.settings import Settings
 
 TOKENS = Layout("y", 1)
 

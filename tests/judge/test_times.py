@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from harness.engine.referee.tasks.judge import bytes_written
 from harness.families.tensors import Case
-from harness.gpu.measurement import Activity, Measurement
 from harness.judge import times
-from harness.referee.tasks.judge import bytes_written
+from harness.schema.measurement import Activity, Measurement
 
 
 def call(*durations_us, gap_us=10, name="kernel"):

@@ -1,6 +1,6 @@
 import torch
 
 if not torch.cuda.is_available():
-    from harness.candidate.interpreter import patch
+    from harness.languages.triton.interpreter import patch
 
     patch()

@@ -8,7 +8,7 @@ import torch
 
 import dsa_oracle
 import gdn_oracle as oracle
-from harness.gpu import timing
+from harness.engine.gpu import timing
 
 pytestmark = pytest.mark.gpu
 

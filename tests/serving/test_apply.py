@@ -10,10 +10,10 @@ import torch
 import harness
 import toys
 from harness.dataset.load import open_dataset
-from harness.gpu.devices import hardware_name
-from harness.model.result import Environment, Finding, ReferenceReport
+from harness.engine.gpu.devices import hardware_name
+from harness.results.store import Store
+from harness.schema.result import Environment, Finding, ReferenceReport
 from harness.solutions.pack import pack_script
-from harness.store import Store
 
 SCALE = toys.definition(
     "def run(x, gain):\n    return x * gain\n",

@@ -4,7 +4,7 @@ import pytest
 
 from entry_samples import make_dataset, make_solution, record
 from harness.dataset.load import open_dataset
-from harness.serving.evidence import ranked, read_trials
+from harness.serving.evidence import ranked, read_passes
 
 PASS = [1, 1]
 
@@ -17,7 +17,7 @@ def data(tmp_path):
 def offered(data, index=0):
     dataset = open_dataset(str(data))
     axes = dataset.workloads["double"][index].axes
-    return [solution.name for solution, _ in ranked(read_trials(dataset)["double"], "H100", axes, {})]
+    return [solution.name for solution, _ in ranked(read_passes(dataset)["double"], "H100", axes, {})]
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_the_reference_as_a_baseline_tells_its_time_too(bench, project):
         open_dataset(str(project.dataset)),
         bench.evaluate(slow, **flags).results[0].environment.hardware,
     )
-    assert len(ranked(read_trials(dataset)["toy"], hardware, {"n": 2}, {})) == 1
+    assert len(ranked(read_passes(dataset)["toy"], hardware, {"n": 2}, {})) == 1
     if not hardware.startswith("CPU"):
         pytest.skip("a sleep before the first launch is no part of a GPU's time")
     bench.evaluate(slow, baseline="reference", **flags)
-    assert ranked(read_trials(dataset)["toy"], hardware, {"n": 2}, {}) == []
+    assert ranked(read_passes(dataset)["toy"], hardware, {"n": 2}, {}) == []

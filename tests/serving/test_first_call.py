@@ -18,11 +18,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import harness
 import toys
 from harness.dataset.load import open_dataset
-from harness.gpu.devices import hardware_name
-from harness.model.result import Environment, ReferenceReport
+from harness.engine.gpu.devices import hardware_name
+from harness.results.store import Store
+from harness.schema.result import Environment, ReferenceReport
 from harness.serving.ownership import is_unshared
 from harness.solutions.pack import pack_script
-from harness.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore:kernel (differs|is no longer)")
 

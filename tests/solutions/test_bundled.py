@@ -6,15 +6,15 @@ import gdn_oracle
 import toys
 from dsa_oracle import ATTENTION, INDEXER
 from entry_samples import DECODE, PREFILL, config, git, harness, pack_officially, write
-from harness import home
-from harness.contest.rules import CONTEST_KERNELS, MOE, SMALL_MOE
+from harness.commands.submit.layout import lay_out
+from harness.commands.submit.repository import Repository
 from harness.dataset.load import open_dataset
+from harness.engine.referee.inputs import InputMaker
 from harness.families import edge_workloads
 from harness.families.tensors import family_of
-from harness.referee.inputs import InputMaker
+from harness.files import home
+from harness.schema.contest import CONTEST_KERNELS, MOE, SMALL_MOE
 from harness.solutions.resolve import resolve_entries
-from harness.submission.layout import lay_out
-from harness.submission.repository import Repository
 from harness_kernels.common import nvrtc
 
 
@@ -55,7 +55,7 @@ def test_the_official_packer_and_builder_take_the_dsa_entries_too(tag, tmp_path,
     official = pytest.importorskip("flashinfer_bench.data")
     builders = pytest.importorskip("flashinfer_bench.compile.builders")
     if dsa_oracle.DEVICE == "cpu":
-        pytest.importorskip("harness.candidate.interpreter").patch()
+        pytest.importorskip("harness.languages.triton.interpreter").patch()
 
     def built(name):
         definition = open_dataset("bundled").definitions[name].model_dump_json()
@@ -75,7 +75,7 @@ def test_the_official_packer_and_builder_take_the_moe_too(tag, tmp_path, monkeyp
     official = pytest.importorskip("flashinfer_bench.data")
     builders = pytest.importorskip("flashinfer_bench.compile.builders")
     if dsa_oracle.DEVICE == "cpu":
-        pytest.importorskip("harness.candidate.interpreter").patch()
+        pytest.importorskip("harness.languages.triton.interpreter").patch()
     small = open_dataset("bundled").definitions[SMALL_MOE]
     definition = official.Definition.model_validate(small.model_dump(mode="json") | {"name": MOE})
     job = toys.job(small, edge_workloads(small)["one-token"]).model_copy(update={"edge_case": "one-token"})
@@ -113,7 +113,7 @@ def test_the_official_packer_and_builder_take_our_entries_from_a_tag_and_they_ru
     builders = pytest.importorskip("flashinfer_bench.compile.builders")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
-        pytest.importorskip("harness.candidate.interpreter").patch()
+        pytest.importorskip("harness.languages.triton.interpreter").patch()
     done = harness("pack", "bundled", "--definition", name, "--out", tmp_path / "s.json")
     assert (done.exit_code, done.stderr) == (0, "")
     solution = pack_officially(tag / name)

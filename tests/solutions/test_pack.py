@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from entry_samples import DECODE, KERNEL, config, git, harness, make_dataset, make_entry, make_solution, write
 from harness.dataset.load import open_dataset
-from harness.formats.config import About, Build, Config, ConfigFile, config_text
-from harness.formats.errors import InputError
-from harness.formats.files import read_solution
-from harness.formats.text import one_line, shell_command
+from harness.files.text import one_line, shell_command
+from harness.formats import read_solution
+from harness.formats.flashinfer.config import About, BuildTable, Config, ConfigFile, config_text
+from harness.schema.errors import InputError
 from harness.solutions.resolve import resolve_entries, resolve_solutions
 
 
@@ -107,7 +107,7 @@ def test_pack_never_writes_over_the_entry(tmp_path):
 @given(text=st.text(min_size=1))
 def test_any_text_survives_a_config(tmp_path_factory, text):
     about = About(name=text, definition="d", author="\x7f", description=text, license=text)
-    original = Config(solution=about, build=Build(language="cuda", entry_point="k", dependencies=[text]))
+    original = Config(solution=about, build=BuildTable(language="cuda", entry_point="k", dependencies=[text]))
     folder = write(tmp_path_factory.mktemp("config"), {"config.toml": config_text(original)})
     assert ConfigFile(folder / "config.toml").config == original
 
@@ -207,7 +207,7 @@ def test_provenance_gives_the_commit_and_the_licence(data, tmp_path):
 def test_init_pack_and_leaderboard_do_not_import_torch(tmp_path):
     script = f"""
 import sys
-from harness.cli.main import cli
+from harness.frontends.cli.main import cli
 for arguments in (["init", "{DECODE}"], ["pack"], ["leaderboard", "--html", "page.html"]):
     assert not cli(arguments, standalone_mode=False)
 assert "torch" not in sys.modules

@@ -1,11 +1,11 @@
 import pytest
 
 from entry_samples import make_entry
-from harness.formats.errors import InputError
+from harness.commands.submit.layout import lay_out
+from harness.commands.submit.repository import Repository
+from harness.schema.errors import InputError
 from harness.solutions.pack import pack_config
-from harness.submission.layout import lay_out
-from harness.submission.repository import Repository
-from harness.submission.rules import check_entry
+from harness.solutions.rules import check_entry
 from harness_kernels.common import nvrtc
 
 LIBRARY = {

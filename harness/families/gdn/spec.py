@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness.families.spec import Spec, edge_workload, is_state
-from harness.formats.definition import Definition
-from harness.formats.workload import Workload
+from harness.schema.definition import Definition
+from harness.schema.workload import Workload
 
 
 @dataclass(frozen=True)
-class EdgeCase:
+class GdnCase:
     lengths: tuple[int, ...]  # of the sequences, for prefill; other operators take only their number
     decay: Literal["mixed", "none", "extreme"] = "mixed"
     repeated_keys: bool = False
@@ -20,17 +20,17 @@ class EdgeCase:
 
 
 EDGE_CASES = {
-    "empty-sequences": EdgeCase((0, 3, 0, 0, 2, 0), prefill_only=True),
-    "all-empty": EdgeCase((0,), prefill_only=True),
-    "one-token": EdgeCase((1, 1, 1)),
-    "around-16-and-32": EdgeCase((15, 16, 17, 31, 32, 33), prefill_only=True),
-    "around-64": EdgeCase((63, 64, 65), prefill_only=True),
-    "around-128": EdgeCase((127, 128, 129), prefill_only=True),
-    "no-decay": EdgeCase((260,), decay="none"),
-    "extreme-decay": EdgeCase((33, 65), decay="extreme"),
-    "repeated-keys": EdgeCase((130,), decay="none", repeated_keys=True),
-    "no-initial-state": EdgeCase((5, 70), has_state=False),
-    "other-scale": EdgeCase((7, 66), scale=0.25),
+    "empty-sequences": GdnCase((0, 3, 0, 0, 2, 0), prefill_only=True),
+    "all-empty": GdnCase((0,), prefill_only=True),
+    "one-token": GdnCase((1, 1, 1)),
+    "around-16-and-32": GdnCase((15, 16, 17, 31, 32, 33), prefill_only=True),
+    "around-64": GdnCase((63, 64, 65), prefill_only=True),
+    "around-128": GdnCase((127, 128, 129), prefill_only=True),
+    "no-decay": GdnCase((260,), decay="none"),
+    "extreme-decay": GdnCase((33, 65), decay="extreme"),
+    "repeated-keys": GdnCase((130,), decay="none", repeated_keys=True),
+    "no-initial-state": GdnCase((5, 70), has_state=False),
+    "other-scale": GdnCase((7, 66), scale=0.25),
 }
 
 _VERIFIED_TOKENS = 4

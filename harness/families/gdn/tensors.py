@@ -6,11 +6,11 @@ from torch import Generator, Tensor
 from torch.nn.functional import normalize
 
 from harness.families.gdn import chunked
-from harness.families.gdn.spec import EDGE_CASES, EdgeCase
+from harness.families.gdn.spec import EDGE_CASES, GdnCase
 from harness.families.tensors import Case, Family
 from harness.judge.rounding import nudged
 from harness.judge.tensors import Inputs
-from harness.model.result import Finding
+from harness.schema.result import Finding
 
 _SNAPSHOTS = "intermediate_states_buffer"
 _STATES = ("state", "initial_state", _SNAPSHOTS)
@@ -33,14 +33,14 @@ class GatedDeltaNet(Family):
         drawn, lengths = Case(inputs, []), []
         if "cu_seqlens" in inputs:
             lengths = _cut(len(drawn.tensor("q")), len(drawn.tensor("cu_seqlens")) - 1, generator)
-        made = self._valid(EdgeCase(tuple(lengths)), inputs, generator)
+        made = self._valid(GdnCase(tuple(lengths)), inputs, generator)
         if "initial_state_indices" in inputs:
             pool, slots = len(drawn.tensor("initial_state")), drawn.tensor("initial_state_indices")
             order = torch.randperm(pool, generator=generator, device=slots.device)
             made["initial_state_indices"] = order[: len(slots)].to(slots)
         return made
 
-    def _valid(self, edge: EdgeCase, inputs: Inputs, generator: Generator) -> Inputs:
+    def _valid(self, edge: GdnCase, inputs: Inputs, generator: Generator) -> Inputs:
         drawn = Case(inputs, [])
         q, k, v, a, b, A_log = (drawn.tensor(name) for name in ("q", "k", "v", "a", "b", "A_log"))
         state = "state" if "state" in inputs else "initial_state"

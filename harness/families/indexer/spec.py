@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness.families.spec import Spec, edge_workload
-from harness.formats.definition import Definition
-from harness.formats.workload import Workload
+from harness.schema.definition import Definition
+from harness.schema.workload import Workload
 
 _PAGE_SIZE = 64
 _COLUMNS = 64  # twice what top-k can hold, so that tokens have to be scored
@@ -14,21 +14,21 @@ _MOST_PAGES = 12_000  # about the contest's
 
 
 @dataclass(frozen=True)
-class EdgeCase:
+class IndexerCase:
     lengths: tuple[int, ...]
     scores: Literal["mixed", "negative", "tied"] = "mixed"
     spare_columns: int = 0  # of the page table, beyond what the longest row needs
 
 
 EDGE_CASES = {
-    "empty-rows": EdgeCase((0, 3, 0, 0, 2100, 0)),
-    "around-a-page": EdgeCase((1, 63, 64, 65)),
-    "around-top-k": EdgeCase((2047, 2048, 2049)),
-    "wide-table": EdgeCase((5, 700), spare_columns=200),
-    "several-long-rows": EdgeCase((2200, 7, 8300, 2500)),
-    "negative-scores": EdgeCase((2300,), scores="negative"),
-    "ties-at-the-cut": EdgeCase((2600, 2600), scores="tied"),
-    "many-rows": EdgeCase((3, 70, 1) * 50 + (2060,)),
+    "empty-rows": IndexerCase((0, 3, 0, 0, 2100, 0)),
+    "around-a-page": IndexerCase((1, 63, 64, 65)),
+    "around-top-k": IndexerCase((2047, 2048, 2049)),
+    "wide-table": IndexerCase((5, 700), spare_columns=200),
+    "several-long-rows": IndexerCase((2200, 7, 8300, 2500)),
+    "negative-scores": IndexerCase((2300,), scores="negative"),
+    "ties-at-the-cut": IndexerCase((2600, 2600), scores="tied"),
+    "many-rows": IndexerCase((3, 70, 1) * 50 + (2060,)),
 }
 
 

@@ -7,13 +7,13 @@ from torch import Generator, Tensor
 from torch.nn.functional import pad
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from harness.families.indexer.spec import EDGE_CASES, EdgeCase
+from harness.families.indexer.spec import EDGE_CASES, IndexerCase
 from harness.families.tensors import Case, Family
 from harness.judge import official, strict
 from harness.judge.official import Official
 from harness.judge.strict import Layout, Strict
 from harness.judge.tensors import Inputs, poison_bits
-from harness.model.result import Finding
+from harness.schema.result import Finding
 
 _CACHE = "k_index_cache_fp8"
 _E4M3_MAX = 448.0
@@ -41,9 +41,9 @@ class Indexer(Family):
         most = columns * drawn.tensor(_CACHE).shape[1]
         lengths = torch.randint(1, most + 1, (rows,), generator=generator, device=generator.device)
         lengths[:1] = most
-        return self._valid(EdgeCase(tuple(lengths.tolist())), inputs, generator)
+        return self._valid(IndexerCase(tuple(lengths.tolist())), inputs, generator)
 
-    def _valid(self, edge: EdgeCase, inputs: Inputs, generator: Generator) -> Inputs:
+    def _valid(self, edge: IndexerCase, inputs: Inputs, generator: Generator) -> Inputs:
         drawn = Case(inputs, [])
         cache, table, weights = map(drawn.tensor, (_CACHE, "block_table", "weights"))
         # Rows share pages, as sequences with one prefix do, but no row has a page twice.

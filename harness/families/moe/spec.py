@@ -1,37 +1,39 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.contest.rules import MOE, SMALL_MOE
 from harness.families.spec import Spec, edge_workload
-from harness.formats.definition import Definition
-from harness.formats.workload import Workload
+from harness.schema.contest import MOE, SMALL_MOE
+from harness.schema.definition import Definition
+from harness.schema.workload import Workload
 
 LOW_BIT = "moe_fp8_block_scale"
 
 _ROUTING = {"routing_logits", "routing_bias", "local_expert_offset", "routed_scaling_factor"}
 
-Routing = Literal["mixed", "crowded", "single", "heavy-tailed", "elsewhere", "by-bias", "pairs", "negative"]
+RoutingPattern = Literal[
+    "mixed", "crowded", "single", "heavy-tailed", "elsewhere", "by-bias", "pairs", "negative"
+]
 
 
 @dataclass(frozen=True)
-class EdgeCase:
+class MoeCase:
     tokens: int
-    routing: Routing = "mixed"
+    routing: RoutingPattern = "mixed"
     place: float = 0.0  # of the local experts among all: 0 is first and 1 last
     scaling: float = 2.5
 
 
 EDGE_CASES = {
-    "one-token": EdgeCase(1),
-    "other-scaling": EdgeCase(19, place=0.5, scaling=0.75),
-    "last-experts": EdgeCase(33, place=1.0),
-    "crowded-experts": EdgeCase(257, "crowded"),
-    "one-expert": EdgeCase(130, "single", place=0.5),
-    "heavy-tailed": EdgeCase(150, "heavy-tailed"),
-    "no-local-expert": EdgeCase(5, "elsewhere"),
-    "strong-bias": EdgeCase(17, "by-bias"),
-    "tied-scores": EdgeCase(18, "pairs"),
-    "negative-scores": EdgeCase(9, "negative"),
+    "one-token": MoeCase(1),
+    "other-scaling": MoeCase(19, place=0.5, scaling=0.75),
+    "last-experts": MoeCase(33, place=1.0),
+    "crowded-experts": MoeCase(257, "crowded"),
+    "one-expert": MoeCase(130, "single", place=0.5),
+    "heavy-tailed": MoeCase(150, "heavy-tailed"),
+    "no-local-expert": MoeCase(5, "elsewhere"),
+    "strong-bias": MoeCase(17, "by-bias"),
+    "tied-scores": MoeCase(18, "pairs"),
+    "negative-scores": MoeCase(9, "negative"),
 }
 
 

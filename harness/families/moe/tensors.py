@@ -9,7 +9,7 @@ from harness.families.tensors import Arithmetic, Case, Family
 from harness.judge.official import Official, judge_outputs
 from harness.judge.strict import Strict, check_form
 from harness.judge.tensors import Inputs
-from harness.model.result import Finding, errors_in
+from harness.schema.result import Finding, errors_in
 
 _TOKENS = ("hidden_states", "hidden_states_scale")
 _EXPERTS = ("gemm1_weights", "gemm1_weights_scale", "gemm2_weights", "gemm2_weights_scale")

@@ -1,14 +1,14 @@
 from dataclasses import dataclass
 
 from harness.families.spec import Spec, edge_workload
-from harness.formats.definition import Definition
-from harness.formats.workload import Workload
+from harness.schema.definition import Definition
+from harness.schema.workload import Workload
 
 _EVERY_TOKEN = 2**31 - 1  # cut to the vocabulary's size
 
 
 @dataclass(frozen=True)
-class EdgeCase:
+class SamplingCase:
     """A row's top-k and top-p each. Where a definition has both, its rows take turns in using one."""
 
     top_k: tuple[int, ...]
@@ -18,10 +18,10 @@ class EdgeCase:
 
 
 EDGE_CASES = {
-    "greedy": EdgeCase((1, 1), (0.01, 0.01), peak=0.4),
-    "filters-by-row": EdgeCase((2, 7, 20, 33), (0.9, 0.4, 0.7, 0.55)),
-    "no-filter": EdgeCase((_EVERY_TOKEN,), (1.0,)),
-    "last-tokens": EdgeCase((9, 30), (0.5, 0.8), at_the_end=True),
+    "greedy": SamplingCase((1, 1), (0.01, 0.01), peak=0.4),
+    "filters-by-row": SamplingCase((2, 7, 20, 33), (0.9, 0.4, 0.7, 0.55)),
+    "no-filter": SamplingCase((_EVERY_TOKEN,), (1.0,)),
+    "last-tokens": SamplingCase((9, 30), (0.5, 0.8), at_the_end=True),
 }
 
 

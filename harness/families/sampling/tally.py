@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from harness.families.sampling.filters import Rule
-from harness.model.result import Finding
+from harness.schema.result import Finding
 
 SAMPLES_PER_ROW = 500_000  # the official judge's
 DISTANCE_LIMIT = 0.2

@@ -15,8 +15,8 @@ from harness.judge import official, strict
 from harness.judge.official import Official
 from harness.judge.strict import Strict
 from harness.judge.tensors import Inputs
-from harness.model.result import Finding
-from harness.process.messages import Failure
+from harness.schema.failure import Failure
+from harness.schema.result import Finding
 
 _VALIDITY_CALLS = 100
 _TILED_ROWS = {"cuda": 10_000, "cpu": 256}

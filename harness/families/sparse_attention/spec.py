@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness.families.spec import Spec, edge_workload
-from harness.formats.definition import Definition
-from harness.formats.workload import Workload
+from harness.schema.definition import Definition
+from harness.schema.workload import Workload
 
 _NAMES = (
     "dsa_sparse_attention_h16_ckv512_kpe64_topk2048_ps1",
@@ -17,7 +17,7 @@ _MOST_CACHE_ROWS = 2**19  # about the contest's
 
 
 @dataclass(frozen=True)
-class EdgeCase:
+class AttentionCase:
     counts: tuple[int, ...]  # of each token's valid indices
     placed: Literal["first", "last", "anywhere"] = "first"
     distinct: int = _CACHE_ROWS  # rows that a token's indices are drawn from
@@ -25,14 +25,14 @@ class EdgeCase:
 
 
 EDGE_CASES = {
-    "empty-rows": EdgeCase((0, 5, 0, 70, 0)),
-    "around-32-and-64": EdgeCase((1, 31, 32, 33, 63, 64, 65)),
-    "full-rows": EdgeCase((2048, 2047)),
-    "padding-first": EdgeCase((1, 40, 130), placed="last"),
-    "padding-anywhere": EdgeCase((3, 300), placed="anywhere"),
-    "repeated-indices": EdgeCase((9, 200), distinct=4),
-    "large-scores": EdgeCase((20, 150), score_offset=120),
-    "many-tokens": EdgeCase((3, 1, 2) * 50),
+    "empty-rows": AttentionCase((0, 5, 0, 70, 0)),
+    "around-32-and-64": AttentionCase((1, 31, 32, 33, 63, 64, 65)),
+    "full-rows": AttentionCase((2048, 2047)),
+    "padding-first": AttentionCase((1, 40, 130), placed="last"),
+    "padding-anywhere": AttentionCase((3, 300), placed="anywhere"),
+    "repeated-indices": AttentionCase((9, 200), distinct=4),
+    "large-scores": AttentionCase((20, 150), score_offset=120),
+    "many-tokens": AttentionCase((3, 1, 2) * 50),
 }
 
 

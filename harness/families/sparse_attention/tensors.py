@@ -1,7 +1,7 @@
 import torch
 from torch import Generator
 
-from harness.families.sparse_attention.spec import EDGE_CASES, EdgeCase
+from harness.families.sparse_attention.spec import EDGE_CASES, AttentionCase
 from harness.families.tensors import Case, Family
 from harness.judge.tensors import Inputs
 
@@ -21,9 +21,9 @@ class SparseAttention(Family):
         most = min(width, rows)
         counts = torch.randint(1, most + 1, (tokens,), generator=generator, device=generator.device)
         counts[:1] = most
-        return self._valid(EdgeCase(tuple(counts.tolist()), distinct=rows), inputs, generator)
+        return self._valid(AttentionCase(tuple(counts.tolist()), distinct=rows), inputs, generator)
 
-    def _valid(self, edge: EdgeCase, inputs: Inputs, generator: Generator) -> Inputs:
+    def _valid(self, edge: AttentionCase, inputs: Inputs, generator: Generator) -> Inputs:
         drawn = Case(inputs, [])
         indices, rows = torch.full_like(drawn.tensor("sparse_indices"), -1), drawn.tensor("ckv_cache")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from harness.judge.patterns import experiments, regions, values
 from harness.judge.patterns.difference import Difference
 from harness.judge.patterns.experiments import Trials
-from harness.model.diagnosis import Pattern
+from harness.schema.diagnosis import Pattern
 
 __all__ = ["Difference", "Trials", "find_patterns"]
 

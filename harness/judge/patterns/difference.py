@@ -10,9 +10,9 @@ from torch import Tensor
 
 from harness.judge.strict import Layout, check_output, row_floor
 from harness.judge.tensors import as_bits, as_numbers, as_rows, poison_bits
-from harness.model.diagnosis import ErrorMap, Pattern, PatternCode
-from harness.model.result import errors_in
-from harness.model.settings import Settings
+from harness.schema.diagnosis import ErrorMap, Pattern, PatternCode
+from harness.schema.result import errors_in
+from harness.schema.settings import Settings
 
 _MAP_CELLS = (128, 256)
 _HUGE = 1e6  # stands for the error of a NaN, so that errors can be averaged

@@ -10,10 +10,10 @@ from harness.judge.patterns import values
 from harness.judge.patterns.difference import Difference
 from harness.judge.rounding import CEILING
 from harness.judge.tensors import Inputs, Value
-from harness.model.diagnosis import Pattern
+from harness.schema.diagnosis import Pattern
 
 Outputs = Mapping[str, Tensor]
-Function = Callable[[Inputs], Outputs | None]  # None if it refuses those inputs
+Runner = Callable[[Inputs], Outputs | None]  # None if it refuses those inputs
 
 _DITHER = 0.15  # more than a step of fp8
 _SAME_ERROR = 0.4  # the correlation above which an error follows the inputs, as rounding does not
@@ -22,8 +22,8 @@ _SAME_ERROR = 0.4  # the correlation above which an error follows the inputs, as
 @dataclass(frozen=True)
 class Trials:
     inputs: Inputs  # on which the solution was wrong
-    solution: Function
-    reference: Function
+    solution: Runner
+    reference: Runner
     generator: Generator
 
     def both(self, d: Difference, inputs: Inputs) -> Difference | None:

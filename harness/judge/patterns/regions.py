@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from harness.judge.patterns.difference import Difference
-from harness.model.diagnosis import Pattern
+from harness.schema.diagnosis import Pattern
 
 _TILES = [2**power for power in range(2, 13)]
 _CONTRAST = 4  # a wrong slice has this many times the error of any right one

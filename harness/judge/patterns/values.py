@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from harness.judge.patterns.difference import Difference
-from harness.model.diagnosis import Pattern
+from harness.schema.diagnosis import Pattern
 
 _FEWEST_VALUES = 4
 _MOST_SLICES = 4096

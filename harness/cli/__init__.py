@@ -1,1 +1,0 @@
-"""The commands. Each parses, calls a Bench method and prints its report."""

@@ -1,0 +1,48 @@
+"""All that is needed to write an entry for one definition."""
+
+import ast
+from collections.abc import Iterator
+
+from harness.dataset.load import Dataset
+from harness.dataset.wording import span, type_of
+from harness.families import settings_for
+from harness.files.text import counted, printable
+from harness.render.datasets import definition_json, ranges_of
+from harness.render.report import Report, Styled
+from harness.schema.contest import CONTEST_KERNELS, RULES
+from harness.schema.definition import Definition
+from harness.schema.python_source import without_docstrings
+
+
+def report(dataset: Dataset, definition: Definition) -> Report:
+    settings = settings_for(definition)
+    rules = RULES if definition.name in CONTEST_KERNELS else ()
+    workloads = dataset.workloads[definition.name]
+
+    def lines(reference: str) -> Iterator[str]:
+        inputs, outputs = ", ".join(definition.inputs), ", ".join(definition.outputs)
+        yield f"{definition.name}: {definition.description or definition.op_type}"
+        yield f"Write `def run({inputs})` and return {outputs}, or fill them as further arguments."
+        for title, specs in (("Inputs", definition.inputs), ("Outputs", definition.outputs)):
+            yield f"{title}: " + "; ".join(f"{name} {type_of(spec)}" for name, spec in specs.items())
+        sizes = {name: span(bounds) for name, bounds in ranges_of(definition, workloads).items()}
+        axes = (
+            f"{name}={sizes.get(name, 'any') if a.value is None else a.value}"
+            for name, a in definition.axes.items()
+        )
+        yield f"Sizes, over {counted(len(workloads), 'workload')}: {', '.join(axes)}"
+        yield from [f"Given: {'; '.join(definition.constraints)}"] if definition.constraints else ()
+        yield (
+            f"Tolerances: {settings.matched_ratio:.0%} of elements within atol {settings.atol:g} or rtol "
+            f"{settings.rtol:g}, and each token's relative L2 error under {settings.error_limit:g}."
+        )
+        yield from [f"Rules: {' '.join(rules)}"] if rules else ()
+        yield from ("Reference:", Styled(printable(reference.strip())))
+
+    document = definition_json(dataset, definition) | definition.model_dump(
+        include={"description", "constraints", "reference"}
+    )
+    document |= {"settings": settings.model_dump(), "rules": rules}
+    found = Report(lambda: lines(definition.reference), lambda: document)
+    found._gist = lambda: lines(ast.unparse(without_docstrings(definition.reference)))
+    return found

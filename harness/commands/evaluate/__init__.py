@@ -1,0 +1,80 @@
+"""`harness evaluate`."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from annotated_types import Ge
+
+from harness.commands.base import Command, Tool
+from harness.engine.engine import Engine
+from harness.engine.options import (
+    AnyOperator,
+    AnySolution,
+    Count,
+    FreshProcess,
+    Limits,
+    NormalizeKeys,
+    Solutions,
+    Verbose,
+    Workloads,
+)
+from harness.schema.options import Flag, Unchecked
+
+if TYPE_CHECKING:
+    from harness.render.report import Report
+
+
+class Evaluate(Command, Workloads, AnyOperator, Limits):
+    """Judge and time solutions on a dataset's workloads.
+
+    SOLUTION is a folder with a config.toml (default: this one), a .toml, a solution JSON, name:NAME for
+    one in the dataset, `bundled` for our own entries, or a bare .py file with --definition or --reference.
+    """
+
+    also = ("devices", "ray", "watch", "json")
+    always_runs = True
+    for_agents = Tool(
+        "evaluate", "Judge and time a kernel, and say what to fix first. Use `quick` while iterating."
+    )
+
+    solutions: Solutions = ()
+    baselines: Annotated[
+        Sequence[AnySolution],
+        Flag(
+            "Report speedups and the score over this solution, or over `reference`, `torch.compile` or "
+            "`contest` (the dataset's own).",
+            "SOLUTION",
+        ),
+    ] = ()
+    judge: Annotated[Literal["strict", "official"], Flag("Which judge gives the verdict.")] = "strict"
+    edge_cases: Annotated[bool, Flag("Also judge valid inputs that the dataset lacks.")] = False
+    quick: Annotated[bool, Flag("Only a few workloads, spanning the sizes.")] = False
+    fail_fast: Annotated[bool, Flag("Stop at the first failure.")] = False
+    resume: Annotated[bool, Flag("Reuse stored results for which nothing has changed.")] = False
+    normalize_keys: NormalizeKeys = False
+    warmup: Annotated[Annotated[int, Ge(0)] | None, Flag("Untimed calls in each trial.")] = None
+    iterations: Annotated[Count | None, Flag("Timed calls in each trial.")] = None
+    fresh_process: FreshProcess = False
+    no_cache: Annotated[bool, Flag("Run the reference even if its outputs are cached.")] = False
+    time_reference: Annotated[bool, Flag("Time the reference too.")] = False
+    no_compile: Annotated[
+        bool, Flag("On a CPU, do not check that the Triton kernels compile for the contest's GPU.")
+    ] = False
+    compile_for: Annotated[
+        str | Sequence[str],
+        Flag("Compile the Triton or CUDA kernels for these GPUs and report their resources.", "sm_90,sm_100"),
+    ] = ()
+    breakdown: Annotated[
+        bool, Flag("Show each launch of a call, and the gaps between them.", for_agents=False)
+    ] = False
+    verbose: Verbose = False
+    on_result: Unchecked[Callable[[Any], object] | None] = None  # gets each result as it arrives
+
+    def execute(self, engine: Engine) -> "Report":
+        from harness.commands.evaluate.report import EvaluationReport
+        from harness.commands.evaluate.run import evaluate
+
+        return EvaluationReport(evaluate(engine, self), self.verbose, self.breakdown)
+
+
+COMMAND = Evaluate

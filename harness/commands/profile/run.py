@@ -1,0 +1,179 @@
+"""A solution's own launches on one workload: timed as `evaluate` times them, then under Nsight Compute."""
+
+import logging
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from harness.commands.profile import Profile
+from harness.commands.profile import counters as profile_counters
+from harness.commands.profile.counters import Counters
+from harness.dataset.load import Dataset
+from harness.dataset.sizes import Pair, tensor_bytes
+from harness.engine import instruments, loop
+from harness.engine.any_operator import dataset_of
+from harness.engine.engine import Engine
+from harness.engine.plan import plan
+from harness.engine.selection import select
+from harness.files import home
+from harness.files.scratch import scratch_folder
+from harness.files.writing import write_file
+from harness.results.summary import exit_status
+from harness.schema.contest import TARGET
+from harness.schema.errors import InputError
+from harness.schema.job import Job
+from harness.schema.problem import Problem
+from harness.schema.result import Result, errors_in
+from harness.solutions.entry import Entry, warn_about
+from harness.solutions.resolve import resolve_baselines, resolve_entries
+
+MOST_LAUNCHES = 20  # each is replayed some 17 times, and a call of plain torch may have thousands
+_SUFFIX = ".ncu-rep"
+_OPTIONS = (
+    *("--clock-control", "none"),  # by default it locks the clocks, for every user of the GPU
+    *("--profile-from-start", "off", "--target-processes", "all", "--launch-count", str(MOST_LAUNCHES)),
+    *(word for section in profile_counters.SECTIONS for word in ("--section", section)),
+    *("--metrics", ",".join(profile_counters.METRICS)),
+)
+_REMEDIES = {
+    "ERR_NVGPUCTRPERM": "Run as root, in a container with --cap-add SYS_ADMIN, or have an administrator load "
+    "the driver with NVreg_RestrictProfilingToAdminUsers=0.",
+    "resource was unavailable": "Another profiler, or DCGM, holds the counters: stop it, then try again.",
+}
+
+
+@dataclass
+class Profiled:
+    result: Result  # verdict, time, launches with their gaps and registers, and the floor
+    kernels: list[Counters] = field(default_factory=list)
+    report: Path | None = None
+    no_counters: str | None = None  # why there are none
+
+
+@dataclass(frozen=True)
+class Profiling:
+    dataset: Dataset
+    entrants: list[Profiled]  # the solution, then the baseline
+    skipped: Sequence[Problem]
+
+    @property
+    def exit_status(self) -> int:
+        lacking = any(each.no_counters for each in self.entrants)
+        return exit_status([each.result for each in self.entrants], skipped=lacking)
+
+
+def profile(engine: Engine, options: Profile) -> Profiling:
+    on_gpu = instruments.has_gpu(engine, "profile")
+    dataset, options = dataset_of(engine, options)
+    entry, pair = _choose(
+        dataset, resolve_entries([options.solution], dataset, options.definitions), options, on_gpu
+    )
+    baselines = resolve_baselines([options.baseline] if options.baseline else [], dataset, [pair[0].name])
+    entries = [entry, *baselines]
+    warn_about(entries)
+    reports = _report_files(options.out, entries, pair)
+    engine.start(len(entries))
+    rivals = [baseline.solution for baseline in baselines]
+    (job,) = plan(
+        dataset, [pair], [entry.solution], rivals, options.settings, compile_for=[] if on_gpu else [TARGET]
+    )
+    entrants = [Profiled(result) for result in loop.results_of(loop.run(engine, [job], dataset, entries))]
+    program = instruments.find_tool("ncu")
+    for each in entrants:
+        if each.result.verdict == "error" or instruments.call_failed(each.result):
+            each.no_counters = "The call did not finish."
+        elif each.result.verdict == "invalid":
+            each.no_counters = "The workload is invalid."
+        elif not on_gpu:
+            each.no_counters = "Nsight Compute needs an NVIDIA GPU."
+        elif not program:
+            each.no_counters = instruments.not_found("ncu")
+    able = [(s, e, r) for s, e, r in zip(job.entrants, entrants, reports, strict=True) if not e.no_counters]
+    if program and able:
+        job = job.model_copy(update={"solutions": [solution for solution, _, _ in able], "baseline": None})
+        _count(engine, dataset, program, job, [(each, report) for _, each, report in able])
+    return Profiling(dataset, entrants, dataset.skipped([pair[0].name], [pair[1].uuid]))
+
+
+def _choose(dataset: Dataset, entries: list[Entry], options: Profile, on_gpu: bool) -> tuple[Entry, Pair]:
+    """Unless one is named, the workload of median size; for the interpreter, the smallest."""
+    names = list(dict.fromkeys(entry.solution.definition for entry in entries))
+    prefixes = [options.workload] if options.workload is not None else []
+    pairs = select(dataset, names, prefixes, options.axes)
+    if prefixes and options.axes:
+        raise InputError("`profile` takes one workload", remedy="Give --workload or --axis, not both.")
+    if prefixes and len(pairs) > 1:
+        remedy = f"Give more of the uuid. They include {', '.join(w.uuid for _, w in pairs[:3])}."
+        raise InputError(
+            f"{len(pairs)} workloads start with {prefixes[0]!r}", path=dataset.label, remedy=remedy
+        )
+    entries = [entry for entry in entries if any(d.name == entry.solution.definition for d, _ in pairs)]
+    if len(entries) > 1:
+        listed = ", ".join(f"{entry.solution.name} for {entry.solution.definition}" for entry in entries[:6])
+        raise InputError(
+            f"that names {len(entries)} solutions: {listed}", remedy="Name one, or give --definition."
+        )
+    return entries[0], sorted(pairs, key=lambda pair: tensor_bytes(*pair))[len(pairs) // 2 if on_gpu else 0]
+
+
+def _report_files(out: Path | None, entries: Sequence[Entry], pair: Pair) -> list[Path]:
+    if out is None:
+        name = f"{entries[0].solution.name[:60]}-{pair[1].uuid[:8]}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
+        out = home.cache_folder() / "profiles" / (re.sub(r"[^\w-]", "_", name) + _SUFFIX)
+    if out.suffix != _SUFFIX:
+        raise InputError(
+            f"a report's name must end in {_SUFFIX}", path=out, remedy="Nsight Compute opens no other."
+        )
+    files = [out, out.with_suffix(f".baseline{_SUFFIX}")][: len(entries)]
+    if taken := next(filter(os.path.lexists, files), None):
+        raise InputError("it exists already", path=taken, remedy="Delete it, or give --out another name.")
+    return files
+
+
+def _count(
+    engine: Engine, dataset: Dataset, program: str, job: Job, wanted: Sequence[tuple[Profiled, Path]]
+) -> None:
+    with scratch_folder() as folder:
+        made = [(Path(folder, f"{n}{_SUFFIX}"), Path(folder, f"{n}.log")) for n in range(len(wanted))]
+        options = [
+            ["--export", instruments.file_argument(report), "--log-file", instruments.file_argument(log)]
+            for report, log in made
+        ]
+        # Profilers take turns by a lock file there, so it cannot be a folder of the candidate's own.
+        prefix = instruments.launch_prefix([program, *_OPTIONS], [f"TMPDIR={tempfile.gettempdir()}"])
+        fields = {"task": "instrument", "profiled": True, "launch_prefix": prefix, "launch_options": options}
+        results = loop.results_of(loop.run(engine, [job.model_copy(update=fields)], dataset))
+        for (each, target), (report, log), result in zip(wanted, made, results, strict=True):
+            said = instruments.read_log(log) + result.log
+            if report.exists():
+                try:
+                    write_file(target, report.read_bytes())
+                    each.report = target
+                except InputError as error:  # the counters are not lost with it
+                    logging.getLogger("harness").warning(f"the report was not kept: {error}")
+                table = _table(program, report)
+                each.kernels, said = profile_counters.parse(table), said + table
+            if result.verdict != "pass" or not any(kernel.bound for kernel in each.kernels):
+                each.no_counters = refusal(said, result)
+
+
+def _table(program: str, report: Path) -> str:
+    command = [program, "--import", str(report), "--page", "raw", "--csv", "--print-units", "base"]
+    plain = os.environ | {"LC_ALL": "C"}  # it writes numbers as the locale does
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", env=plain).stdout
+
+
+def refusal(log: str, result: Result) -> str:
+    """Why Nsight Compute gave no counters, in its own words where it has any."""
+    errors = re.findall(r"^==ERROR== (.+)", log, re.M)
+    said = errors[:2] or re.findall(r"^==WARNING== (?!Note: )(.+)", log, re.M)[:1]
+    parts = [f"Nsight Compute says: {' '.join(said)}"] if said else []
+    parts += [remedy for sign, remedy in _REMEDIES.items() if sign in log]
+    if not errors:
+        parts += [f"Under Nsight Compute the call failed: {f.message}" for f in errors_in(result.findings)]
+    return " ".join(parts) or "Nsight Compute wrote no report."

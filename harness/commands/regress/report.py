@@ -1,0 +1,253 @@
+"""What a dataset update broke, for a terminal, as JSON, as Markdown and as JUnit XML."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from harness.commands.regress.events import DefinitionReport, Event, Regression, Touched
+from harness.files.reading import AnyPath
+from harness.files.redaction import without_local_paths
+from harness.files.text import counted, markdown_text, printable
+from harness.files.writing import replacing, require_report_target
+from harness.render.datasets import identity, problems_json
+from harness.render.report import Report
+
+_EFFECTS = {"regression": "REGRESSION", "unjudged": "not judged", "fixed": "fixed", "note": "note"}
+_KINDS = {
+    "became-invalid": "became invalid",
+    "new-invalid": "new and invalid",
+    "still-invalid": "still invalid",
+    "became-valid": "became valid",
+    "new-warning": "a new warning about the reference",
+    "outputs-moved": "the reference's outputs moved",
+    "outputs-rounded": "the reference's outputs moved within the tolerance",
+    "statistics-moved": "the reference's per-token statistics moved",
+    "scale-moved": "the new data gives outputs of another scale",
+    "not-judged": "not run",
+    "not-compared": "not compared",
+    "now-fails": "went from pass to fail",
+    "now-passes": "went from fail to pass",
+    "fails": "fails",
+    "still-fails": "still fails",
+    "slower": "is slower",
+    "faster": "is faster",
+}
+_ONLY_IN_LOCKS = {"digest", "judge_version", "self_contained"}
+
+LikeEvents = list[tuple[Touched, Event]]
+
+
+def report(regression: Regression, verbose: bool) -> Report:
+    lines, document = lambda: regress_lines(regression, verbose), lambda: regress_json(regression)
+    return Report(lines, document, regression.exit_status, regression.problems)
+
+
+@contextmanager
+def report_files(markdown: AnyPath | None, junit: AnyPath | None) -> Iterator[Callable[[Regression], object]]:
+    """Opened first, so that a bad path does not cost the run."""
+    forms = [
+        (Path(file), form) for file, form in ((markdown, regress_markdown), (junit, regress_junit)) if file
+    ]
+    for path, _ in forms:
+        require_report_target(path)
+    with ExitStack() as stack:
+        streams = [(stack.enter_context(replacing(path)), form) for path, form in forms]
+        yield lambda regression: [stream.write(form(regression)) for stream, form in streams]
+
+
+def regress_json(regression: Regression) -> dict[str, Any]:
+    reports = regression.definitions
+    return {
+        "old": identity(regression.diff.old),
+        "new": identity(regression.diff.new),
+        "definitions": [
+            {
+                "name": section.part.name,
+                "status": section.part.status,
+                "changes": [change.message for change in section.part.changes if not change.cosmetic],
+                "reference": section.reference,
+                "workloads": [_case_json(case) for case in section.cases],
+            }
+            for section in reports
+        ],
+        "events": [
+            {"definition": section.part.name, "workload": case.match.entry.uuid}
+            | {key: getattr(event, key) for key in ("kind", "effect", "message", "solution")}
+            for section in reports
+            for case in section.cases
+            for event in case.events
+        ],
+        "problems": problems_json(regression.problems),
+        "summary": {
+            "regressions": regression.count("regression"),
+            "fixed": regression.count("fixed"),
+            "notes": regression.count("note"),
+            "unjudged": regression.count("unjudged"),
+            "affected_workloads": _affected(regression),
+            "unaffected_workloads": _unaffected(regression),
+            "unread_workloads": regression.diff.unread,
+        },
+    }
+
+
+def regress_lines(regression: Regression, verbose: bool) -> Iterator[str]:
+    yield f"old: {regression.diff.old.label}"
+    yield f"new: {regression.diff.new.label}"
+    for section in _touched(regression):
+        yield ""
+        yield section.part.name
+        yield from (f"  {line}" for line in _context(section))
+        for group in _groups(section):
+            yield f"  {_EFFECTS[group[0][1].effect]}: {_title(group)}"
+            for case, event in group if verbose else group[:1]:
+                yield f"    {case.match.entry.uuid[:8]}: {_flat(event.message)}"
+    yield ""
+    yield conclusion(regression)
+
+
+def regress_markdown(regression: Regression) -> str:
+    old, new = regression.diff.old.label, regression.diff.new.label
+    lines = [
+        "## Dataset update",
+        "",
+        f"{markdown_text(old)} → {markdown_text(new)}",
+        "",
+        f"**{conclusion(regression)}**",
+    ]
+    for section in _touched(regression):
+        lines += ["", f"### {markdown_text(section.part.name)}", ""]
+        lines += [f"- {markdown_text(line)}" for line in _context(section)]
+        if groups := _groups(section):
+            lines += ["", "| Effect | What | Example |", "|---|---|---|"]
+        for group in groups:
+            case, event = group[0]
+            example = f"{case.match.entry.uuid[:8]}: {_flat(event.public_message)}"
+            lines.append(
+                f"| {_EFFECTS[event.effect]} | {markdown_text(_title(group))} | {markdown_text(example)} |"
+            )
+    if regression.problems:
+        lines += ["", "### Not read", "", *(f"- {markdown_text(_flat(str(p)))}" for p in regression.problems)]
+    return "\n".join(lines) + "\n"
+
+
+def regress_junit(regression: Regression) -> str:
+    """A suite a definition; on each affected workload, a test for the reference and one a solution."""
+    root = ElementTree.Element("testsuites", name="harness regress")
+    for section in regression.definitions:
+        suite = ElementTree.SubElement(root, "testsuite", name=_xml(section.part.name))
+        for case in section.cases:
+            observed = case.match.new and case.match.new.observed
+            for solution in [None, *observed.solutions] if observed else []:
+                events = [event for event in case.events if event.solution == solution]
+                _test(suite, f"{case.match.entry.uuid} {solution or 'reference'}", events)
+        if not len(suite):
+            _test(suite, "nothing to run", [])
+    unread = [str(problem) for problem in regression.problems]
+    if regression.diff.unread:
+        unread.append(f"the tensors of {counted(regression.diff.unread, 'workload')} cannot be read")
+    if unread:
+        suite = ElementTree.SubElement(root, "testsuite", name="dataset")
+        _test(
+            suite, "everything can be read", [Event("not-judged", "unjudged", message) for message in unread]
+        )
+    for element in (root, *root):
+        for key, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
+            element.set(key, str(len(list(element.iter(tag)))))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
+
+
+def conclusion(regression: Regression) -> str:
+    found = regression.count("regression")
+    parts = [counted(found, "regression") if found else "No regressions"]
+    parts += [
+        f"{count} {_EFFECTS[effect]}"
+        for effect in ("fixed", "unjudged")
+        if (count := regression.count(effect))
+    ]
+    if regression.problems:
+        parts.append(f"{counted(len(regression.problems), 'record')} not read")
+    if regression.diff.unread:
+        parts.append(f"the tensors of {counted(regression.diff.unread, 'workload')} not read")
+    if not _affected(regression):
+        return f"{', '.join(parts)}. Nothing was run: no change can alter a verdict."
+    scope = f"{counted(_affected(regression), 'workload')} affected; {_unaffected(regression)} not run"
+    return f"{', '.join(parts)}. {scope}."
+
+
+def _affected(regression: Regression) -> int:
+    return sum(len(section.cases) for section in regression.definitions)
+
+
+def _unaffected(regression: Regression) -> int:
+    return sum(len(section.part.matches) for section in regression.definitions) - _affected(regression)
+
+
+def _touched(regression: Regression) -> list[DefinitionReport]:
+    return [
+        section for section in regression.definitions if section.cases or section.part.status == "removed"
+    ]
+
+
+def _context(section: DefinitionReport) -> Iterator[str]:
+    if section.part.status in ("cosmetic", "unchanged"):
+        yield "the workloads are the same, but the lock has no current verdict for a solution"
+    elif section.part.status != "changed":
+        yield f"{section.part.status}, with {counted(len(section.part.matches), 'workload')}"
+    yield from (change.message for change in section.part.changes if not change.cosmetic)
+    if section.reference:
+        yield section.reference
+
+
+def _groups(section: DefinitionReport) -> list[LikeEvents]:
+    groups: dict[object, LikeEvents] = defaultdict(list)
+    for case in section.cases:
+        for event in case.events:
+            groups[event.effect, event.kind, event.solution].append((case, event))
+    return sorted(groups.values(), key=lambda group: list(_EFFECTS).index(group[0][1].effect))
+
+
+def _title(group: LikeEvents) -> str:
+    event = group[0][1]
+    subject = f"{event.solution} " if event.solution else ""
+    return f"{subject}{_KINDS[event.kind]} ({counted(len({id(case) for case, _ in group}), 'workload')})"
+
+
+def _case_json(case: Touched) -> dict[str, Any]:
+    document: dict[str, Any] = {"status": case.match.status, "axes": case.match.entry.axes}
+    for side, entry in (("old", case.match.old), ("new", case.match.new)):
+        observed = entry.observed if entry else None
+        runs = observed.solutions if observed else {}
+        document[side] = entry and {
+            "workload": entry.uuid,
+            "reference": observed and observed.verdict,
+            "solutions": {
+                name: run.model_dump(exclude=_ONLY_IN_LOCKS) | {"cause": run.whole_cause}
+                for name, run in runs.items()
+            },
+        }
+    return document
+
+
+def _test(suite: ElementTree.Element, name: str, events: list[Event]) -> None:
+    test = ElementTree.SubElement(suite, "testcase", classname=suite.attrib["name"], name=_xml(name))
+    text = _xml("\n".join(f"{_KINDS[event.kind]}: {event.public_message}" for event in events))
+    for effect, tag in (("regression", "failure"), ("unjudged", "error")):
+        if first := next((event for event in events if event.effect == effect), None):
+            message = _xml(_flat(first.public_message))
+            ElementTree.SubElement(test, tag, type=first.kind, message=message).text = text
+            return
+    if events:
+        ElementTree.SubElement(test, "system-out").text = text
+
+
+def _flat(text: str) -> str:
+    return re.sub(r"\s*\n\s*", " ", text.strip())
+
+
+def _xml(text: str) -> str:
+    return printable(without_local_paths(text)).replace("\ufffe", "\\ufffe").replace("\uffff", "\\uffff")

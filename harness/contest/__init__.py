@@ -1,1 +1,0 @@
-"""The contest's rules as data."""

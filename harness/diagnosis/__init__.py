@@ -1,1 +1,0 @@
-"""Why a solution is wrong, and why it is slow."""

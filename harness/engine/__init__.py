@@ -1,0 +1,1 @@
+"""Selects workloads, plans jobs, and runs them in one loop."""

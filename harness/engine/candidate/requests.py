@@ -1,0 +1,257 @@
+"""The requests that a candidate's process answers. It never sees an expected value.
+
+A request is a model, and its `answer` runs in that process. The return annotation is the reply's type.
+"""
+
+from abc import abstractmethod
+from typing import Generic, TypeVar
+
+from pydantic import BaseModel
+from torch import Tensor
+
+from harness import languages as builders
+from harness.engine.candidate import guards
+from harness.engine.candidate.trial import OutputSpec, Program, Trial
+from harness.engine.candidate.watch import Watch
+from harness.engine.gpu import timing
+from harness.engine.process.arena import Arena
+from harness.engine.process.health import share_memory
+from harness.engine.process.window import open_window
+from harness.formats import format_of
+from harness.judge.tensors import Inputs, tiled
+from harness.schema.definition import Definition
+from harness.schema.failure import Failure
+from harness.schema.measurement import Measurement
+from harness.schema.result import Finding
+from harness.schema.settings import Settings
+from harness.schema.solution import Solution
+
+_CPU_BUDGET_S = 0.25  # an interpreted kernel takes seconds, and its wall time ranks nothing
+_UNTIMED_CALLS = 6  # the official timer's own, before the warm-ups
+_WATCHED_BYTES = 128 << 20
+
+
+class Session:
+    """What the process keeps between requests."""
+
+    program: Program
+    arena: Arena
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.solution: Solution | None = None
+        self.trials: list[Trial] = []
+        self.left_thread = False
+        self.persisting_bytes = 0 if device == "cpu" else timing.persisting_l2_bytes()
+
+
+class Done(BaseModel, arbitrary_types_allowed=True):
+    """The base of every reply. Tensors cross in the arena."""
+
+
+Reply = TypeVar("Reply", bound=Done)
+
+
+class Request(BaseModel, Generic[Reply], arbitrary_types_allowed=True):
+    @abstractmethod
+    def answer(self, session: Session) -> Reply: ...
+
+
+class Failed(Done):
+    """Any request's reply."""
+
+    failure: Failure
+
+
+class Build(Request[Done]):
+    solution: Solution
+    definition: Definition
+    fewest_outputs: int | None
+
+    def answer(self, session: Session) -> Done:
+        session.solution = self.solution
+        guards.allow_labels()
+        function = guards.OwnModes(builders.build(self.solution, self.definition, session.device))
+        passing = self.solution.spec.destination_passing_style
+        fewest = None if passing else self.fewest_outputs
+        session.program = Program(
+            function, passing, session.device, fewest, format_of(self.definition).zeroed_outputs
+        )
+        return Done()
+
+
+class Shared(Done):
+    opened: bool
+
+
+class Share(Request[Shared]):
+    """From now on, tensors cross in this window of the referee's, if it can be opened."""
+
+    handle: str
+    size: int
+
+    def answer(self, session: Session) -> Shared:
+        window = None if session.arena.device == "cpu" else open_window(self.handle, self.size)
+        if window:
+            session.arena.use(window)
+        return Shared(opened=bool(window))
+
+
+class Load(Request[Done]):
+    """Add a trial. Inputs that are left out are the same as the first trial's."""
+
+    inputs: Inputs
+    outputs: list[OutputSpec]
+
+    def answer(self, session: Session) -> Done:
+        first = session.trials[0].pristine if session.trials else {}
+        session.trials.append(Trial(session.program, first | self.inputs, self.outputs))
+        return Done()
+
+
+class Called(Done):
+    outputs: list[Tensor]
+    written: list[Tensor]  # the writable inputs
+    left_thread: bool
+    findings: list[Finding]
+
+
+class Call(Request[Called]):
+    """One checked call."""
+
+    index: int
+    writable: list[str]
+
+    def answer(self, session: Session) -> Called:
+        trial = session.trials[self.index]
+        left_thread, changed_later = trial.call_watched()
+        # One call may start a library's threads; one at work after every call is doing the call's work.
+        if changed_later or (left_thread and session.left_thread):
+            message = "a thread was still working when the call returned; its work would not be timed"
+            raise Failure("background-thread", message, replace=True)
+        session.left_thread = left_thread
+        outputs = trial.outputs()
+        findings = trial.side_effects(outputs, self.writable)
+        trial.judged = [output.clone() for output in outputs]
+        trial.forget_outputs()
+        written = [trial.tensor(name) for name in self.writable]
+        return Called(outputs=trial.judged, written=written, left_thread=left_thread, findings=findings)
+
+
+class Timed(Done):
+    measurement: Measurement  # raw times only: the referee does the statistics
+    differing: int
+    kept: list[tuple[int, list[Tensor]]]  # some calls' numbers and outputs
+    findings: list[Finding]
+
+
+class Time(Request[Timed]):
+    index: int
+    settings: Settings
+    sample: int | None  # a call to keep
+    writable: list[str]
+
+    def answer(self, session: Session) -> Timed:
+        trial = session.trials[self.index]
+        room_bytes = 0 if session.device == "cpu" else _WATCHED_BYTES
+        watch = Watch(trial, self.sample, self.settings.iterations, room_bytes)
+        warmup = 0 if session.device == "cpu" else _UNTIMED_CALLS + self.settings.warmup
+        measurement = trial.measure(warmup, self.settings.iterations, watch.look, _CPU_BUDGET_S)
+        watch.finish()
+        findings = trial.side_effects(trial.outputs(), self.writable) + _escapes(session, trial, measurement)
+        trial.forget_outputs()
+        kept = list(dict(watch.kept.values()).items())
+        return Timed(measurement=measurement, differing=watch.differing, kept=kept, findings=findings)
+
+
+class Audited(Done):
+    outputs: list[Tensor]  # of the first call
+    measurement: Measurement
+
+
+class AuditCall(Request[Audited]):
+    """Time the first call on new values at the first trial's addresses, and then repeats of it."""
+
+    inputs: dict[str, Tensor]
+    repeats: int
+
+    def answer(self, session: Session) -> Audited:
+        trial = session.trials[0]
+        trial.overwrite(self.inputs)
+        first: list[Tensor] = []
+
+        def keep_first() -> None:
+            if not first:
+                first.extend(output.clone() for output in trial.outputs())
+
+        measurement = trial.measure(0, 1 + self.repeats, keep_first)
+        trial.forget_outputs()
+        return Audited(outputs=first, measurement=measurement)
+
+
+class Sampled(Done):
+    draws: list[Tensor]
+
+
+class Sample(Request[Sampled]):
+    """Call a sampler on the first trial's batch, repeated `tiles` times along its first axis."""
+
+    tiles: int
+    calls: int
+
+    def answer(self, session: Session) -> Sampled:
+        first = session.trials[0]
+        spec = first.specs[0]
+        shape = [spec.shape[0] * self.tiles, *spec.shape[1:]] if spec.shape else spec.shape
+        output = OutputSpec(spec.name, shape, spec.dtype, spec.most_elements * self.tiles)
+        trial = Trial(session.program, tiled(first.pristine, self.tiles), [output])
+        trial.written = first.written
+        draws = []
+        for _ in range(self.calls):
+            trial.prepare()
+            trial.call()
+            session.program.synchronize()
+            draws.append(trial.outputs()[0].clone())
+        return Sampled(draws=draws)
+
+
+class Release(Request[Done]):
+    def answer(self, session: Session) -> Done:
+        session.trials.clear()
+        session.left_thread = False
+        share_memory(session.device)
+        return Done()
+
+
+REQUESTS: tuple[type[Request], ...] = (Build, Share, Load, Call, Time, AuditCall, Sample, Release)
+
+
+def _side_stream(trial: Trial) -> list[Finding]:
+    """Work that nothing waits for is at fault. Work that only starts early may need no input."""
+    trial.prepare()
+    early, unjoined = timing.unordered_work(trial.call)
+    if unjoined:
+        message = (
+            "work ran on another stream without being ordered with the caller's; "
+            "make that stream wait for the current one first, and the current one wait for it after"
+        )
+        return [Finding(code="side-stream", message=message)]
+    message = "work on another stream does not wait for the caller's, which is a race if it reads an input"
+    return [Finding(code="side-stream", message=message, severity="warning")] if early else []
+
+
+def _escapes(session: Session, trial: Trial, measurement: Measurement) -> list[Finding]:
+    """Ways in which GPU work could dodge the timer or the flush."""
+    if session.device == "cpu":
+        return []
+    findings = []
+    if measurement.late:
+        message = "GPU work was launched by another thread after the call had returned"
+        findings.append(Finding(code="background-thread", message=message))
+    streams = {activity.stream for call in measurement.activities for activity in call}
+    if streams - {measurement.stream}:
+        findings += _side_stream(trial)
+    if timing.persisting_l2_bytes() != session.persisting_bytes:
+        message = "the solution sets L2 aside for persisting lines; they were evicted before each timed call"
+        findings.append(Finding(code="persisting-l2", message=message, severity="warning"))
+    return findings

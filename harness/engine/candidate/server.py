@@ -1,0 +1,77 @@
+"""Answers the referee until the process is killed."""
+
+import functools
+import os
+
+import torch
+
+from harness.engine.candidate.blame.explain import explain
+from harness.engine.candidate.guards import Instruments
+from harness.engine.candidate.inspection import INSPECTIONS
+from harness.engine.candidate.instrumented import BareCall
+from harness.engine.candidate.requests import (
+    REQUESTS,
+    Build,
+    Done,
+    Failed,
+    Load,
+    Release,
+    Request,
+    Session,
+    Share,
+)
+from harness.engine.candidate.trial import Trial
+from harness.engine.gpu.cupti import open_tracer
+from harness.engine.process.arena import Arena
+from harness.engine.process.child import Parent, decode, encode
+from harness.engine.process.observer import Observer
+from harness.languages import notes
+from harness.languages.triton import journal
+from harness.schema import UNDER_TOOL
+from harness.schema.failure import Failure
+
+_KINDS: tuple[type[Request], ...] = (*REQUESTS, *INSPECTIONS, BareCall)
+
+
+def serve(parent: Parent, descriptor: int, device: str) -> None:
+    # A tool cannot share a process with CUPTI, and a profiler would save pinned memory for every launch.
+    own_device = "cpu" if UNDER_TOOL in os.environ else device
+    if own_device != "cpu":
+        open_tracer()
+    elif device != "cpu":
+        torch.cuda.synchronize()  # creates the context, as the warm-up would have
+    session, arena, instruments = Session(device), Arena(descriptor, own_device), Instruments()
+    session.arena = arena
+    parent.send(encode(Done()))
+    notes.send_to(lambda note: parent.send(encode(note)))
+    build: Build | None = None
+    observer, reported = Observer(), None
+    for line in parent.requests():
+        request: Request | None = None
+        with torch.no_grad(), observer.watching():
+            try:
+                request = decode(line, _KINDS, arena)
+                build = request if isinstance(request, Build) else build
+                for source in request.solution.sources if isinstance(request, Build) else ():
+                    observer.read_text(source.content)
+                if isinstance(request, Release):
+                    journal.clear()
+                reply = encode(request.answer(session), arena)
+            except BaseException as error:  # a solution may raise SystemExit too
+                solution = None if isinstance(request, Share | Load | Release | None) else session.solution
+                again = functools.partial(_again, build, session)
+                reply = encode(Failed(failure=explain(error, solution, device, again)))
+        if finding := instruments.tampering():
+            reply = encode(Failed(failure=Failure(finding.code, finding.message, replace=True)))
+        if reported != (reported := observer.dependencies()):
+            parent.send(encode(notes.Note(activity="running", dependencies=reported)))
+        parent.send(reply)
+
+
+def _again(build: Build | None, session: Session) -> None:
+    """Build the solution and call it on the latest inputs, leaving `session` as it is."""
+    assert build
+    scratch = Session(session.device)
+    build.answer(scratch)
+    for trial in session.trials[-1:]:
+        Trial(scratch.program, trial.pristine, trial.specs).call()

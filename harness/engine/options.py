@@ -1,0 +1,119 @@
+"""Groups of options that several commands have, and that the engine reads."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal, TypedDict, cast
+
+from annotated_types import Ge, Gt, Interval
+
+from harness.schema.options import Argument, Flag, Options, Unchecked
+from harness.schema.source import Named
+
+Amount = Annotated[float, Ge(0)]
+Count = Annotated[int, Ge(1)]
+Seconds = Annotated[float, Gt(0)]
+AnySolution = Unchecked[Named]
+
+Solutions = Annotated[Sequence[AnySolution], Argument("SOLUTION")]
+OneSolution = Annotated[AnySolution, Argument("SOLUTION")]
+Verbose = Annotated[bool, Flag("Leave nothing out.", short="-v", for_agents=False)]
+FreshProcess = Annotated[bool, Flag("A new process for each workload, as in the contest.")]
+NormalizeKeys = Annotated[
+    bool, Flag("Scale Gated DeltaNet keys to unit length, where raw ones make the reference diverge.")
+]
+
+
+class Overrides(TypedDict, total=False):
+    """Settings that replace a workload's own."""
+
+    atol: float
+    rtol: float
+    matched_ratio: float
+    error_limit: float
+    trials: int
+    warmup: int
+    iterations: int
+    timeout_s: float
+    seed: int
+    judge: Literal["strict", "official"]
+    normalize_keys: bool
+    no_compile: bool
+
+
+class InDataset(Options):
+    dataset: Annotated[
+        str | None,
+        Flag(
+            "A folder, `bundled` or hf:OWNER/NAME[@REVISION]. Default: $FIB_DATASET_PATH, else bundled.", "D"
+        ),
+    ] = None
+
+
+class Definitions(Options):
+    definitions: Annotated[Sequence[str], Flag("Only this definition.", "NAME")] = ()
+
+
+class Workloads(Definitions):
+    workloads: Annotated[
+        Sequence[str], Flag("Only this workload, or those whose uuid starts so.", "UUID_PREFIX")
+    ] = ()
+
+
+class Selection(Workloads):
+    """For the commands under `dataset`, which take the dataset as an argument too."""
+
+    dataset: Annotated[str | None, Flag("The same as the argument.", "D"), Argument("D", in_python=False)] = (
+        None
+    )
+
+
+class Timeout(Options):
+    timeout: Annotated[
+        Seconds | None, Flag("Seconds for each solution on each workload, build included. Default: 300.", "S")
+    ] = None
+
+    @property
+    def settings(self) -> Overrides:
+        """Whichever settings it has as options, and was given."""
+        given = {name: getattr(self, name.removesuffix("_s"), None) for name in Overrides.__annotations__}
+        return cast(Overrides, {name: value for name, value in given.items() if value is not None})
+
+
+class Running(Timeout):
+    seed: Annotated[int | None, Flag("Seeds the random inputs. Default: 0.", "N")] = None
+
+
+class Described(Timeout):
+    """An operator that no dataset has."""
+
+    reference: Annotated[
+        Path | None, Flag("Any operator: a file whose `run` gives the right outputs.", "FILE.py")
+    ] = None
+    inputs: Annotated[
+        Sequence[str],
+        Flag(
+            "An argument of that `run`: 'x:bf16[M,4096]', eps=1e-6, 'ids:i32[M]=randint(0,N)' or "
+            "w=FILE.safetensors:KEY.",
+            "INPUT",
+        ),
+    ] = ()
+    axes: Annotated[
+        Sequence[str], Flag("An axis's sizes. Every combination runs.", "NAME=N1,N2", mapping=True)
+    ] = ()
+
+
+class AnyOperator(InDataset, Definitions, Described, Running):
+    """A dataset's, or one that is described."""
+
+
+class Limits(Options):
+    atol: Annotated[Amount | None, Flag("Absolute tolerance. Default, here and below: the operator's.")] = (
+        None
+    )
+    rtol: Annotated[Amount | None, Flag("Relative tolerance.")] = None
+    matched_ratio: Annotated[
+        Annotated[float, Interval(ge=0, le=1)] | None,
+        Flag("Share of elements that must be within one of them."),
+    ] = None
+    error_limit: Annotated[Amount | None, Flag("Relative L2 error allowed per token and per state.")] = None
+    trials: Annotated[Count | None, Flag("Sets of random inputs.")] = None

@@ -1,0 +1,82 @@
+"""From a selection of workloads and solutions to jobs."""
+
+from collections.abc import Sequence
+from typing import TypedDict, Unpack
+
+from harness.dataset.load import Dataset
+from harness.dataset.resize import Resized
+from harness.dataset.sizes import Pair
+from harness.dataset.threads import in_threads
+from harness.engine.options import Overrides
+from harness.families import settings_for
+from harness.files.caches import cap_bytes
+from harness.files.text import encodable
+from harness.schema.definition import Definition
+from harness.schema.errors import InputError
+from harness.schema.job import MOST_ENTRANTS, Job
+from harness.schema.solution import Solution
+from harness.schema.workload import EdgeCase, Workload
+
+
+class JobFields(TypedDict, total=False):
+    task: str
+    per_head: bool
+    fresh_process: bool
+    time_reference: bool
+    use_cache: bool
+    compile_for: list[str]
+
+
+def plan(
+    dataset: Dataset,
+    pairs: Sequence[Pair],
+    solutions: Sequence[Solution] = (),
+    baselines: Sequence[Solution] = (),
+    settings: Overrides | None = None,
+    **fields: Unpack[JobFields],
+) -> list[Job]:
+    """A job per workload that some solution is for; with no solutions, per workload, for the reference alone.
+
+    A workload whose tensors cannot be read still gets a job, which reports it as invalid.
+    """
+    cap_bytes()  # a bad setting is reported here, not from inside a worker
+    pairs = [pair for pair in pairs if not solutions or any(s.definition == pair[0].name for s in solutions)]
+    dataset.fetch(workload for _, workload in pairs)
+    # Hashing tensors releases the GIL.
+    bare = in_threads(lambda pair: _job(dataset, pair[0], pair[1], settings or {}, fields), pairs)
+    for path in [dataset.spec, *(file for job in bare for file in job.blobs.values())]:
+        if path != encodable(path):  # jobs and results travel as JSON
+            raise InputError("its name is not UTF-8", path=path, remedy="Rename it, or the folder above it.")
+    jobs = []
+    for name in dict.fromkeys(definition.name for definition, _ in pairs):
+        baseline = next((s for s in baselines if s.definition == name), None)
+        entered = [solution for solution in solutions if solution.definition == name]
+        for start in range(0, max(len(entered), 1), MOST_ENTRANTS - 1):
+            batch = entered[start : start + MOST_ENTRANTS - 1]
+            jobs += [_entered(job, batch, baseline) for job in bare if job.definition.name == name]
+    return jobs
+
+
+def _job(
+    dataset: Dataset, definition: Definition, workload: Workload, settings: Overrides, fields: JobFields
+) -> Job:
+    job = Job(
+        definition=definition,
+        workload=workload,
+        settings=settings_for(definition, workload, **settings),
+        **fields,
+    )
+    job.resized = isinstance(workload, Resized)
+    job.edge_case = workload.name if isinstance(workload, EdgeCase) else None
+    try:
+        job.blobs = dataset.blobs(definition, workload)
+        job.workload_digest = job.edge_case or dataset.workload_digest(definition, workload)
+    except InputError as error:
+        job.fault = str(error)
+    return job
+
+
+def _entered(job: Job, solutions: list[Solution], baseline: Solution | None) -> Job:
+    """Edge cases are not scored, so they need no baseline. It is copied, since a job knows it by identity."""
+    rival = baseline.model_copy() if baseline and not job.edge_case else None
+    return job.model_copy(update={"solutions": solutions, "baseline": rival})

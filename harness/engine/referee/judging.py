@@ -1,0 +1,273 @@
+"""One solution on one workload: checked calls, timed calls, then the audit."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from harness.engine.candidate import requests
+from harness.engine.candidate.trial import OutputSpec
+from harness.engine.referee.audit import Audit
+from harness.engine.referee.kernels import Kernels
+from harness.engine.referee.proxy import Proxy
+from harness.engine.referee.rounding import StrictJudge
+from harness.families.tensors import Case, Family
+from harness.formats import format_of
+from harness.judge import times
+from harness.judge.official import Official, rejected
+from harness.judge.strict import Strict, reworded
+from harness.judge.tensors import Inputs, same_bits
+from harness.schema.failure import Failure
+from harness.schema.job import Job
+from harness.schema.measurement import Measurement
+from harness.schema.result import Finding, errors_in
+from harness.schema.solution import Solution
+
+_ALWAYS_SENT_ELEMENTS = 1 << 16
+
+
+class Judging:
+    """A solution against the reference. Each step does nothing once an earlier one has ruled it out."""
+
+    def __init__(
+        self, job: Job, solution: Solution, family: Family, judge: StrictJudge, proxy: Proxy
+    ) -> None:
+        self.job = job
+        self.solution = solution
+        self.proxy = proxy
+        self.official = Official()
+        self.strict = Strict()
+        self.timed: list[Measurement] = []
+        self.outputs: list[Tensor] = []  # of the first trial
+        self.failure: Failure | None = None
+        self._family = family
+        self._judge = judge
+        self._cases: Sequence[Case] = []
+        self._first_trial = 0
+        self._writable: list[str] = []  # filled in place, once the reference has run
+        self.kernels = Kernels(job, proxy, self._writable)
+
+    @property
+    def passing(self) -> bool:
+        if self.job.settings.judge == "official":
+            return self.official.status == "PASSED"
+        return not self.failure and not errors_in(self.strict.findings)
+
+    @property
+    def at_fault(self) -> bool:
+        """Whether it has failed, for another cause than the machine or the clock."""
+        excused = self.failure and (self.failure.verdict == "error" or self.failure.official == "TIMEOUT")
+        return not self.passing and not excused and bool(errors_in(self.strict.findings))
+
+    def build(self) -> None:
+        definition, fewest = self.job.definition, self._family.fewest_outputs
+        with self._contained():
+            self.proxy.build(
+                requests.Build(solution=self.solution, definition=definition, fewest_outputs=fewest)
+            )
+        if not self.failure or self.failure.verdict == "error":
+            with self._contained(contest_would_see=False):
+                self.note(self.kernels.native(self.solution))
+
+    def decline(self, failure: Failure, inputs: Inputs | None) -> None:
+        """It is never called. With `inputs`, the kernels that it would launch on them are still compiled."""
+        with self._contained():
+            if inputs:
+                self._cases = [Case(inputs, [torch.empty(0)] * len(self.job.definition.outputs))]
+                self._load(0, self._cases[0])
+                self.kernels.preview()
+                self.note(self.kernels.inspect(failure))
+            raise failure
+
+    def check(self, cases: Sequence[Case], first_trial: int = 0) -> None:
+        """`cases` has one per trial; trials with equal inputs share one."""
+        if self.failure:
+            return
+        self._cases, self._first_trial = cases, first_trial
+        self._writable[:] = dict.fromkeys(name for case in cases for name in case.written)
+        with self._contained():
+            for index, case in enumerate(self._cases):
+                self._load(index, case)
+                if first_trial + index == 0:
+                    self.kernels.preview()
+                self._check_trial(index, case)
+            if self._family.random and self.official.status == "PASSED":
+                self.official, findings = self._family.check_distribution(self._cases[0], self._sample)
+                self.note(findings)
+            self._check_destinations()
+        with self._contained():
+            if self.at_fault and (excuse := self.proxy.excuse()):
+                self.official, self.strict = Official(), Strict()
+                raise excuse
+            self.note(self.kernels.inspect(self.failure))
+        with self._contained(contest_would_see=False):
+            if not self.failure and not self._family.random:
+                self._check_tuning()
+
+    def forget_cases(self) -> None:
+        """Free their memory, here and in the solution's process."""
+        self._cases, self.outputs = [], []
+        if not self.failure:
+            with self._contained():
+                self.proxy.ask(requests.Release())
+
+    def call(self, case: Case) -> list[Tensor]:
+        """Its outputs, unjudged, from a process that is built and released. Raises Failure."""
+        self._cases = [case]
+        self._load(0, case)
+        return self.proxy.ask(requests.Call(index=0, writable=list(case.written))).outputs
+
+    def time(self, index: int) -> None:
+        if not self.passing or self.failure:
+            return
+        last = index == len(self._cases) - 1
+        if self.proxy.slowly_interpreted and not last:  # such a time ranks nothing, and one call is checked
+            return
+        # Chosen afresh, not from the seed, so that a solution cannot know which call is sent back.
+        sample = random.SystemRandom().randint(1, self.job.settings.iterations) if last else None
+        with self._contained():
+            request = requests.Time(
+                index=index, settings=self.job.settings, sample=sample, writable=self._writable
+            )
+            reply = self.proxy.ask(request)
+            self.note(reply.findings)
+            for call, outputs in reply.kept:
+                self._check_timed_call(call, self._cases[index], outputs)
+            if finding := times.check_activity(reply.measurement):
+                raise Failure(finding.code, finding.message, official="RUNTIME_ERROR")
+            if reply.differing:
+                self._note_varying()
+            self.timed.append(reply.measurement)
+
+    def audit(self, audit: Audit) -> None:
+        if not self.passing or self.failure or self._family.random:
+            return
+        with self._contained(contest_would_see=False):
+            self.note(audit.findings(self.proxy, times.latency_ms(self.timed)))
+
+    def note(self, findings: Iterable[Finding]) -> None:
+        """Keep the first finding of each kind."""
+        for finding in findings:
+            if all(
+                (f.code, f.output, f.severity) != (finding.code, finding.output, finding.severity)
+                for f in self.strict.findings
+            ):
+                self.strict.findings.append(finding)
+
+    @contextmanager
+    def _contained(self, *, contest_would_see: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            self.failure = failure.with_traceback(None)  # its frames would keep our tensors alive
+            self.note([failure.finding])
+            if contest_would_see:
+                self.official.absorb(rejected(failure.official))
+        self.note(self.proxy.findings)
+
+    def _load(self, index: int, case: Case) -> None:
+        first, definition = self._cases[0].inputs, self.job.definition
+        new = {name: x for name, x in case.inputs.items() if index == 0 or x is not first[name]}
+        axes = self.job.workload.axes
+        outputs = [
+            OutputSpec(
+                name, definition.shape_of(spec, axes), spec.dtype, max(x.numel(), _ALWAYS_SENT_ELEMENTS)
+            )
+            for (name, spec), x in zip(definition.outputs.items(), case.expected, strict=True)
+        ]
+        sent = sum(x.nbytes for x in new.values() if isinstance(x, Tensor))
+        self.proxy.make_room(max(sent, 2 * sum(x.nbytes for x in case.expected)))  # two timed calls are kept
+        self.proxy.ask(requests.Load(inputs=new, outputs=outputs))
+
+    def _check_trial(self, index: int, case: Case) -> None:
+        call = requests.Call(index=index, writable=self._writable)
+        reply = self.proxy.ask(call)
+        outputs = reply.outputs
+        self.note([*reply.findings, *self._check_written(case, reply.written)])
+        if reply.left_thread and len(self._cases) == 1:  # only a second call tells whose thread it is
+            self.proxy.ask(call)
+        if index == 0:
+            self.outputs = outputs
+        elif case is self._cases[0]:
+            if self._repeats_first(outputs):
+                return
+            self._note_varying()
+        verdict, official = self._judge(case, outputs), self._family.official(case, outputs)
+        if official.status in ("PASSED", "INCORRECT_NUMERICAL") and any(
+            f.code == "unwritten" for f in verdict.findings
+        ):
+            official = rejected(None)  # the contest would judge whatever that memory happened to hold
+        lazy = [f for f in reply.findings if f.code == "lazy-output"]
+        if lazy and errors_in(verdict.findings):  # the contest would let it compute as it is read
+            message = f"its memory does not hold the answer, and {lazy[0].message}"
+            self.proxy.process.child.close()
+            raise Failure("lazy-output", message, output=lazy[0].output)
+        self.official.absorb(official)
+        findings, verdict.findings = verdict.findings, []
+        self.strict.absorb(verdict)
+        trial = self._first_trial + index
+        self.note(reworded(findings, f"in trial {trial + 1}, ") if trial else findings)
+
+    def _check_tuning(self) -> None:
+        def wrong(outputs: Sequence[Tensor]) -> list[Finding]:
+            return errors_in(self._judge(self._cases[0], outputs).findings)
+
+        if errors_in(self.strict.findings):
+            self.strict.findings[:0] = self.kernels.spoilt_by_tuning(self.outputs, wrong)
+        else:
+            self.note(self.kernels.other_configs(wrong))
+
+    def _check_destinations(self) -> None:
+        """The contest sizes destinations from the inputs' shapes alone, and raises if it cannot."""
+        if (
+            not self.solution.spec.destination_passing_style
+            or not format_of(self.job.definition).contest_rules
+        ):
+            return
+        definition, inputs = self.job.definition, self._cases[0].inputs
+        shown = {axis for spec in definition.inputs.values() for axis in spec.shape or ()}
+        causes = [f"no input has the axis {axis!r}" for axis in definition.var_axes if axis not in shown]
+        causes += [
+            f"the workload gives a number for the tensor {name!r}"
+            for name, spec in definition.inputs.items()
+            if spec.shape is not None and isinstance(inputs[name], int | float)
+        ]
+        if causes:
+            self.official = rejected("RUNTIME_ERROR")
+            message = (
+                f"the contest cannot allocate the outputs, because {causes[0]}; "
+                "return them, and set destination_passing_style = false"
+            )
+            self.note([Finding(code="official-rejects", message=message, severity="warning")])
+
+    def _check_written(self, case: Case, written: Sequence[Tensor]) -> Iterator[Finding]:
+        """An input that the reference writes is written alike, or (unless it is an output) left alone."""
+        for name, actual in zip(self._writable, written, strict=True):
+            if name in self._family.must_write or not same_bits(actual, case.tensor(name)):
+                for finding in errors_in(self._judge.written(case, name, actual).findings)[:1]:
+                    message = f"input {name!r} is not left as the reference leaves it, at {finding.element}"
+                    where = finding.model_dump(include={"output", "element", "expected", "actual"})
+                    yield Finding(code="changed-input", message=message, **where)
+
+    def _check_timed_call(self, call: int, case: Case, outputs: Sequence[Tensor]) -> None:
+        if case is not self._cases[0] or not self._repeats_first(outputs):
+            wrong = errors_in(self._judge(case, outputs).findings)
+            self.note(reworded(wrong, f"right at first, but in timed call {call}, ", "wrong-when-timed"))
+
+    def _repeats_first(self, outputs: Sequence[Tensor]) -> bool:
+        return len(outputs) == len(self.outputs) and all(map(same_bits, outputs, self.outputs))
+
+    def _sample(self, tiles: int, calls: int) -> list[Tensor]:
+        draws = self.proxy.ask(requests.Sample(tiles=tiles, calls=calls)).draws
+        wanted = tiles * self._cases[0].expected[0].numel()
+        if any(draw.numel() != wanted or draw.is_meta for draw in draws):
+            message = f"given the batch {tiles} times over, it did not return {wanted} samples"
+            raise Failure("shape", message)
+        return draws
+
+    def _note_varying(self) -> None:
+        if not self._family.random:
+            message = "outputs differ between calls on the same inputs: atomics, a race or unset memory"
+            self.note([Finding(code="nondeterministic", message=message, severity="warning")])

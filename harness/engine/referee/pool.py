@@ -1,0 +1,115 @@
+"""The candidate processes of one referee. No torch or pydantic here: they start while those load."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from harness.engine.process.child import Child, ChildDied, ChildTimeout
+from harness.engine.process.fork_server import ForkServer, ThisProcess
+from harness.schema import MOST_ENTRANTS
+
+_START_TIMEOUT_S = 300
+_PRELOAD = "harness.engine.candidate.preload"
+
+
+class Process:
+    """One candidate's process and the file that tensors cross in."""
+
+    def __init__(
+        self, device: str, prefix: Sequence[str] = (), fork_server: ForkServer | ThisProcess | None = None
+    ) -> None:
+        self.descriptor = _anonymous_file()
+        self.child = Child(
+            "harness.engine.candidate.main",
+            [device],
+            descriptors=[self.descriptor],
+            prefix=prefix,
+            fork_server=fork_server,
+        )
+        self.arena: Any = None  # mapped on first use
+        self.shares_memory = device != "cpu" and not prefix  # on the GPU, until that is seen to fail
+        self.built = False
+        self.dependencies: Any = None  # as it last reported them
+        self.build_failure: Any = None  # remembered, so that a bad build is not tried on every workload
+        self._ready = False
+
+    def wait_until_ready(self) -> None:
+        from harness.engine.candidate.requests import Done
+
+        if not self._ready and not self.child.closed:
+            self.child.receive(_START_TIMEOUT_S, Done)
+            self.child.take_log()  # libraries' notices, not the solution's
+            self._ready = True
+
+    def close(self) -> None:
+        self.child.close()
+        if self.arena:
+            self.arena.close()
+        os.close(self.descriptor)
+
+
+class ProcessPool:
+    """Keeps a solution's process warm from one workload to the next."""
+
+    def __init__(self, device: str, spares: int) -> None:
+        """On a CPU it forks this process, which must so far have done nothing but import."""
+        self.device = device
+        self._spares: list[Process] = []
+        self._assigned: dict[str, Process] = {}  # least recently used first
+        self._used = False
+        self._fork_server: ForkServer | None = None
+        if device == "cpu" and spares == 1:  # a server would only take up memory
+            self._spares = [Process(device, fork_server=ThisProcess())]
+        elif device == "cpu":
+            self._fork_server = ForkServer(_PRELOAD, copy=True)
+        self.reset(spares)
+
+    def reset(self, spares: int) -> None:
+        """Forget every solution, and have at least `spares` processes that have seen none."""
+        for key in list(self._assigned):
+            self.retire(key)
+        self.fail_afresh: set[str] = set()  # the keys of solutions that have failed in a new process
+        self.gpu_stays_busy = False  # waiting for another program did not help, so it is not tried again
+        self._spares += [self._new() for _ in range(min(spares, MOST_ENTRANTS) - len(self._spares))]
+
+    def process_for(self, key: str, prefix: Sequence[str], *, fresh: bool) -> Process:
+        old = self._assigned.get(key)
+        if old and ((old.child.closed and not old.build_failure) or (fresh and old.built)):
+            self.retire(key)
+        process = self._assigned.pop(key, None) or (None if prefix else self._spare())
+        self._assigned[key] = process = process or self._new(prefix)
+        self._used = True
+        if len(self._assigned) > MOST_ENTRANTS:
+            self.retire(next(iter(self._assigned)))
+        return process
+
+    def wait_for_spares(self) -> None:
+        for spare in self._spares:
+            with suppress(ChildDied, ChildTimeout):
+                spare.wait_until_ready()
+
+    def _new(self, prefix: Sequence[str] = ()) -> Process:
+        """A command's first processes are all that it needs. Later ones are worth starting a fork server."""
+        later = self._used or self.device == "cpu"
+        if prefix or not (self._fork_server.child.alive if self._fork_server else later):
+            return Process(self.device, prefix)
+        self._fork_server = self._fork_server or ForkServer(_PRELOAD)
+        return Process(self.device, fork_server=self._fork_server)
+
+    def _spare(self) -> Process | None:
+        while self._spares and not self._spares[-1].child.alive:  # no solution is to blame for that
+            self._spares.pop().close()
+        return self._spares.pop() if self._spares else None
+
+    def retire(self, key: str) -> None:
+        if process := self._assigned.pop(key, None):
+            process.close()
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):  # unlike /dev/shm, not capped in a container
+        return os.memfd_create("harness-tensors")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -1,0 +1,135 @@
+"""The strict verdict, with a second look at outputs whose errors may be rounding."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
+
+import torch
+from torch import Generator, Tensor
+
+from harness.engine.referee.reference import Reference
+from harness.families.tensors import Case, Family
+from harness.judge import precision, rounding
+from harness.judge.strict import Layout, Strict, check_output
+from harness.judge.tensors import Inputs, copied
+from harness.schema.failure import Failure
+from harness.schema.result import errors_in
+from harness.schema.settings import Settings
+
+LIMIT_CODES = ("token-error", "state-error")
+
+
+class StrictJudge:
+    def __init__(self, family: Family, reference: Reference, generator: Callable[[str], Generator]) -> None:
+        self._family = family
+        self._reference = reference
+        self._generator = generator
+
+    def __call__(self, case: Case, outputs: Sequence[Tensor]) -> Strict:
+        family = self._family
+        verdict = family.strict(case, outputs)
+        if family.precision:
+            return self._by_types(case, dict(zip(family.definition.outputs, outputs, strict=False)), verdict)
+        floats = {
+            layout.name: index
+            for index, layout in enumerate(family.layouts)
+            if case.expected[index].is_floating_point()
+        }
+        wrong = errors_in(verdict.findings)
+        if not wrong or any(f.code not in LIMIT_CODES or f.output not in floats for f in wrong):
+            return verdict
+        if (verdict.max_row_error or 0) > rounding.CEILING or not (probes := self._probes(case)):
+            return verdict
+        for place, finding in enumerate(verdict.findings):
+            if finding.code in LIMIT_CODES:
+                index = floats[finding.output or ""]
+                own = rounding.deviation(family.layouts[index], outputs[index], case.expected[index])
+                others = [probe[index] for probe in probes]
+                verdict.findings[place] = rounding.reconsider(
+                    finding, own, others, family.settings.error_limit
+                )
+        return verdict
+
+    def written(self, case: Case, name: str, actual: Tensor) -> Strict:
+        """For an input that the reference may write."""
+        expected = case.written.get(name, case.tensor(name))
+        verdict = check_output(_written_layout(name, actual), actual, expected, self._family.settings)
+        typed = self._family.precision and name in case.written
+        return self._by_types(case, {name: actual}, verdict) if typed else verdict
+
+    def _by_types(self, case: Case, actual: Mapping[str, Tensor], verdict: Strict) -> Strict:
+        family, settings, wrong = self._family, self._family.settings, errors_in(verdict.findings)
+        if not wrong or (verdict.max_row_error or 0) > family.coarse_limit:
+            return verdict
+        # The general atol and rtol know nothing of an operator's scale. Those that a user gave stand.
+        general = (settings.atol, settings.rtol) == (Settings().atol, Settings().rtol)
+        doubtful = (*LIMIT_CODES, "mismatch") if general else LIMIT_CODES
+        if any(f.code not in doubtful or not actual[f.output or ""].is_floating_point() for f in wrong):
+            return verdict
+        if not (probes := self._typed_probes(case)):
+            return verdict
+        findings = {}
+        for finding in verdict.findings:
+            if finding.severity == "error":
+                name = finding.output or ""
+                own, others = self._figures(case, name, actual[name]), probes.figures[name]
+                finding = precision.reconsider(finding, own, others, settings.error_limit, tf32=probes.tf32)
+            findings[finding.code, finding.output] = finding
+        verdict.findings = list(findings.values())
+        return verdict
+
+    def _figures(self, case: Case, name: str, actual: Tensor) -> Tensor:
+        for layout, expected in zip(self._family.layouts, case.expected, strict=True):
+            if layout.name == name:
+                return precision.figures(layout, actual, expected)
+        return precision.figures(_written_layout(name, actual), actual, case.written[name])
+
+    def _typed_probes(self, case: Case) -> precision.Probes | None:
+        """Made once for a case. None if the reference refuses them."""
+        if case.typed_probes is None and (dtype := self._family.precision):
+            generator = self._generator("rounding")
+            modes = [
+                precision.OtherRounding(generator, dtype, ties_up=number % 2 == 0)
+                for number in range(rounding.PROBES)
+            ]
+            try:
+                self._reference.outputs(case.inputs)  # so that no table which it keeps is made in a probe
+                runs = [self._typed_probe(case, mode) for mode in modes]
+            except Failure as failure:
+                if failure.verdict == "error":  # too little memory shows nothing about the solution
+                    raise
+                return None
+            figures = {n: torch.stack(torch.broadcast_tensors(*(run[n] for run in runs))) for n in runs[0]}
+            case.typed_probes = precision.Probes(figures, modes[0].tf32)
+        return case.typed_probes
+
+    def _typed_probe(self, case: Case, mode: precision.OtherRounding) -> dict[str, Tensor]:
+        inputs: Inputs = {n: mode.rounded(x) if isinstance(x, Tensor) else x for n, x in case.inputs.items()}
+        with torch.compiler.set_stance("force_eager"), mode:  # a compiled graph would hide its operations
+            made = dict(zip(self._family.definition.outputs, self._reference.outputs(inputs), strict=True))
+            if case.written:
+                left = Case(copied(inputs), [])
+                self._reference.returned(left.inputs)
+                made |= {name: left.tensor(name) for name in case.written}
+        return {name: self._figures(case, name, x) for name, x in made.items()}
+
+    def _probes(self, case: Case) -> list[dict[int, rounding.Deviation]]:
+        """Made once for a case, whichever solution needs them. Empty if the reference refuses them."""
+        if case.probes is None:
+            family = self._family
+            pairs = family.rounded(case, self._reference.outputs, self._generator("rounding"))
+            try:
+                case.probes = [
+                    {
+                        index: rounding.deviation(layout, moved[index], exact[index])
+                        for index, layout in enumerate(family.layouts)
+                        if exact[index].numel() and moved[index].shape == case.expected[index].shape
+                    }
+                    for moved, exact in islice(pairs, rounding.PROBES)
+                ]
+            except Failure:
+                case.probes = []
+        return case.probes
+
+
+def _written_layout(name: str, tensor: Tensor) -> Layout:
+    return Layout(name, max(tensor.ndim - 2, 1))

@@ -1,0 +1,156 @@
+"""What every task starts with: solutions are built, the reference is judged, then each solution's outputs."""
+
+import shutil
+from collections.abc import Callable
+
+import torch
+
+from harness.dataset.sizes import tensor_bytes
+from harness.engine.process.health import share_memory
+from harness.engine.referee.inputs import InputMaker
+from harness.engine.referee.judging import Judging
+from harness.engine.referee.oversize import too_large
+from harness.engine.referee.pool import ProcessPool
+from harness.engine.referee.proxy import Proxy
+from harness.engine.referee.reference import Reference
+from harness.engine.referee.rounding import StrictJudge
+from harness.engine.referee.verdict import Work, result_of
+from harness.families.tensors import Case, family_of
+from harness.schema.failure import Failure
+from harness.schema.job import Job
+from harness.schema.result import Environment, Finding, Outcome, ReferenceReport, errors_in
+from harness.schema.solution import Solution
+
+_LARGE_ON_HOST_BYTES = 32 << 20
+_LARGE_SHARE_OF_GPU = 1 / 24
+
+
+class Run:
+    """One job in the referee."""
+
+    def __init__(
+        self, job: Job, pool: ProcessPool, environment: Environment, announce: Callable[[bool], None]
+    ) -> None:
+        self.job = job
+        self.pool = pool
+        self.environment = environment
+        # A process per entrant, even where two are the same solution.
+        digests = [
+            f"{job.definition.digest} {s.digest} {job.prefix_of(n)}" for n, s in enumerate(job.entrants)
+        ]
+        self._keys = [f"{digest} {digests[:index].count(digest)}" for index, digest in enumerate(digests)]
+        self.proxies = [self._proxy(key) for key in self._keys]  # they start while inputs are read
+        self.family = family_of(job.definition, job.settings)
+        self.reference = Reference(job, self.family, environment, announce)
+        self.maker = InputMaker(job, self.family, pool.device, self.reference.custom_inputs)
+        self.strict = StrictJudge(self.family, self.reference, self.maker.generator)
+        self.comparisons: list[Judging] = []
+        self.cases: list[Case] = []
+        self.report = ReferenceReport(verdict="pass")  # until it has run
+        self._warm = [proxy.process.built for proxy in self.proxies]
+        self._reference_ms: float | None = None
+        self._work = Work()
+
+    @property
+    def large(self) -> bool:
+        """Whether memory is better spent on one trial at a time."""
+        size = tensor_bytes(self.job.definition, self.job.workload)
+        if self.pool.device == "cpu":
+            return size > _LARGE_ON_HOST_BYTES
+        return size > _LARGE_SHARE_OF_GPU * torch.cuda.get_device_properties(0).total_memory
+
+    def build(self) -> None:
+        """Sets `comparisons`. It comes first, since a reference can take much longer than a failed build."""
+        if not self.comparisons:
+            self.comparisons = list(map(self._built, self.job.entrants, self.proxies))
+
+    def check(self, trials: int, first_trial: int = 0) -> None:
+        """Sets `cases` and `report`. Raises Failure if the reference gives no outputs.
+
+        It may be called again for later trials, which replace the earlier ones.
+        """
+        self.build()
+        if first_trial:
+            for comparison in self.comparisons:
+                comparison.forget_cases()
+        self._solve(trials, first_trial)
+        share_memory(self.pool.device)
+        for index, (comparison, key) in enumerate(zip(self.comparisons, self._keys, strict=True)):
+            comparison.check(self.cases, first_trial)
+            if self.report.verdict == "pass" and comparison.at_fault and key not in self.pool.fail_afresh:
+                self.comparisons[index] = self._confirmed(comparison, key, warm=self._warm[index])
+                self._warm[index] = False
+
+    def _solve(self, trials: int, first_trial: int) -> None:
+        reference = self.reference
+        if self.maker.varies:
+            self.cases = []  # before the next are made
+            self.cases = [reference.case(self.maker.trial(first_trial + trial)) for trial in range(trials)]
+        else:
+            self.cases = (self.cases[:1] or [reference.case(self.maker.trial(0))]) * trials
+        first = self.cases[0]
+        if not first_trial:
+            self.report = reference.judge(self.cases if self.maker.varies else [first])
+            self._reference_ms = reference.latency_ms(first.inputs) if self.job.time_reference else None
+            if self.report.verdict == "pass":
+                read = self.family.bytes_read(first)
+                moved = None if read is None else read + sum(x.nbytes for x in first.expected)
+                self._work = Work(moved, self.family.arithmetic(first))
+        elif self.maker.varies:
+            self.report = reference.judge(self.cases, self.report)
+
+    def _built(self, solution: Solution, proxy: Proxy) -> Judging:
+        comparison = Judging(self.job, solution, self.family, self.strict, proxy)
+        comparison.build()
+        if (
+            self.pool.device == "cpu"
+            and not comparison.failure
+            and (failure := too_large(self.job, solution))
+        ):
+            previewed = self.job.compile_for and self.job.task != "build"
+            comparison.decline(failure, self.maker.trial(0) if previewed else None)
+        return comparison
+
+    def outcome(self) -> Outcome:
+        results = [result_of(c, self.report, self.environment, self._work) for c in self.comparisons]
+        for result in results:
+            result.reference_latency_ms = self._reference_ms
+        dependencies = [self.reference.dependencies() | c.proxy.dependencies for c in self.comparisons]
+        return Outcome(reference=self.report, results=results, dependencies=dependencies)
+
+    def release(self) -> None:
+        for comparison, key in zip(self.comparisons, self._keys, strict=False):  # a task may compare none
+            comparison.proxy.release()
+            if self.job.fresh_process:
+                self.pool.retire(key)
+
+    def _proxy(self, key: str) -> Proxy:
+        prefix = self.job.prefix_of(self._keys.index(key))
+        if prefix and not shutil.which(prefix[0]):
+            raise Failure(
+                "missing-tool", f"`{prefix[0]}` was not found; install it, or add it to PATH", "error"
+            )
+        process = self.pool.process_for(key, prefix, fresh=self.job.fresh_process)
+        return Proxy(process, self.pool.device, self.job.settings.timeout_s)
+
+    def _confirmed(self, failed: Judging, key: str, *, warm: bool) -> Judging:
+        """The contest starts a process per workload, so see whether a warm one's failure recurs in a new one.
+
+        Once a failure has, that solution is not asked again: a wrong kernel's sweep stays quick.
+        """
+        if warm:
+            self.pool.retire(key)
+            again = self._built(failed.solution, self._proxy(key))
+            again.check(self.cases)
+            if again.passing:
+                message = (
+                    "right in a new process, as the contest runs it, but not after other workloads, so it "
+                    "keeps state between them or has a race; --fresh-process tells which. It failed with: "
+                    + errors_in(failed.strict.findings)[0].message
+                )
+                again.note([Finding(code="stale-state", message=message)])
+                again.proxy.log = failed.proxy.log + again.proxy.log
+                return again
+            again.proxy.release()
+        self.pool.fail_afresh.add(key)
+        return failed

@@ -1,0 +1,75 @@
+"""Answers the coordinator until the process is killed."""
+
+import importlib.metadata
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+from harness import __version__
+from harness.engine.gpu import timing
+from harness.engine.process.child import Parent, decode, encode
+from harness.engine.process.health import describe_error, device_works, out_of_memory
+from harness.engine.process.messages import Finished, ReferenceRunning, Reset, Started
+from harness.engine.referee import reference
+from harness.engine.referee.pool import ProcessPool
+from harness.engine.referee.run import Run
+from harness.engine.referee.tasks import find_task
+from harness.languages.native import resources
+from harness.schema.failure import Failure
+from harness.schema.job import Job
+from harness.schema.result import Environment, Outcome
+
+_REQUESTS: tuple[type[Job | Reset], ...] = (Job, Reset)
+_LIBRARIES = ("triton", "tilelang", "apache-tvm-ffi", "nvidia-cutlass-dsl", "flashinfer-python", "fla-core")
+
+
+def serve(parent: Parent, first_job: Callable[[], bytes], pool: ProcessPool, hardware: str) -> None:
+    def announce(running: bool) -> None:
+        parent.send(encode(ReferenceRunning(running=running)))
+
+    environment = _environment(pool.device, hardware)
+    parent.send(encode(Started(environment=environment)))
+    for line in parent.requests(first_job):
+        request = decode(line, _REQUESTS)
+        if isinstance(request, Reset):
+            pool.reset(request.spares)
+            reference.forget_modules()
+            resources.forget()
+            continue
+        replace = False
+        try:
+            outcome = _do(Run(request, pool, environment, announce))
+        except Failure as failure:  # a candidate's own ends only its comparison
+            outcome = request.abandoned(failure.report, environment)
+        except Exception as error:
+            traceback.print_exc()
+            code = "out-of-memory" if out_of_memory(error) else "harness-error"
+            report = Failure(code, f"the referee could not finish: {describe_error(error)}", "error").report
+            outcome, replace = request.abandoned(report, environment), True
+        replace, kept = (
+            replace or not device_works(pool.device),
+            reference.traces_of(request.definition.reference),
+        )
+        parent.send(encode(Finished(outcome=outcome, replace=replace, kept=kept)))
+
+
+@torch.no_grad()
+def _do(run: Run) -> Outcome:
+    outcome = find_task(run.job.task)(run)
+    run.release()
+    return outcome
+
+
+def _environment(device: str, hardware: str) -> Environment:
+    libs = {"harness": __version__, "torch": str(torch.__version__)}
+    for name in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            libs[name] = importlib.metadata.version(name)
+    if device == "cpu":
+        return Environment(device=device, hardware=hardware, libs=libs)
+    libs["cuda"] = str(torch.version.cuda)
+    copy_gb_s = timing.copy_bandwidth_gb_s()
+    torch.cuda.empty_cache()
+    return Environment(device=device, hardware=hardware, libs=libs, copy_gb_s=copy_gb_s)

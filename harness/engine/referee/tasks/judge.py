@@ -1,0 +1,128 @@
+"""Verdicts and times: the solutions that pass are timed in turns, and then audited."""
+
+import functools
+import secrets
+from time import monotonic, sleep
+
+import torch
+from torch import Tensor
+
+from harness.engine.referee.audit import Audit
+from harness.engine.referee.run import Run
+from harness.families.tensors import Case
+from harness.judge import times
+from harness.judge.tensors import Inputs, as_bits
+from harness.schema.failure import Failure
+from harness.schema.result import Finding, Outcome, errors_in
+
+_PATIENCE_S = 20.0  # for another program to leave the GPU
+_PAUSE_S = 0.5
+
+
+def judge(run: Run) -> Outcome:
+    """Every trial's checked call comes before any timed one, as in the contest, unless the data is large."""
+    run.build()
+    trials = 1 if run.family.random else run.job.settings.trials
+    together = 1 if run.large else trials
+    timing = not run.job.edge_case
+    for first in range(0, trials, together):
+        if run.comparisons and all(comparison.failure for comparison in run.comparisons):
+            return run.outcome()
+        run.check(together, first)
+        if run.report.verdict != "pass":
+            return run.outcome()
+        if timing:
+            _time(run, first)
+    if timing:
+        _audit(run)
+    return run.outcome()
+
+
+def _time(run: Run, first_trial: int) -> None:
+    run.pool.wait_for_spares()  # one that is still starting would disturb the times
+    for comparison in run.comparisons if run.large else ():
+        comparison.outputs = []
+    deadline = monotonic() + (0 if run.pool.gpu_stays_busy else _PATIENCE_S)
+    before = [(len(c.timed), c.proxy.left_s) for c in run.comparisons]
+    while True:
+        for index in range(len(run.cases)):
+            for comparison in run.comparisons[
+                :: -1 if (first_trial + index) % 2 else 1
+            ]:  # drift favours none
+                comparison.time(index)
+        new = (m for c, (kept, _) in zip(run.comparisons, before, strict=True) for m in c.timed[kept:])
+        run.pool.gpu_stays_busy = any(measurement.disturbed for measurement in new)
+        if not run.pool.gpu_stays_busy or monotonic() > deadline:
+            return
+        for comparison, (kept, left_s) in zip(run.comparisons, before, strict=True):  # all again, together
+            comparison.timed[kept:], comparison.proxy.left_s = [], left_s
+        sleep(_PAUSE_S)
+
+
+def _audit(run: Run) -> None:
+    copy_gb_s = run.environment.copy_gb_s
+    too_fast = [
+        _check_floor(run, times.latency_ms(c.timed), copy_gb_s) if c.timed and copy_gb_s else None
+        for c in run.comparisons
+    ]
+    unseen = functools.lru_cache(1 if run.large else None)(functools.partial(_unseen, run))
+    audit = Audit(run.family, run.strict, unseen, functools.partial(_solved, run))
+    for comparison, finding in zip(run.comparisons, too_fast, strict=True):
+        comparison.audit(audit)
+        comparison.note([finding] if finding else [])
+
+
+def _check_floor(run: Run, time_ms: float, copy_gb_s: float) -> Finding | None:
+    """Certain traffic only: a write may stay in the L2, and an unknown operator may skip an input."""
+    case, l2_bytes = run.cases[0], torch.cuda.get_device_properties(0).L2_cache_size
+    spec = run.family.spec
+    read = (run.family.bytes_read(case) or 0) if spec.dense or spec.counts_reads else 0
+
+    def check(written: int) -> Finding | None:
+        return times.check_floor(time_ms, read + max(0, written - l2_bytes), copy_gb_s)
+
+    return check(sum(x.nbytes for x in case.expected)) and check(bytes_written(case))  # the quick bound first
+
+
+def bytes_written(case: Case) -> int:
+    """The fewest: an output may be an input, such as a pool of states, with a few elements changed."""
+
+    def changed(output: Tensor) -> int:
+        alike = [
+            x
+            for x in case.inputs.values()
+            if isinstance(x, Tensor) and (x.numel(), x.dtype) == (output.numel(), output.dtype)
+        ]
+        counts = [int((as_bits(x).flatten() != as_bits(output).flatten()).count_nonzero()) for x in alike]
+        return min(counts, default=output.numel()) * output.itemsize
+
+    return sum(map(changed, case.expected))
+
+
+def _solved(run: Run, inputs: Inputs) -> Case | None:
+    try:
+        case = Case(inputs, run.reference.outputs(inputs))
+    except Failure:
+        return None
+    return None if errors_in(run.family.diagnose(case)) else case
+
+
+def _unseen(run: Run, attempt: int) -> Case | None:
+    """New values, or None if the reference refuses them. Only the first attempt runs it; others are timed.
+
+    A cache may outlive a workload or a run, so values never recur, except those that the reference
+    runs on: they follow from the seed and the workload, so that a replay and the reference cache work.
+    """
+    once, first = secrets.token_hex(8), run.cases[0]
+    if disguised := run.family.disguise(first, run.maker.generator(f"disguise {once}")):
+        return disguised
+    inputs = run.maker.unseen(once if attempt else run.job.workload.uuid, first.inputs)
+    if run.large:  # only their form matters from here on
+        first.inputs, first.expected = inputs, []
+    if attempt:
+        return Case(inputs, [])
+    try:
+        case = run.reference.case(inputs)
+    except Failure:
+        return None
+    return Case(case.inputs, []) if errors_in(run.family.diagnose(case)) else case

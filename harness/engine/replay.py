@@ -1,0 +1,40 @@
+"""The commands that repeat one job, or look into it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from harness.families import settings_for
+from harness.files.text import shell_command
+from harness.schema.job import Job
+
+
+@dataclass(frozen=True)
+class Replay:
+    job: Job
+    solution: str  # as the command line names it
+    dataset: str
+    device: str
+
+    def command(self, name: str = "evaluate", options: Collection[str] | None = None) -> str:
+        """With the settings that differ from the defaults. Another command gets those among its `options`."""
+        job = self.job
+        words = [
+            "harness",
+            name,
+            self.solution,
+            "--dataset",
+            self.dataset,
+            "--definition",
+            job.definition.name,
+        ]
+        sizes = [word for axis, size in job.workload.axes.items() for word in ("--axis", f"{axis}={size}")]
+        words += [*(sizes if job.resized else ["--workload", job.workload.uuid]), "--device", self.device]
+        changed = {"seed": job.settings.seed} if options is None or job.settings.seed else {}
+        for setting, value in job.settings:  # one may move the default of a later one
+            if value != getattr(settings_for(job.definition, job.workload, **changed), setting):
+                changed[setting] = value
+        for setting, value in changed.items():
+            if options is None or setting.removesuffix("_s") in options:
+                flag = f"--{setting.removesuffix('_s').replace('_', '-')}"
+                words += [flag] if value is True else [flag, str(value)]
+        return shell_command(words)

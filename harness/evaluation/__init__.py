@@ -1,1 +1,0 @@
-"""The one loop that runs jobs: select, plan, resume, collect."""

@@ -1,3 +1,0 @@
-from harness.families.spec import Spec
-
-SPEC = Spec(matches=lambda definition: definition.sol_execbench)

@@ -1,0 +1,1 @@
+"""FlashInfer-Bench's files: definitions, workloads, solutions, traces and `config.toml`."""

@@ -1,0 +1,75 @@
+"""A command's options as click's parameters. Their values are checked by the Bench."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import click
+
+from harness.schema.options import Flag, Option, Options
+
+
+class CommandLine(Options):
+    """Flags that are no keywords of a method. A command names those that it has, in `also`."""
+
+    devices: Annotated[
+        Sequence[str],
+        Flag(
+            "cpu, cuda[:N] or all; repeat it for several GPUs. Default: the first GPU, else the CPU.",
+            "DEVICE",
+        ),
+    ] = ()
+    ray: Annotated[str | None, Flag("Run on a Ray cluster; `local` starts one here.", "ADDRESS")] = None
+    watch: Annotated[bool, Flag("Run again whenever a source file is saved.")] = False
+    json: Annotated[bool, Flag("Print one JSON object and nothing else.")] = False
+    csv: Annotated[bool, Flag("Print CSV.")] = False
+    markdown: Annotated[bool, Flag("Print Markdown.")] = False
+
+
+def parameters(options: type[Options], also: Sequence[str]) -> list[click.Parameter]:
+    own = [option for option in CommandLine.declared() if option.name in also]
+    return [parameter for option in (*options.declared(), *own) for parameter in _parameters(option)]
+
+
+def _parameters(option: Option) -> Iterator[click.Parameter]:
+    flag, argument = (
+        option.flag,
+        option.argument if option.argument and option.argument.on_command_line else None,
+    )
+    if argument:
+        metavar = (argument.metavar if option.required else f"[{argument.metavar}]") + "..." * option.repeats
+        count = -1 if option.repeats else 1
+        yield click.Argument([option.name], metavar=metavar, nargs=count, required=option.required)
+    if not flag:
+        return
+    names = [f"--{option.singular.replace('_', '-')}", *filter(None, [flag.short])]
+    if option.annotation is bool:
+        yield click.Option(names, is_flag=True, help=flag.help)
+        return
+    default = f" Default: {option.default}." if not option.required and option.default else ""
+    yield click.Option(
+        [*names, f"{option.name}_as_flag" if argument else option.name],
+        type=_type(option.annotation),
+        metavar=flag.metavar,
+        multiple=option.repeats,
+        required=option.required,
+        help=flag.help + default,
+    )
+
+
+def keywords(parsed: dict[str, Any]) -> dict[str, Any]:
+    """An option that is both an argument and a flag comes as one."""
+    for name in [name.removesuffix("_as_flag") for name in parsed if name.endswith("_as_flag")]:
+        if (value := parsed.pop(f"{name}_as_flag")) is not None:
+            if parsed[name] is not None:
+                raise click.UsageError(f"Name the {name} once. To select a definition, use --definition.")
+            parsed[name] = value
+    return parsed
+
+
+def _type(annotation: Any) -> Any:
+    """Of the first member of a union or a sequence."""
+    if get_origin(annotation) is Literal:
+        return click.Choice(get_args(annotation))
+    if members := get_args(annotation):
+        return _type(members[0])
+    return annotation if annotation in (int, float) else str

@@ -1,0 +1,1 @@
+"""Solutions in C++ and CUDA."""

@@ -1,0 +1,1 @@
+"""Solutions in Python, and in the languages that it hosts."""

@@ -1,1 +1,0 @@
-"""Rankings and comparisons, worked out from stored results."""

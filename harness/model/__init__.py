@@ -1,5 +1,0 @@
-"""Our own records, as plain data."""
-
-CONTEST_TARGET = "sm_100"
-MOST_ENTRANTS = 5  # in one job; each has a process, and all are alive at once
-UNDER_TOOL = "HARNESS_UNDER_TOOL"  # set for a candidate whose every launch must be the solution's own

@@ -1,1 +1,0 @@
-"""What a dataset update changed, and what it broke."""

@@ -1,0 +1,1 @@
+"""The store, which stored result counts, what a tie is, and scores."""

@@ -1,0 +1,83 @@
+"""A unit of work as plain data, so that it runs the same here and on a cluster."""
+
+from datetime import UTC, datetime
+
+from harness.schema import MOST_ENTRANTS as MOST_ENTRANTS
+from harness.schema.definition import Definition
+from harness.schema.result import (
+    JUDGE_VERSION,
+    Digests,
+    Environment,
+    Outcome,
+    ReferenceReport,
+    Result,
+    checks_in,
+)
+from harness.schema.settings import Record, Settings
+from harness.schema.solution import Solution
+from harness.schema.workload import Workload
+
+
+class Job(Record):
+    """One workload, with the solutions to judge on it. With none, only the reference is judged."""
+
+    definition: Definition
+    workload: Workload
+    settings: Settings
+    solutions: list[Solution] = []
+    baseline: Solution | None = None
+    blobs: dict[str, str] = {}  # a path as the workload writes it -> the file on the worker's disk
+    workload_digest: str = ""
+    fault: str | None = None  # why the workload's tensors cannot be read; it is reported, not run
+    edge_case: str | None = None  # the family makes the inputs; the workload only gives the axes
+    resized: bool = False  # made by `--axis`: timed as any other, and scored no more than an edge case
+    task: str = "judge"  # one of `referee.tasks`, or a command's own as "module:function"
+    tensor_file: str | None = None  # where a task may leave the tensors of a failure
+    per_head: bool = False  # describe each head of each token
+    launch_prefix: list[str] = []  # a command, such as a profiler's, that starts each candidate's process
+    launch_options: list[list[str]] = []  # more words of that command, for each entrant
+    profiled: bool = False  # an instrumented call follows a warm-up, and lies in the profiler's range
+    fresh_process: bool = False
+    time_reference: bool = False
+    use_cache: bool = True
+    compile_for: list[str] = []
+
+    @property
+    def entrants(self) -> list[Solution]:
+        """The solutions, then the baseline."""
+        return [*self.solutions, self.baseline] if self.baseline else list(self.solutions)
+
+    def prefix_of(self, entrant: int) -> list[str]:
+        return self.launch_prefix + (self.launch_options[entrant] if self.launch_options else [])
+
+    def unjudged(self, solution: Solution, reference: ReferenceReport, environment: Environment) -> Result:
+        """A result that holds only the reference's verdict and findings."""
+        return Result(
+            solution=solution.name,
+            definition=self.definition.name,
+            workload=self.workload.uuid,
+            axes=self.workload.axes,
+            verdict=reference.verdict,
+            findings=reference.findings,
+            role="baseline" if solution is self.baseline else "candidate",
+            edge_case=self.workload.uuid if self.resized else self.edge_case,
+            settings=self.settings,
+            environment=environment,
+            digests=self.digests(solution),
+            judge_version=JUDGE_VERSION,
+            checks=checks_in(self.settings, environment.device, self.compile_for),
+            timestamp=datetime.now(UTC).isoformat(timespec="milliseconds"),
+        )
+
+    def abandoned(self, reference: ReferenceReport, environment: Environment) -> Outcome:
+        """The outcome when no solution could be run."""
+        results = [self.unjudged(solution, reference, environment) for solution in self.entrants]
+        return Outcome(reference=reference, results=results)
+
+    def digests(self, solution: Solution) -> Digests:
+        return Digests(
+            solution=solution.digest,
+            definition=self.definition.digest,
+            workload=self.workload_digest,
+            settings=self.settings.digest,
+        )

@@ -1,1 +1,0 @@
-"""Varying a solution's constants to find its fastest form."""

@@ -1,0 +1,70 @@
+"""CPU referees that are started from the tests' own process, forked from one that has imported torch.
+
+Each is still a new process, with its own variables and folder. A command in a subprocess starts its own.
+"""
+
+import functools
+import json
+import os
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+from harness.engine.backends import worker
+from harness.engine.process.child import Child
+from harness.engine.process.fork_server import ForkServer
+
+HERE = str(Path(__file__).parent)
+PRELOAD = "FORKED_REFEREES"
+
+
+class Origin:
+    def __init__(self, server, environment):
+        self.server, self.environment = server, environment
+
+    def fork(self, module, arguments, variables, descriptors):
+        place = [os.getcwd(), json.dumps(self.environment | variables)]
+        return self.server.fork(__name__, [*place, *arguments], {}, descriptors)
+
+
+def read_at_start(environment):
+    return {
+        name: value for name, value in environment.items() if name.startswith(("PYTHON", "TRITON", "OMP"))
+    }
+
+
+@contextmanager
+def forking():
+    usual = worker.environment_for("cpu")
+    path = os.pathsep.join(filter(None, [HERE, usual.get("PYTHONPATH")]))
+
+    @functools.cache
+    def server():
+        with mock.patch.dict(os.environ, usual | {"PYTHONPATH": path, PRELOAD: "1"}, clear=True):
+            started = ForkServer(__name__)
+        stack.callback(started.child.close)
+        return started
+
+    def start(module, arguments, *, environment):
+        alike = arguments[0] == "cpu" and read_at_start(environment) == read_at_start(usual)
+        origin = Origin(server(), environment) if alike and server().child.alive else None
+        return Child(module, arguments, environment=environment, fork_server=origin)
+
+    with ExitStack() as stack, mock.patch.object(worker, "Child", start):
+        yield
+
+
+def main(socket, folder, environment, device, hardware, spares):
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(json.loads(environment))
+    sys.path.remove(HERE)
+    # Asked for one process, it would make no copy of itself, and import torch again for the second.
+    harness.engine.referee.main.main(socket, device, hardware, "0" if spares == "1" else spares)
+
+
+if PRELOAD in os.environ:
+    import harness.engine.candidate.preload
+    import harness.engine.referee.main
+    import harness.engine.referee.server
