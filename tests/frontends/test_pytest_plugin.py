@@ -24,7 +24,7 @@ def pytest(folder, *arguments):
         "pytest",
         "-q",
         "-p",
-        "harness.frontends.pytest_plugin",
+        "harness.pytest_plugin",
         *map(str, arguments),
     ]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
