@@ -6,6 +6,7 @@
 vLLM brings FlashAttention-3, FlashMLA and DeepGEMM; a library that is not installed is left out, and named.
 Each peer plans and rearranges its inputs untimed, and replays a CUDA graph. Ours is called plainly. Times are
 medians by the contest's timer (cold L2), and a speedup is over the best peer for that workload.
+Ours runs on each path that this GPU can take: its own, a B200's (10.0) and an L40S's (8.9).
 Exits 1 if a peer disagrees with ours or a speed target is missed.
 """
 
@@ -24,21 +25,19 @@ from typing import Any
 
 import dsa_peers
 import torch
-from bench_prefill import graphed
+from bench_prefill import graphed, meets, on_each_path, time_in_turns
 from dsa_definitions import ATTENTION, INDEXER
 from safetensors import safe_open
 from torch import Tensor
 
 from harness.dataset.load import open_dataset
+from harness.engine.gpu.timing import measure
 from harness.families import settings_for
 from harness.families.tensors import family_of
-from harness.formats.errors import InputError
-from harness.formats.workload import SafetensorsInput, ScalarInput
-from harness.gpu.timing import measure
 from harness.judge.tensors import torch_dtype
+from harness.schema.errors import InputError
+from harness.schema.workload import SafetensorsInput, ScalarInput
 from harness_kernels.dsa import sparse_attention, topk_indexer
-
-ROUNDS = 3
 
 
 def outputs_agree(ours: Tensor, theirs: Tensor) -> bool:
@@ -58,18 +57,19 @@ class Track:
     agree: Callable[[Tensor, Tensor], bool]
     longest: Callable[[list[Any]], Tensor]  # row of a workload, in tokens
     bands: tuple[int, ...]
-    mean_target: float
-    least_target: float
+    targets: dict[str, tuple[float, float]]  # by path: the mean and the lowest speedup
 
 
 TRACKS = {
     "attention": Track(
         ATTENTION, lambda *inputs: sparse_attention(*inputs)[0], dsa_peers.ATTENTION, outputs_agree,
-        lambda inputs: (inputs[4] >= 0).sum(1).max(), (0, 128, 512, 2048), 1.7, 1.2,
+        lambda inputs: (inputs[4] >= 0).sum(1).max(), (0, 128, 512, 2048),
+        {"ours": (1.7, 1.2), "as 10.0": (1.7, 1.2), "as 8.9": (0.8, 0)},
     ),
     "indexer": Track(
         INDEXER, topk_indexer, dsa_peers.INDEXER, choices_agree,
-        lambda inputs: inputs[3].max(), (0, 2048, 4096, 2**20), 1.15, 0.95,
+        lambda inputs: inputs[3].max(), (0, 2048, 4096, 2**20),
+        {"ours": (1.15, 0.95), "as 10.0": (1.15, 0.95), "as 8.9": (0, 0.4)},
     ),
 }  # fmt: skip
 
@@ -78,7 +78,7 @@ TRACKS = {
 class Row:
     uuid: str
     longest: int
-    ours_us: float
+    ours_us: dict[str, float]  # by path
     peers_us: dict[str, float]
     disagreeing: list[str]
 
@@ -86,9 +86,8 @@ class Row:
     def best(self) -> str:
         return min(self.peers_us, key=self.peers_us.__getitem__)
 
-    @property
-    def speedup(self) -> float:
-        return self.peers_us[self.best] / self.ours_us
+    def speedup(self, path: str) -> float:
+        return self.peers_us[self.best] / self.ours_us[path]
 
 
 def workloads(spec: str, name: str) -> Iterator[tuple[str, list[Any]]]:
@@ -113,46 +112,34 @@ def workloads(spec: str, name: str) -> Iterator[tuple[str, list[Any]]]:
         yield workload.uuid, inputs
 
 
-def time_in_turns(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Median microseconds. The calls take turns, so that drift falls on all alike."""
-    spans: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            spans[name] += measure(call, warmup=1, iterations=5).spans_ms
-    return {name: 1e3 * statistics.median(values) for name, values in spans.items()}
-
-
 def compare(track: Track, peers: dict[str, dsa_peers.Peer], uuid: str, inputs: list[Any]) -> Row:
-    calls: dict[str, Callable[[], object]] = {"ours": partial(track.ours, *inputs)}
+    paths = on_each_path(partial(track.ours, *inputs))
     prepared = {name: ready for name, peer in peers.items() if (ready := peer.prepare(*inputs))}
-    ours = track.ours(*inputs)
-    disagreeing = [name for name, call in prepared.items() if not track.agree(ours, call())]
-    calls |= {name: graphed(call) for name, call in prepared.items()}
-    us = time_in_turns(calls)
-    return Row(uuid, int(track.longest(inputs)), us.pop("ours"), us, disagreeing)
+    ours = paths["ours"]()
+    disagreeing = [name for name, call in (paths | prepared).items() if not track.agree(ours, call())]
+    us = time_in_turns(paths | {name: graphed(call) for name, call in prepared.items()})
+    return Row(uuid, int(track.longest(inputs)), {path: us.pop(path) for path in paths}, us, disagreeing)
 
 
 def report(title: str, track: Track, rows: list[Row]) -> bool:
     """Print the table, and say whether all is well."""
-    columns = ("count", "ours µs", "best peer µs", "speedup", "lowest")
-    print(f"\n{title + ', longest row':28}" + "".join(f"{column:>14}" for column in columns) + "  best")
+    paths = rows[0].ours_us
+    columns = "".join(f"{path + ' µs':>14} speedup lowest" for path in paths)
+    print(f"\n{title + ', longest row':24} count  best peer µs{columns}  best")
     groups = {f"{a + 1} to {b}": [r for r in rows if a < r.longest <= b] for a, b in pairwise(track.bands)}
     for label, group in (groups | {"all": rows}).items():
         if group:
-            figures = [(r.ours_us, r.peers_us[r.best], r.speedup) for r in group]
-            means = [*map(statistics.fmean, zip(*figures, strict=True)), min(r.speedup for r in group)]
+            line = f"{label:24}{len(group):6}{statistics.fmean(r.peers_us[r.best] for r in group):14.2f}"
+            for path in paths:
+                us, speedups = [r.ours_us[path] for r in group], [r.speedup(path) for r in group]
+                line += f"{statistics.fmean(us):14.2f}{statistics.fmean(speedups):8.2f}{min(speedups):7.2f}"
             best = ", ".join(f"{name} {n}" for name, n in Counter(r.best for r in group).most_common())
-            print(f"{label:28}{len(group):14}" + "".join(f"{x:14.2f}" for x in means) + f"  {best}")
-    targets = (
-        ("mean speedup", statistics.fmean(row.speedup for row in rows), track.mean_target),
-        ("lowest speedup", min(row.speedup for row in rows), track.least_target),
-    )
-    for name, value, least in targets:
-        print(f"{'met' if value >= least else 'MISSED':8}{name}: {value:.3f}, target {least}")
+            print(f"{line}  {best}")
+    met = [meets(path, [row.speedup(path) for row in rows], *track.targets[path]) for path in paths]
     wrong = [row for row in rows if row.disagreeing]
     for row in wrong:
         print(f"WRONG   {row.uuid}: ours differs from {', '.join(row.disagreeing)}")
-    return not wrong and all(value >= least for _, value, least in targets)
+    return not wrong and all(met)
 
 
 def main() -> int:
@@ -178,7 +165,7 @@ def main() -> int:
         if rows:
             passed.append(report(title, track, rows))
         for row in rows:
-            times = {"ours": row.ours_us} | row.peers_us
+            times = row.ours_us | row.peers_us
             records += [(title, row.uuid, row.longest, *pair) for pair in times.items()]
     if not passed:
         parser.error("nothing was timed; install the peers, and name a dataset with DSA workloads")

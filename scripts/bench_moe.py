@@ -6,11 +6,11 @@
 vLLM brings DeepGEMM; a library that is not installed is left out, and named. Each peer plans untimed and
 replays a CUDA graph, routing included. Ours is called plainly. Times are medians by the contest's timer (cold
 L2), and a speedup is over the best peer for that workload. A second table has uneven routing.
+Ours runs on each path that this GPU can take: its own, a B200's (10.0) and an L40S's (8.9).
 Exits 1 if anyone's error is above the strict judge's limit, or a speed target is missed.
 """
 
 import argparse
-import statistics
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,22 +18,22 @@ from functools import partial
 from importlib.util import find_spec
 
 import torch
-from bench_dsa import time_in_turns, workloads
-from bench_prefill import graphed
+from bench_dsa import workloads
+from bench_prefill import graphed, meets, on_each_path, time_in_turns
 from dsa_peers import Peer
 from moe_peers import PEERS, Inputs, route
 from torch import Tensor
 
-from harness.contest.rules import MOE
 from harness.dataset.load import open_dataset
 from harness.families import settings_for
-from harness.formats.errors import InputError
 from harness.judge.official import outside_tolerance
 from harness.judge.strict import row_errors
-from harness.model.settings import Settings
+from harness.schema.contest import MOE
+from harness.schema.errors import InputError
+from harness.schema.settings import Settings
 from harness_kernels.moe import fp8_block_scale_moe
 
-MEAN_TARGET, LEAST_TARGET = 1.12, 0.95
+TARGETS = {"ours": (1.12, 0.95), "as 10.0": (1.10, 0.65), "as 8.9": (0, 0)}  # the mean and the lowest speedup
 
 # What is added to the logit of a local expert, by its rank from 1.
 SKEWS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -48,13 +48,13 @@ class Row:
     label: str
     tokens: int
     loads: list[int]
-    us: dict[str, float]
+    ours_us: dict[str, float]  # by path
+    peers_us: dict[str, float]
     token_errors: dict[str, float]  # the worst
     matched: dict[str, float]
 
-    @property
-    def speedup(self) -> float:
-        return min(us for name, us in self.us.items() if name != "ours") / self.us["ours"]
+    def speedup(self, path: str) -> float:
+        return min(self.peers_us.values()) / self.ours_us[path]
 
 
 def skewed(given: Inputs) -> Iterator[tuple[str, Inputs]]:
@@ -74,40 +74,38 @@ def compare(
     everyone = route(given)[0].flatten().bincount(minlength=len(given.bias))
     loads = everyone[given.first_expert :][: len(given.w1)].tolist()
     theirs = {name: call for name, peer in peers.items() if (call := peer.prepare(loads, given))}
-    ours, expected = partial(fp8_block_scale_moe, *given), reference(*given).float()
-    row = Row(label, len(given.x), loads, {}, {}, {})
-    for name, call in ({"ours": ours} | theirs).items():
+    ours, expected = on_each_path(partial(fp8_block_scale_moe, *given)), reference(*given).float()
+    row = Row(label, len(given.x), loads, {}, {}, {}, {})
+    for name, call in (ours | theirs).items():
         output = call().float()
         row.token_errors[name] = float(row_errors(output, expected).max())
         row.matched[name] = 1 - float(outside_tolerance(output, expected, settings)[0].float().mean())
-    row.us = time_in_turns({"ours": ours} | {name: graphed(call) for name, call in theirs.items()})
+    row.peers_us = time_in_turns(ours | {name: graphed(call) for name, call in theirs.items()})
+    row.ours_us = {path: row.peers_us.pop(path) for path in ours}
     return row
 
 
 def show(rows: list[Row]) -> None:
-    columns = ("tokens", "experts", "pairs", "most", *(f"{name} µs" for name in rows[0].us), "speedup")
-    print(f"\n{'routing':16}" + "".join(f"{column:>{len(column) + 3}}" for column in columns))
+    paths = rows[0].ours_us
+    times = (f"{name} µs" for name in rows[0].peers_us | paths)
+    columns = ("tokens", "experts", "pairs", "most", *times, *(f"{path} speedup" for path in paths))
+    print(f"\n{'routing':16}" + "".join(f"{column:>{len(column) + 2}}" for column in columns))
     for row in rows:
         counts = (row.tokens, sum(map(bool, row.loads)), sum(row.loads), max(row.loads))
-        cells = (*map(str, counts), *(f"{us:.1f}" for us in row.us.values()), f"{row.speedup:.2f}")
+        cells = [*map(str, counts), *(f"{us:.1f}" for us in (row.peers_us | row.ours_us).values())]
+        cells += [f"{row.speedup(path):.2f}" for path in paths]
         print(
             f"{row.label:16}"
-            + "".join(cell.rjust(len(c) + 3) for cell, c in zip(cells, columns, strict=True))
+            + "".join(cell.rjust(len(c) + 2) for cell, c in zip(cells, columns, strict=True))
         )
 
 
-def verdicts(rows: list[Row], uneven: list[Row], limit: float) -> Iterator[tuple[bool, str]]:
-    speedups = [row.speedup for row in rows]
-    mean, least = statistics.fmean(speedups), min(speedups)
-    yield mean >= MEAN_TARGET, f"mean speedup: {mean:.3f}, target {MEAN_TARGET}"
-    yield least >= LEAST_TARGET, f"lowest speedup: {least:.3f}, target {LEAST_TARGET}"
-    for name in rows[0].us:
-        error = max(row.token_errors[name] for row in rows + uneven)
-        matched = min(row.matched[name] for row in rows)
-        yield (
-            error <= limit,
-            f"{name}: worst token error {error:.3f}, limit {limit}; least matched {matched:.3f}",
-        )
+def accurate(name: str, rows: list[Row], uneven: list[Row], limit: float) -> bool:
+    error = max(row.token_errors[name] for row in rows + uneven)
+    matched = min(row.matched[name] for row in rows)
+    verdict = "met" if error <= limit else "MISSED"
+    print(f"{verdict:8}{name}: worst token error {error:.3f}, limit {limit}; least matched {matched:.3f}")
+    return error <= limit
 
 
 def main() -> int:
@@ -138,10 +136,9 @@ def main() -> int:
     largest = {sum(len(case.x) > edge for edge in (16, 64, 128)): case for case in cases}
     show(uneven := [measure(*variant) for case in largest.values() for variant in skewed(case)])
     print()
-    results = list(verdicts(rows, uneven, settings.error_limit))
-    for met, text in results:
-        print(f"{'met' if met else 'MISSED':8}{text}")
-    return int(not all(met for met, _ in results))
+    met = [meets(path, [row.speedup(path) for row in rows], *TARGETS[path]) for path in rows[0].ours_us]
+    met += [accurate(name, rows, uneven, settings.error_limit) for name in rows[0].token_errors]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

@@ -5,28 +5,34 @@
 FlashInfer's best is the faster of its one-kernel path and its automatic path under a CUDA graph, with the
 gates computed beforehand. Ours starts from raw gates. Times are medians by the contest's timer (cold L2).
 The dataset's prefill workloads run with their own gates, with weak decay and with strong decay; serving
-sizes follow. Exits 1 if the two libraries disagree or a speed target is missed.
+sizes follow. Ours runs on each path that this GPU can take: its own, a B200's (10.0) and an L40S's (8.9).
+Exits 1 if the two libraries disagree or a speed target is missed.
 """
 
 import argparse
 import csv
 import math
+import os
 import statistics
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from itertools import accumulate, pairwise
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
+from unittest import mock
 
 import torch
 from safetensors import safe_open
 
 from harness.dataset.load import open_dataset
-from harness.formats.workload import SafetensorsInput
-from harness.gpu.timing import measure
+from harness.engine.gpu.timing import measure
+from harness.schema.workload import SafetensorsInput
+from harness_kernels.common import gpus
 from harness_kernels.gdn import prefill_entry
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -37,6 +43,8 @@ BANDS = (0, 64, 256, 1024, 4000, math.inf)  # tokens
 SERVING = ([8192], [1024] * 8, [32768], [4096] * 8, [1024] * 32)
 SCALE = 128**-0.5
 ROUNDS = 3
+# By path: the mean and the lowest speedup on the dataset, and the lowest at a server's sizes.
+TARGETS = {"ours": (2.1, 1.25, 1.15), "as 10.0": (1.95, 1.25, 0)}
 
 
 @dataclass
@@ -44,14 +52,46 @@ class Row:
     tokens: int
     sequences: int
     longest: int
-    ours_us: float
-    triton_us: float
+    ours_us: dict[str, float]  # by path
     flashinfer_us: float
     difference: float  # the worst relative L2 distance of a token or state of ours from FlashInfer's
 
-    @property
-    def speedup(self) -> float:
-        return self.flashinfer_us / self.ours_us
+    def speedup(self, path: str) -> float:
+        return self.flashinfer_us / self.ours_us[path]
+
+
+def on_each_path(call: Callable[[], Any]) -> dict[str, Callable[[], Any]]:
+    """`call` as this GPU runs it, and as other GPUs would, where this one can run their paths."""
+
+    def acting_as(capability: str, function: Callable[[], Any]) -> Any:
+        with mock.patch.dict(os.environ, {gpus.OVERRIDE: capability}):
+            return function()
+
+    calls: dict[str, Callable[[], Any]] = {}
+    for name, capability in {"ours": "", "as 10.0": "10.0", "as 8.9": "8.9"}.items():
+        with suppress(ValueError):
+            acting_as(capability, lambda: gpus.gpu_of(torch.device("cuda", torch.cuda.current_device())))
+            calls[name] = partial(acting_as, capability, call)
+    return calls
+
+
+def time_in_turns(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Median microseconds. The calls take turns, so that drift falls on all alike."""
+    spans: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            spans[name] += measure(call, warmup=1, iterations=5).spans_ms
+    return {name: 1e3 * statistics.median(values) for name, values in spans.items()}
+
+
+def meets(path: str, speedups: list[float], mean: float, lowest: float) -> bool:
+    """Prints the figures beside their targets. A target of 0 is none."""
+    figures = (("mean", statistics.fmean(speedups), mean), ("lowest", min(speedups), lowest))
+    for name, value, target in figures:
+        if target:
+            verdict = "met" if value >= target else "MISSED"
+            print(f"{verdict:8}{path}, {name} speedup: {value:.3f}, target {target}")
+    return all(value >= target for _, value, target in figures)
 
 
 def dataset_inputs(spec: str, decay: str | None) -> Iterator[SimpleNamespace]:
@@ -96,42 +136,43 @@ def graphed(call: Callable[[], object]) -> Callable[[], None]:
 def compare(x: SimpleNamespace) -> Row:
     from flashinfer.gdn_prefill import chunk_gated_delta_rule
 
-    ours, portable, theirs = ((torch.empty_like(x.v), torch.empty_like(x.state)) for _ in range(3))
+    ours, theirs = ((torch.empty_like(x.v), torch.empty_like(x.state)) for _ in range(2))
     alpha, beta = (gate.float() for gate in oracle.gates(x.A_log, x.a, x.dt_bias, x.b))
     peer = partial(
         chunk_gated_delta_rule, x.q, x.k, x.v, alpha, beta, SCALE, x.state, True, x.cu_seqlens,
         output=theirs[0], output_state=theirs[1],
     )  # fmt: skip
     inputs = (x.q, x.k, x.v, x.state, x.A_log, x.a, x.dt_bias, x.b, x.cu_seqlens, SCALE)
-    calls: dict[str, Callable[[], object]] = {
-        "ours": partial(prefill_entry.run, *inputs, *ours),
-        "triton": partial(prefill_entry.run_triton, *inputs, *portable),
-        "automatic": graphed(partial(peer, use_cp="auto")),
-        "one kernel": partial(peer, use_cp=False),
-    }
-    spans: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):  # in turns, so that drift falls on all alike
-        for name, call in calls.items():
-            spans[name] += measure(call, warmup=1, iterations=5).spans_ms
-    us = {name: 1e3 * statistics.median(values) for name, values in spans.items()}
-    difference = max(
-        oracle.relative_error(results[i], theirs[i], i + 1) for results in (ours, portable) for i in (0, 1)
+    paths = on_each_path(partial(prefill_entry.run, *inputs, *ours))
+    us = time_in_turns(
+        paths
+        | {"automatic": graphed(partial(peer, use_cp="auto")), "one kernel": partial(peer, use_cp=False)}
     )
+    differences = []
+    for call in paths.values():
+        for tensor in ours:
+            tensor.zero_()
+        call()
+        differences += [oracle.relative_error(ours[i], theirs[i], i + 1) for i in (0, 1)]
     sizes = len(x.v), len(x.state), int(x.cu_seqlens.diff().max())
-    return Row(*sizes, us["ours"], us["triton"], min(us["automatic"], us["one kernel"]), difference)
+    best = min(us.pop("automatic"), us.pop("one kernel"))
+    return Row(*sizes, us, best, max(differences))
 
 
 def print_table(title: str, groups: dict[str, list[Row]]) -> None:
-    columns = ("count", "ours µs", "Triton µs", "FlashInfer µs", "speedup", "lowest", "difference")
-    print(f"\n{title:28}" + "".join(f"{column:>14}" for column in columns))
+    groups = {label: rows for label, rows in groups.items() if rows}
+    paths = next(iter(groups.values()))[0].ours_us
+    print(
+        f"\n{title:24} count FlashInfer µs"
+        + "".join(f"{path + ' µs':>14} speedup lowest" for path in paths)
+        + " difference"
+    )
     for label, rows in groups.items():
-        if rows:
-            means = [
-                statistics.fmean(getattr(row, name) for row in rows)
-                for name in ("ours_us", "triton_us", "flashinfer_us", "speedup")
-            ]
-            cells = "".join(f"{value:14.2f}" for value in (*means, min(row.speedup for row in rows)))
-            print(f"{label:28}{len(rows):14}{cells}{max(row.difference for row in rows):14.4f}", flush=True)
+        line = f"{label:24}{len(rows):6}{statistics.fmean(row.flashinfer_us for row in rows):14.2f}"
+        for path in paths:
+            us, speedups = [row.ours_us[path] for row in rows], [row.speedup(path) for row in rows]
+            line += f"{statistics.fmean(us):14.2f}{statistics.fmean(speedups):8.2f}{min(speedups):7.2f}"
+        print(f"{line}{max(row.difference for row in rows):11.4f}", flush=True)
 
 
 def plot(rows: list[Row], path: Path) -> None:
@@ -139,12 +180,10 @@ def plot(rows: list[Row], path: Path) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for label, name, marker in (
-        ("FlashInfer's best", "flashinfer_us", "x"),
-        ("Ours, Triton", "triton_us", "+"),
-        ("Ours", "ours_us", "."),
-    ):
-        axes.loglog([row.tokens for row in rows], [getattr(row, name) for row in rows], marker, label=label)
+    tokens = [row.tokens for row in rows]
+    axes.loglog(tokens, [row.flashinfer_us for row in rows], "x", label="FlashInfer's best")
+    for name, marker in zip(rows[0].ours_us, ".+1", strict=False):
+        axes.loglog(tokens, [row.ours_us[name] for row in rows], marker, label=name.capitalize())
     axes.set(xlabel="Tokens", ylabel="Time (µs)", title=f"Prefill on one {torch.cuda.get_device_name()}")
     axes.grid(alpha=0.3)
     axes.legend()
@@ -175,25 +214,29 @@ def main() -> int:
     serving = runs["16/32 heads"] = [compare(x) for x in serving_inputs()]
     print_table("16/32 heads", {f"{row.sequences} x {row.longest} tokens": [row] for row in serving})
 
-    targets = (
-        ("mean speedup", statistics.fmean(row.speedup for row in contest), 2.1),
-        ("lowest speedup", min(row.speedup for row in contest), 1.25),
-        ("lowest speedup at serving size", min(row.speedup for row in serving), 1.15),
-    )
-    for name, value, least in targets:
-        print(f"{'met' if value >= least else 'MISSED':8}{name}: {value:.3f}, target {least}")
+    met = []
+    for path in filter(TARGETS.__contains__, contest[0].ours_us):
+        mean, lowest, lowest_serving = TARGETS[path]
+        met.append(meets(path, [row.speedup(path) for row in contest], mean, lowest))
+        met.append(meets(f"{path}, 16/32 heads", [row.speedup(path) for row in serving], 0, lowest_serving))
     wrong = [row for rows in runs.values() for row in rows if row.difference > 0.02]
     for row in wrong:
         print(f"WRONG   {row}")
     if arguments.csv:
-        records = [{"run": title} | asdict(row) for title, rows in runs.items() for row in rows]
+        records = [
+            {"run": title, "tokens": row.tokens, "sequences": row.sequences, "longest": row.longest}
+            | {"library": name, "us": us}
+            for title, rows in runs.items()
+            for row in rows
+            for name, us in (row.ours_us | {"FlashInfer": row.flashinfer_us}).items()
+        ]
         with arguments.csv.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, list(records[0]))
             writer.writeheader()
             writer.writerows(records)
     if arguments.plot:
         plot(contest, arguments.plot)
-    return int(bool(wrong) or any(value < least for _, value, least in targets))
+    return int(bool(wrong) or not all(met))
 
 
 if __name__ == "__main__":
