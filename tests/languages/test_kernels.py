@@ -1,7 +1,10 @@
 """Triton solutions through the warm bench: they compile, stay in bounds, run, and are right however tuned."""
 
+import os
+
 import pytest
 
+import toys
 from toys import DEVICE
 
 pytest.importorskip("triton")
@@ -113,3 +116,15 @@ def test_adding_to_an_output_needs_the_tuner_to_reset_it(judge):
 )
 def test_a_fallback_is_owned_up_to(host, judge):
     assert judge(host=host) == ("pass", ["kernels-not-run"])
+
+
+@on_a_cpu
+def test_pythons_builtins_compile_after_an_interpreted_launch(project, tmp_path):
+    """Triton's cache would hide a compiler that the launch has spoilt."""
+    body = f"x = max(x, x - 1) * min(n, 1)\n    if n < 0:\n        print('x', x)\n    {STORE}"
+    arguments = project()
+    arguments[0].write_text(SOURCE.format(body=body, top="", host="launch()"))
+    variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    _, report = toys.evaluate(*arguments, "--workload", "w2", "--trials", 1, env=variables)
+    assert [(r["verdict"], r["findings"]) for r in report["results"]] == [("pass", [])]
+    assert list((tmp_path / "triton").rglob("double.ptx"))

@@ -115,3 +115,17 @@ def test_a_descriptor_from_the_host_is_checked():
     described[(1,)](TensorDescriptor(x, [16], [1], [32]))
     with pytest.raises(IndexError, match="offset 16 of `source`"):
         described[(1,)](TensorDescriptor(x, [17], [1], [32]))
+
+
+@triton.jit
+def fill(x, rows, BLOCK: tl.constexpr):
+    tl.make_tensor_descriptor(x, [rows, 64], [64, 1], [BLOCK, 64]).store(
+        [0, 0], tl.full([BLOCK, 64], 1.0, tl.float32)
+    )
+
+
+@pytest.mark.parametrize("rows", [15, 16])
+def test_a_large_block_is_stored_through_a_descriptor(rows):
+    x = torch.zeros(16, 64)
+    fill[(1,)](x, rows, 16)
+    assert x.sum(dim=1).tolist() == [64] * rows + [0] * (16 - rows)

@@ -9,6 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+
+# These keep hold of the language's functions as they load, so that must not first happen inside a launch.
+import triton.compiler.code_generator
+import triton.experimental.gluon  # noqa: F401
 import triton.language as tl
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import interpreter

@@ -89,6 +89,7 @@ class _Checked:
         return values
 
     def store(self, pointers: np.ndarray, values: np.ndarray, mask: np.ndarray) -> None:
+        mask = np.asarray(mask)  # for a descriptor or a block pointer, Triton 3.6 passes a memoryview
         if found := _elements(pointers, mask, values.dtype):
             memory, indices = found
             memory[indices.ravel()] = values.ravel() if indices.size == pointers.size else values[mask]
