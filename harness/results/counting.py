@@ -13,7 +13,10 @@ from harness.schema.solution import Solution
 
 # The spread of one run's calls says nothing of the drift between runs, and a trace has no spread at all.
 LEAST_NOISE = 0.01
-
+# By timer, the least difference that counts, as a share of the shorter time. Two processes time the same
+# code this far apart when they take turns, and further on different days.
+LEAST_IN_TURNS = {"cupti": 0.02, "cuda-events": 0.1, "wall-clock": 0.3}
+LEAST_ACROSS_RUNS = {"cupti": 0.05, "cuda-events": 0.1, "wall-clock": 0.5}
 _LIMITS = ("atol", "rtol", "error_limit")
 _DECISIVE = ("atol", "rtol", "matched_ratio", "error_limit", "normalize_keys")
 
@@ -119,9 +122,9 @@ def noise(m: StoredResult | Result) -> float:
     return max(m.spread_ms / m.latency_ms / 2, LEAST_NOISE) if m.spread_ms and m.latency_ms else LEAST_NOISE
 
 
-def tied(a: float, a_noise: float, b: float, b_noise: float) -> bool:
-    """Whether two times, or two scores, meet within their noise, which is in their own unit."""
-    return abs(a - b) <= a_noise + b_noise
+def tied(a: float, a_noise: float, b: float, b_noise: float, least: float = 0.0) -> bool:
+    """Whether two times, or two scores, meet within their noise or the share `least` of the smaller."""
+    return abs(a - b) <= max(a_noise + b_noise, least * min(a, b))
 
 
 def _checks(context: Context) -> set[str]:

@@ -1,21 +1,15 @@
-"""The contest's formulas, and the one rule for which results count."""
+"""The contest's formulas, and what a result means for a score."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Literal, Protocol
+from typing import Literal
 
+from harness.results.store.records import StoredResult
 from harness.schema.contest import TRACKS
+from harness.schema.result import Result
 
 
-class Judged(Protocol):
-    @property
-    def verdict(self) -> str: ...
-
-    @property
-    def official(self) -> str | None: ...
-
-
-def standing(result: Judged) -> Literal["passed", "failed", "refused", "unjudged"]:
+def standing(result: Result | StoredResult) -> Literal["passed", "failed", "refused", "unjudged"]:
     """`refused` is right by our judge and wrong by the official one. Where that has no say, ours decides.
 
     What the official judge says of a workload that is invalid is not held against a solution.
@@ -25,7 +19,7 @@ def standing(result: Judged) -> Literal["passed", "failed", "refused", "unjudged
     return "passed" if result.official in ("PASSED", None) else "refused"
 
 
-def scores_zero(result: Judged) -> bool:
+def scores_zero(result: Result | StoredResult) -> bool:
     return standing(result) in ("failed", "refused")
 
 

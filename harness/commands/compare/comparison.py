@@ -21,13 +21,13 @@ from harness.schema.workload import Workload
 from harness.solutions.resolve import resolve_solutions
 
 
-@dataclass(frozen=True)
+@dataclass
 class WorkloadPair:
     workload: Workload
     a: StoredResult | None
     b: StoredResult | None
-    speedup: float | None  # of b over a; None unless both passed and were timed
-    faster: Literal["a", "b", "tie"] | None
+    speedup: float | None = None  # of b over a; None unless both passed and were timed
+    faster: Literal["a", "b", "tie"] | None = None
 
 
 @dataclass(frozen=True)
@@ -121,17 +121,8 @@ def _pairs(board: Board, first: Row, second: Row) -> list[WorkloadPair]:
     for position in sorted(first.cells.keys() | second.cells.keys()):
         a, b = first.cells.get(position), second.cells.get(position)
         a_ms, b_ms = first.times.get(position), second.times.get(position)
+        pairs.append(pair := WorkloadPair(board.workloads[position], a, b))
         if a and b and a_ms and b_ms:
             tie = tied(a_ms, a_ms * noise(a), b_ms, b_ms * noise(b))
-            pairs.append(
-                WorkloadPair(
-                    board.workloads[position],
-                    a,
-                    b,
-                    a_ms / b_ms,
-                    "tie" if tie else "b" if b_ms < a_ms else "a",
-                )
-            )
-        else:
-            pairs.append(WorkloadPair(board.workloads[position], a, b, None, None))
+            pair.speedup, pair.faster = a_ms / b_ms, "tie" if tie else "b" if b_ms < a_ms else "a"
     return pairs

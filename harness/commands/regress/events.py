@@ -10,14 +10,12 @@ from harness.dataset.revisions.diff import DefinitionDiff, Diff
 from harness.dataset.revisions.matching import Match
 from harness.dataset.revisions.observation import Explained, Observation, OutputProfile, SolutionRun
 from harness.dataset.revisions.snapshot import WorkloadEntry
+from harness.results.counting import LEAST_ACROSS_RUNS, tied
 from harness.schema.problem import Problem
 
-# Regrouping a float32 sum flips the last bit of a few bfloat16 outputs, which stays well below this.
 _ROW_FACTOR = 10  # one token has fewer values to average its rounding over
 _OTHER_DATA = 0.5  # other inputs always move the outputs, so only a change of scale is news
-_TIME_SHARE = {"cupti": 0.05, "cuda-events": 0.1}
-_WALL_CLOCK_SHARE = 0.5
-
+_SPREADS = 2  # a run's noise, in interquartile ranges; more than a ranking allows, since this fails a build
 Effect = Literal["regression", "fixed", "note", "unjudged"]
 
 
@@ -225,17 +223,16 @@ def _solution_events(match: Match, name: str, old: SolutionRun | None, new: Solu
         yield Event.of("now-passes", "fixed", old, "before: {}" + edited, name)
     elif old and match.old and match.old.axes == match.entry.axes and (ratio := time_ratio(old, new)):
         # A wall clock is too rough to fail a build on, and other data may take another time.
-        counts = ratio > 1 and new.timer in _TIME_SHARE and match.status != "replaced"
+        counts = ratio > 1 and new.timer in ("cupti", "cuda-events") and match.status != "replaced"
         message = f"{old.latency_ms:.4g} ms -> {new.latency_ms:.4g} ms ({ratio:.2f}x, {new.timer}){edited}"
         yield Event("slower" if ratio > 1 else "faster", "regression" if counts else "note", message, name)
 
 
 def time_ratio(old: SolutionRun, new: SolutionRun) -> float | None:
     """New time over old, if the two can be compared and differ by more than the noise."""
-    if (old.timer, old.hardware) != (new.timer, new.hardware):
+    if (old.timer, old.hardware) != (new.timer, new.hardware) or not (old.latency_ms and new.latency_ms):
         return None
-    if not (old.latency_ms and new.latency_ms):
-        return None
-    floor = _TIME_SHARE.get(new.timer or "", _WALL_CLOCK_SHARE) * min(old.latency_ms, new.latency_ms)
-    noise = max(floor, 2 * ((old.spread_ms or 0) + (new.spread_ms or 0)))
-    return new.latency_ms / old.latency_ms if abs(new.latency_ms - old.latency_ms) > noise else None
+    old_noise, new_noise = (_SPREADS * (run.spread_ms or 0) for run in (old, new))
+    least = LEAST_ACROSS_RUNS.get(new.timer or "", max(LEAST_ACROSS_RUNS.values()))
+    same = tied(old.latency_ms, old_noise, new.latency_ms, new_noise, least)
+    return None if same else new.latency_ms / old.latency_ms

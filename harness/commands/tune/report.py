@@ -55,7 +55,8 @@ def _conclusion(tuning: Tuning) -> Iterator[str]:
     elif best:
         yield f"Best: {axes_text(best.values)}, which passes {scope}. The original does not."
     elif final:
-        yield f"No gain: timed again, the best was {final.speedup:.3f}x, with noise of {final.noise:.0%}."
+        noise = max(final.spread, final.least)
+        yield f"No gain: timed again, the best was {final.speedup:.3f}x, with noise of {noise:.0%}."
     elif tuning.out_of_time:
         yield "No gain was confirmed in the time given."
     else:

@@ -21,6 +21,7 @@ from harness.engine.engine import Engine
 from harness.engine.options import Overrides
 from harness.engine.plan import plan
 from harness.files.text import axes_text
+from harness.results.counting import LEAST_IN_TURNS, tied
 from harness.schema.errors import InputError, as_input_errors
 from harness.schema.job import Job
 from harness.schema.problem import Problem
@@ -36,8 +37,6 @@ _FINALISTS = 3  # beside the best of each band
 _SEARCH_SHARE = 0.7  # of the budget; the rest is for the final rounds
 _PARALLEL_BYTES = 1 << 30  # of tensors, over the jobs that share a device
 _QUICKLY: Overrides = {"trials": 1, "iterations": 10}
-# The least difference that counts: two processes time the same code this far apart.
-_LEAST_NOISE = {"cupti": 0.02, "cuda-events": 0.1, "wall-clock": 0.3}
 
 
 @dataclass(eq=False)
@@ -63,11 +62,12 @@ class Gain:
 
     variant: Variant
     speedup: float
-    noise: float
+    spread: float  # the interquartile range of its calls, as a share of their time
+    least: float  # difference that its timer can show
 
     @property
     def is_real(self) -> bool:
-        return self.speedup > 1 + self.noise
+        return self.speedup > 1 and not tied(self.speedup, self.spread, 1, 0, self.least)
 
 
 @dataclass
@@ -258,5 +258,5 @@ def _score(variant: Variant, over: Variant, bands: Pairs) -> float:
 def _gain(variant: Variant, uuids: Sequence[str]) -> Gain:
     results = [variant.times[uuid] for uuid in uuids]
     spread = fmean((result.spread_ms or 0) / (result.latency_ms or 1) for result in results)
-    noise = max(spread, _LEAST_NOISE.get(results[0].timer or "", 0))
-    return Gain(variant, fmean(result.speedup or 1 for result in results), noise)
+    least = LEAST_IN_TURNS.get(results[0].timer or "", 0)
+    return Gain(variant, fmean(result.speedup or 1 for result in results), spread, least)
