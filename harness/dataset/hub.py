@@ -19,6 +19,7 @@ RECORDS = ["definitions/*", "workloads/*", "solutions/*.json"]
 MAX_BLOB_BYTES = 128 * 2**30
 
 _SPEC = re.compile(r"hf:(?://datasets/)?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>\S+))?", re.ASCII)
+_KNOWN = ("flashinfer-ai/mlsys26-contest", "flashinfer-ai/flashinfer-trace")
 _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN."
 
 log = logging.getLogger("harness")
@@ -153,12 +154,9 @@ class Hub:
         if isinstance(error, errors.GatedRepoError):
             return "this dataset is gated", f"Accept its terms at {endpoint}/datasets/{self.repo}. {_LOG_IN}"
         if isinstance(error, errors.RepositoryNotFoundError):
-            remedy = suggest(self.repo, ["flashinfer-ai/mlsys26-contest", "flashinfer-ai/flashinfer-trace"])
-            remedy = remedy if remedy and f" {self.repo}?" not in remedy else "Check the name."
-            return (
-                f"{endpoint} has no such dataset, or it is private",
-                f"{remedy} If it is private: {_LOG_IN}",
-            )
+            remedy = suggest(self.repo, () if self.repo in _KNOWN else _KNOWN, "Check the name.")
+            cause = f"{endpoint} has no such dataset, or it is private"
+            return cause, f"{remedy} If it is private: {_LOG_IN}"
         if isinstance(error, errors.RevisionNotFoundError):
             return f'there is no revision "{self._revision}"', self._revision_remedy()
         if isinstance(error, Damaged):

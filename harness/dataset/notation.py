@@ -11,7 +11,7 @@ from pathlib import Path
 from harness.dataset.tensor_files import StoredTensor, read_header
 from harness.schema import arithmetic
 from harness.schema.definition import DTYPE_BYTES
-from harness.schema.errors import InputError, suggest
+from harness.schema.errors import BadValue, InputError, suggest
 
 MOST_WORKLOADS = 1024
 
@@ -65,8 +65,8 @@ def parse_input(text: str) -> InputNotation:
     try:
         return _argument(text.strip())
     except ValueError as error:
-        cause, _, remedy = str(error).partition("\n")
-        raise InputError(f'--input "{text[:200]}": {cause}', remedy=remedy or _INPUT_FORMS) from None
+        remedy = error.remedy if isinstance(error, BadValue) else _INPUT_FORMS
+        raise InputError(f'--input "{text[:200]}": {error}', remedy=remedy) from None
 
 
 def parse_axes(given: Sequence[str]) -> dict[str, list[int]]:
@@ -131,7 +131,7 @@ def _dtype(word: str) -> str:
     bare = word.removeprefix("torch.")
     if (dtype := _SHORT_TYPES.get(bare, bare)) not in DTYPE_BYTES:
         known = f"The types are f32, f16, bf16, i32, i64, or as torch writes them: {', '.join(DTYPE_BYTES)}."
-        raise ValueError(f'there is no type "{word}"\n{suggest(bare, [*_SHORT_TYPES, *DTYPE_BYTES], known)}')
+        raise BadValue(f'there is no type "{word}"', suggest(bare, [*_SHORT_TYPES, *DTYPE_BYTES], known))
     return dtype
 
 
@@ -166,16 +166,15 @@ def _number(argument: InputNotation, text: str) -> InputNotation:
 def _from_file(argument: InputNotation, path: str, key: str | None) -> InputNotation:
     """The key defaults to the input's name, or to the file's only tensor."""
     try:
-        header = read_header(Path(path).expanduser().absolute(), path)
+        header = read_header(Path(path).expanduser().absolute(), path, "Check the path.")
     except InputError as error:
-        remedy = error.remedy if Path(path).exists() or "mean" in (error.remedy or "") else "Check the path."
-        raise ValueError(f"{error.cause}\n{remedy}") from None
+        raise BadValue(error.cause, error.remedy or _INPUT_FORMS) from None
     key = key or (next(iter(header)) if len(header) == 1 else argument.name)
     if key not in header:
         keys = f"Write {path}:KEY, with one of: {', '.join(sorted(header)[:20])}."
-        raise ValueError(f'{path} has no tensor "{key}"\n{suggest(key, header, keys)}')
+        raise BadValue(f'{path} has no tensor "{key}"', suggest(key, header, keys))
     stored = header[key]
     shape = tuple(map(str, stored.shape)) if argument.shape is None else argument.shape
     if (argument.dtype or stored.dtype, len(shape)) != (stored.dtype, len(stored.shape)):
-        raise ValueError(f"the file holds {stored.dtype}{list(stored.shape)}\nLeave the type and shape out.")
+        raise BadValue(f"the file holds {stored.dtype}{list(stored.shape)}", "Leave the type and shape out.")
     return replace(argument, dtype=_dtype(stored.dtype), shape=shape, stored=stored, key=key)

@@ -13,7 +13,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from harness.files import home
-from harness.files.reading import LFS_POINTER, LFS_REMEDY, nearest_path
+from harness.files.reading import LFS_POINTER, LFS_REMEDY, missing_path
 from harness.files.writing import replacing
 from harness.schema.errors import InputError
 
@@ -37,6 +37,7 @@ _DTYPES = {
     "U8": "uint8",
     "BOOL": "bool",
 }
+_NOT_IN_DATASET = "Paths start at the dataset's root. Restore the file."
 _RESTORE = "Download or write the file again."
 
 
@@ -49,8 +50,8 @@ class StoredTensor:
     size: int  # in bytes
 
 
-def read_header(file: Path, shown: str) -> dict[str, StoredTensor]:
-    """The file's tensors by key. Errors call the file `shown`."""
+def read_header(file: Path, shown: str, if_absent: str = _NOT_IN_DATASET) -> dict[str, StoredTensor]:
+    """The file's tensors by key. Errors call the file `shown`, and `if_absent` is a remedy."""
     try:
         status = file.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -73,11 +74,9 @@ def read_header(file: Path, shown: str) -> dict[str, StoredTensor]:
             header.pop("__metadata__", None)
             return {key: _stored(file, entry, 8 + length) for key, entry in header.items()}
     except (FileNotFoundError, NotADirectoryError):
-        nearest = nearest_path(file)
-        remedy = (
-            f"Did you mean {nearest}?" if nearest else "Paths start at the dataset's root. Restore the file."
-        )
-        raise InputError(f"{shown} does not exist.", remedy=remedy) from None
+        raise InputError(
+            f"{shown} does not exist.", remedy=missing_path(file, otherwise=if_absent).remedy
+        ) from None
     except OSError as error:
         remedy = "Check the path and its permissions."
         raise InputError(f"{shown} cannot be opened: {error.strerror or error}.", remedy=remedy) from None

@@ -105,13 +105,13 @@ def parse_model(text: str, model: type[M], path: AnyPath, first_line: int = 1) -
 
 def missing_path(path: AnyPath, what: str = "file", otherwise: str = "Check the path.") -> InputError:
     """Says that `path` does not exist, and names the nearest path that does."""
-    nearest = nearest_path(Path(path))
+    nearest = _nearest_path(Path(path))
     return NoSuchPath(
         f"no such {what}", path=path, remedy=f"Did you mean {nearest}?" if nearest else otherwise
     )
 
 
-def nearest_path(path: Path) -> Path | None:
+def _nearest_path(path: Path) -> Path | None:
     found = Path()
     for part in Path(str(path).replace("\\", "/")).parts:
         if not os.path.exists(found / part):

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from harness.schema import arithmetic, python_source
-from harness.schema.errors import InputError, suggest
+from harness.schema.errors import BadValue, InputError, suggest
 from harness.schema.fields import Model, Name, Size, extension
 
 CONTEST_FORMAT = "flashinfer"
@@ -72,7 +72,7 @@ class TensorSpec(Model):
     def _known_dtype(cls, dtype: str) -> str:
         if dtype not in DTYPE_BYTES:
             remedy = suggest(dtype, DTYPE_BYTES, f"Use one of {', '.join(DTYPE_BYTES)}.")
-            raise ValueError(f'unknown dtype "{dtype}"\n{remedy}')
+            raise BadValue(f'unknown dtype "{dtype}"', remedy)
         return dtype
 
 
@@ -93,7 +93,7 @@ class Definition(Model):
     @classmethod
     def _reference_has_run(cls, source: str) -> str:
         if python_source.top_level_function(source, "run") is None:
-            raise ValueError("no top-level `def run`\nName the reference's entry function `run`.")
+            raise BadValue("no top-level `def run`", "Name the reference's entry function `run`.")
         return source
 
     @field_validator("constraints")
@@ -110,11 +110,11 @@ class Definition(Model):
     def _signature_is_consistent(self) -> Self:
         for name, spec in [*self.inputs.items(), *self.outputs.items()]:
             if name in self.inputs and name in self.outputs:
-                raise ValueError(f'"{name}" is both an input and an output\nRename one of them.')
+                raise BadValue(f'"{name}" is both an input and an output', "Rename one of them.")
             for axis in spec.shape or ():
                 if axis not in self.axes:
                     remedy = suggest(axis, self.axes, 'Declare it under "axes".')
-                    raise ValueError(f'the shape of "{name}" uses the undeclared axis "{axis}"\n{remedy}')
+                    raise BadValue(f'the shape of "{name}" uses the undeclared axis "{axis}"', remedy)
         return self
 
     @model_validator(mode="after")
@@ -124,14 +124,12 @@ class Definition(Model):
             for used in arithmetic.names_in(axis.expression) if axis.expression else ():
                 if used not in known:
                     remedy = suggest(used, set(known) - {name}, 'Declare it earlier under "axes".')
-                    raise ValueError(
-                        f'the expression of "{name}" uses the undeclared axis "{used}"\n{remedy}'
-                    )
+                    raise BadValue(f'the expression of "{name}" uses the undeclared axis "{used}"', remedy)
             known.append(name)
         maker = self.input_maker
         if maker and python_source.top_level_function(self.reference, maker) is None:
-            raise ValueError(
-                f"the reference has no top-level `def {maker}`\nCorrect custom_inputs_entrypoint."
+            raise BadValue(
+                f"the reference has no top-level `def {maker}`", "Correct custom_inputs_entrypoint."
             )
         return self
 

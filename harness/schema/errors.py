@@ -36,6 +36,14 @@ class NoSuchPath(InputError):
     """What the user named is not there at all."""
 
 
+class BadValue(ValueError):
+    """For a validator or a parser that knows the remedy, and not the place."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
+
 def refused_by_system(error: OSError, path: Path | None = None) -> InputError:
     """`path` is what the user named, if the system refused something made from it."""
     if isinstance(error, FileExistsError | NotADirectoryError) and isinstance(error.filename, str):

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
 
-from harness.schema.errors import suggest
+from harness.schema.errors import BadValue, suggest
 from harness.schema.fields import FilePath, Model, Name, extension
 
 Language = Literal["python", "triton", "tilelang", "cpp", "cuda"]
@@ -26,11 +26,11 @@ class SourceFile(Model):
     def _stays_in_its_folder(cls, path: str) -> str:
         parts = PurePosixPath(path).parts
         if PureWindowsPath(path).anchor or path.startswith("/") or ".." in parts:
-            raise ValueError(f'"{path}" leaves the solution\'s folder\nUse a relative path with no "..".')
+            raise BadValue(f'"{path}" leaves the solution\'s folder', 'Use a relative path with no "..".')
         if not parts or path.endswith("/"):
             raise ValueError(f'"{path}" names a folder, not a file')
         if len(parts) > 32 or any(len(part.encode()) > 255 for part in parts):
-            raise ValueError("the path is too long\nKeep to 32 levels, and to 255 bytes a name.")
+            raise BadValue("the path is too long", "Keep to 32 levels, and to 255 bytes a name.")
         return path
 
 
@@ -62,7 +62,7 @@ class BuildSpec(Model):
         listed = data["languages"] if isinstance(data["languages"], list) else []
         native = [language for language in listed if language in get_args(SolNative)]
         if native and any(language in get_args(SolPython) for language in listed):
-            raise ValueError("C++ and Python languages cannot be mixed\nKeep those of the entry file.")
+            raise BadValue("C++ and Python languages cannot be mixed", "Keep those of the entry file.")
         if native:
             return data | {"language": "cuda", "binding": "torch"}
         return data | {"language": "triton" if "triton" in listed else "python", "compile_options": None}
@@ -76,7 +76,7 @@ class BuildSpec(Model):
     def _file_and_symbol(cls, entry_point: str) -> str:
         parts = entry_point.split("::")
         if len(parts) != 2 or not all(parts):
-            raise ValueError(f'"{entry_point}" is not FILE::FUNCTION\nWrite it like "kernel.py::run".')
+            raise BadValue(f'"{entry_point}" is not FILE::FUNCTION', 'Write it like "kernel.py::run".')
         return entry_point
 
 
@@ -93,14 +93,14 @@ class Solution(Model):
         files: set[PurePosixPath] = set()
         for source in self.sources:
             if PurePosixPath(source.path) in files:
-                raise ValueError(f'the source "{source.path}" is listed twice\nKeep one of them.')
+                raise BadValue(f'the source "{source.path}" is listed twice', "Keep one of them.")
             files.add(PurePosixPath(source.path))
         if clashes := files & {parent for file in files for parent in file.parents}:
-            raise ValueError(f'the source "{min(clashes)}" is both a file and a folder\nRename one of them.')
+            raise BadValue(f'the source "{min(clashes)}" is both a file and a folder', "Rename one of them.")
         paths = [source.path for source in self.sources]
         if self.entry_file not in paths:
             remedy = suggest(self.entry_file, paths, "Add it, or change the entry point.")
-            raise ValueError(f'the entry file "{self.entry_file}" is not among the sources\n{remedy}')
+            raise BadValue(f'the entry file "{self.entry_file}" is not among the sources', remedy)
         return self
 
     @property

@@ -16,7 +16,6 @@ _PROBLEMS_SHOWN = 5
 def invalid(
     error: ValidationError, path: str | PathLike[str] | None = None, line: int | None = None
 ) -> InputError:
-    """A validator's message may give a remedy on its last line."""
     problems = [_explain(details) for details in error.errors()[:_PROBLEMS_SHOWN]]
     causes = [cause for cause, _ in problems]
     if error.error_count() > len(problems):
@@ -34,9 +33,7 @@ def _explain(details: ErrorDetails) -> tuple[str, str]:
         return f'"{field}" is missing', f'Is "{near[0]}" meant to be "{key}"?' if near else "Add it."
     remedy = ""
     if details["type"] == "value_error":
-        message = str(context["error"])
-        if "\n" in message:
-            message, remedy = message.rsplit("\n", 1)
+        message, remedy = str(context["error"]), getattr(context["error"], "remedy", "")  # of a BadValue
     elif details["type"] in ("literal_error", "union_tag_invalid"):
         choices = context.get("expected") or context["expected_tags"]
         if "tag" in context:

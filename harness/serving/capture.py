@@ -64,7 +64,7 @@ class _Recorder:
         self._records = read_records(root)
         self._uuids = {uuid for _, uuid in self._records.workload_places}
         self._seen: set[tuple[Any, ...]] = set()
-        self._told: set[tuple[str, str]] = set()
+        self._told: set[tuple[str, object]] = set()
         self._lock = threading.Lock()
 
     def look(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
@@ -79,7 +79,7 @@ class _Recorder:
                         return DECLINED
                     self._keep(self._records.definitions[operator.name], call)
             except (Misfit, InputError) as error:
-                self._skip(operator.name, type(error).__name__, str(error))
+                self._skip(operator.name, type(error), str(error))
             if len(self._seen) < _MOST_KEYS:
                 self._seen.add(key)
         return DECLINED
@@ -88,7 +88,7 @@ class _Recorder:
         """The folder's own, or else the default dataset's, which is copied in."""
         name, known = operator.name, self._records.definitions
         if name not in known:
-            if (name, "InputError") in self._told or not (found := open_dataset().definitions.get(name)):
+            if (name, InputError) in self._told or not (found := open_dataset().definitions.get(name)):
                 flags = [word for text in as_inputs(operator, args, kwargs) for word in ("--input", text)]
                 add = ["harness", "dataset", "add", str(self._root), "--name", name, "--reference", "ref.py"]
                 remedy = (
@@ -134,7 +134,7 @@ class _Recorder:
             captured.counts[name] = captured.counts.get(name, 0) + 1
         self._uuids.add(uuid)
 
-    def _skip(self, name: str, kind: str, reason: str) -> None:
+    def _skip(self, name: str, kind: object, reason: str) -> None:
         """Once for each operator and kind of reason."""
         if (name, kind) not in self._told:
             self._told.add((name, kind))

@@ -235,12 +235,12 @@ class _Gathered:
             del self.values[name]
             self.need(known_as, function.__globals__, None)
             self.values[name], line = value, f"{name} = {known_as}"
+        elif isinstance(value, ModuleType):
+            why = f"it uses `{name}`, a module of yours that cannot be made again"
+            raise _unsendable(self.entry, why, "Import the functions and constants that it needs by name.")
         else:
-            kind = "a module of yours" if isinstance(value, ModuleType) else f"a {type(value).__name__}"
-            remedy = (
-                "Import the functions and constants that it needs by name." if "yours" in kind else _REMEDY
-            )
-            raise _unsendable(self.entry, f"it uses `{name}`, {kind} that cannot be made again", remedy)
+            why = f"it uses `{name}`, a {type(value).__name__} that cannot be made again"
+            raise _unsendable(self.entry, why, _REMEDY)
         if line != f"{name} = {name}":
             self._add(line)
 

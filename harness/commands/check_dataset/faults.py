@@ -1,7 +1,7 @@
 """Every fault that shows in a dataset without running any of its code."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class Checked:
     workloads: int
     references_run: int | None = None  # None unless they were asked for
     not_judged: int = 0
+    tensors: dict[Problem, str | None] = field(default_factory=dict)  # that each weakness is about
 
     def count(self, severity: str) -> int:
         return sum(fault.severity == severity for fault in self.faults)
@@ -53,7 +54,8 @@ class Checked:
             if finding.message not in known:
                 severity: Severity = finding.severity if report.verdict == "invalid" else "warning"
                 problem = Problem(finding.code, finding.text, severity=severity)
-                self.faults.append(dataset.placed(problem, definition, workload))
+                self.faults.append(problem := dataset.placed(problem, definition, workload))
+                self.tensors[problem] = finding.output if finding.code == "weak-workload" else None
 
 
 def check(dataset: Dataset, definitions: list[Definition], pairs: Pairs) -> Checked:

@@ -1,9 +1,9 @@
 """A dataset's faults, for `dataset check`."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import groupby
 from typing import Any
 
 from harness.commands.check_dataset.faults import Checked
@@ -41,7 +41,10 @@ def faults_json(dataset: Dataset, checked: Checked) -> dict[str, Any]:
 def fault_lines(dataset: Dataset, checked: Checked, verbose: bool) -> Iterator[str]:
     groups: dict[object, list[Problem]] = defaultdict(list)
     for fault in sorted(checked.faults, key=lambda f: (f.severity, f.path or "", f.line or 0)):
-        groups[fault.severity, fault.path, fault.code, _cause(fault)].append(fault)
+        cause = (
+            fault.message if fault.code == "record" else checked.tensors.get(fault)
+        )  # one code has several
+        groups[fault.severity, fault.path, fault.code, cause].append(fault)
     for faults in groups.values():
         shown = len(faults) if verbose else _SHOWN[faults[0].severity]
         for fault in faults[:shown]:
@@ -65,18 +68,6 @@ def fault_lines(dataset: Dataset, checked: Checked, verbose: bool) -> Iterator[s
         yield f"The reference was run on {counted(checked.references_run, 'workload')}{unjudged}."
 
 
-def _cause(fault: Problem) -> str:
-    """What faults must share to be folded, where one code covers several causes."""
-    if fault.code == "weak-workload":
-        return re.sub(r"(?<!\w)-?\d[\d.e+-]*", "", fault.message)  # its figures differ by workload
-    return fault.message if fault.code == "record" else ""
-
-
 def _runs(numbers: list[int]) -> list[str]:
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and runs[-1][-1] == number - 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda item: item[1] - item[0])]
     return [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]

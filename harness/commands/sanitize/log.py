@@ -113,13 +113,14 @@ def _fault(tool: str, head: str, details: Sequence[str], sources: Collection[str
     # In a library's kernel, the place to look is the solution's call of it.
     place = next((frame for frame in device + host if frame.file in sources), device[0] if device else None)
     message = head + "".join(f"{'.' * fact[0].isupper()} {fact}" for fact in facts)
+    code = next((code for pattern, code in _CODES.items() if re.search(pattern, message)), "gpu-fault")
     if device and place and place not in device:
         message += (
             ". The line is that of the launch: the kernel has none in these sources (it needs -lineinfo)"
         )
     return Fault(
         tool,
-        next((code for pattern, code in _CODES.items() if re.search(pattern, message)), "gpu-fault"),
+        code,
         message,
         kernel=short_name(device[-1].function) if device else None,
         file=place.file if place else None,

@@ -79,7 +79,7 @@ def varied(solution: Solution, values: Mapping[Constant, str]) -> Solution:
 
 
 def require_writable(entry: Entry) -> None:
-    if not entry.source_folder or entry.argument.startswith("bundled"):
+    if not entry.source_folder or entry.argument.partition(":")[0] == "bundled":
         remedy = "Name its folder, .toml or .py file, or leave out --write."
         raise InputError("--write needs the solution's own source files", path=entry.argument, remedy=remedy)
 

@@ -14,7 +14,7 @@ from harness.dataset.revisions.snapshot import DatasetSnapshot, WorkloadEntry
 from harness.files.reading import read_model, read_text
 from harness.files.redaction import without_local_paths
 from harness.schema.definition import Definition
-from harness.schema.errors import InputError, suggest
+from harness.schema.errors import BadValue, InputError, suggest
 from harness.schema.fields import Model
 
 FORMAT: Final = "kernel-harness-lock"
@@ -40,12 +40,12 @@ class Lock(Model):
     @classmethod
     def _known_format(cls, data: Any) -> Any:
         if not isinstance(data, dict) or "format" not in data:
-            raise ValueError(
-                "not a lock file\nName a dataset's folder, or a file from `harness dataset lock`."
+            raise BadValue(
+                "not a lock file", "Name a dataset's folder, or a file from `harness dataset lock`."
             )
         if data.get("version", VERSION) not in (VERSION, str(VERSION)):
-            raise ValueError(
-                f"this release reads lock files of version {VERSION} only\nUpgrade kernel-harness."
+            raise BadValue(
+                f"this release reads lock files of version {VERSION} only", "Upgrade kernel-harness."
             )
         is_sorted = list(data) == sorted(data)
         for definition in data["definitions"] if isinstance(data.get("definitions"), list) else ():
@@ -62,8 +62,8 @@ class Lock(Model):
         names = {definition.name for definition in self.definitions}
         for entry in self.workloads:
             if entry.definition not in names:
-                raise ValueError(
-                    f'no definition "{entry.definition}"\nWrite it again with `harness dataset lock`.'
+                raise BadValue(
+                    f'no definition "{entry.definition}"', "Write it again with `harness dataset lock`."
                 )
         return self
 
