@@ -1,7 +1,7 @@
 """How big a workload is: the best guess at its running time that needs no run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from harness.schema.definition import DTYPE_BYTES, Definition
 from harness.schema.workload import Workload
@@ -31,3 +31,17 @@ def span_sizes(pairs: Sequence[Pair]) -> list[Pair]:
             unused = (i for i in range(len(own)) if own[i] not in chosen)
             chosen.append(own[min(unused, key=lambda i: max(sizes[i] / target, target / sizes[i]))])
     return chosen
+
+
+def size_ranges(axes: Iterable[Mapping[str, int]]) -> dict[str, tuple[int, int]]:
+    """The smallest and largest value of each axis."""
+    ranges: dict[str, tuple[int, int]] = {}
+    for sizes in axes:
+        for name, size in sizes.items():
+            low, high = ranges.get(name, (size, size))
+            ranges[name] = min(low, size), max(high, size)
+    return ranges
+
+
+def span(bounds: tuple[int, int]) -> str:
+    return str(bounds[0]) if bounds[0] == bounds[1] else f"{bounds[0]}..{bounds[1]}"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from harness.dataset.load import Dataset
-from harness.dataset.wording import size_ranges
+from harness.dataset.sizes import size_ranges
 from harness.schema.definition import Definition, TensorSpec
 from harness.schema.problem import Problem
 from harness.schema.workload import Workload

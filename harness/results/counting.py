@@ -91,8 +91,8 @@ class Runs(Counting):
         for m in snapshot.measurements:
             context = snapshot.contexts[m.context]
             if (context.origin, context.hardware) == ("measured", hardware):
-                version, subject = snapshot.solutions[m.solution], snapshot.workloads[m.workload]
-                key = version.name, version.digest, subject.definition_digest, subject.uuid, subject.digest
+                version, stored = snapshot.solutions[m.solution], snapshot.workloads[m.workload]
+                key = version.name, version.digest, stored.definition_digest, stored.uuid, stored.digest
                 self._runs[key].append(m)
 
     def of(self, job: Job, solution: Solution) -> list[StoredResult]:

@@ -76,6 +76,14 @@ class TensorSpec(Model):
         return dtype
 
 
+def type_of(spec: TensorSpec) -> str:
+    return spec.dtype if spec.shape is None else f"{spec.dtype}[{', '.join(spec.shape)}]"
+
+
+def parameters_text(specs: Mapping[str, TensorSpec]) -> str:
+    return ", ".join(f"{name}: {type_of(spec)}" for name, spec in specs.items())
+
+
 class Definition(Model):
     name: Name
     op_type: Name

@@ -21,9 +21,9 @@ from harness.schema.errors import as_input_errors, suggest
 from harness.schema.result import Result
 from harness.schema.solution import Solution
 from harness.serving.calls import Misfit, OperatorCall, capturing_graph, is_traced, key_of, read_call
-from harness.serving.evidence import ranked, read_passes
 from harness.serving.first_call import Differs, FirstCall, Unsafe
 from harness.serving.operator import DECLINED, Operator, opened
+from harness.serving.passes import ranked, read_passes
 from harness.serving.recent import Recent
 from harness.serving.routes import Function, Route, WroteInput, built, text_of
 from harness.serving.used import CallCount, Used

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import GlobalStateGuard
 
-from harness.dataset.wording import type_of
 from harness.judge.tensors import dtype_name, torch_dtype
-from harness.schema.definition import Definition
+from harness.schema.definition import Definition, parameters_text
 from harness.serving.operator import Operator
 
 TENSORS = {Tensor, torch.nn.Parameter}  # a subclass may hold no data, or be sharded
@@ -85,9 +84,8 @@ def read_call(
         as_given = not kwargs and places == list(range(len(args)))
         return OperatorCall(inputs, places, defaults, as_given, _axes(definition, inputs), devices.pop())
     except Misfit as misfit:
-        listed = ", ".join(f"{name}: {type_of(spec)}" for name, spec in definition.inputs.items())
         fixed = "".join(f", {name}={size}" for name, size in definition.bind({}).items())
-        form = f"The form is {definition.name}({listed}){fixed}."
+        form = f"The form is {definition.name}({parameters_text(definition.inputs)}){fixed}."
         raise Misfit(f"a call does not fit {definition.name}: {misfit}. {form}") from None
 
 

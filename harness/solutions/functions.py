@@ -8,12 +8,8 @@ objects change, the text is then run, and sent only if it makes the function tha
 import ast
 import functools
 import inspect
-import json
 import linecache
-import math
-import os
 import re
-import subprocess
 import symtable
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +21,7 @@ from harness.schema.errors import InputError
 from harness.schema.source import Source
 from harness.solutions.fingerprint import Edited, Fingerprint, Steps, definition_of, first_line
 from harness.solutions.rebuilding import DoesNotRun, differences
+from harness.solutions.values import assignment_text, constant_text, is_local, module_of, python_function
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _REMEDY = (
@@ -33,7 +30,7 @@ _REMEDY = (
 
 
 def source_of(given: Callable[..., object]) -> Source:
-    function = _python_function(given)
+    function = python_function(given)
     if function is None:
         raise _unsendable(given, "it is no Python function", "Write a `def` that calls it.")
     names = sorted((n for n, v in function.__globals__.items() if v is given), key=function.__name__.__ne__)
@@ -59,7 +56,7 @@ def _faithful_text(gathered: "_Gathered", given: object) -> str:
     held = Fingerprint(own_files=gathered.files, scratch=gathered.scratch()).take(given)
     found = differences(text, gathered.entry, held)
     suspects = sorted({step for steps in found for step in steps} & gathered.values.keys())
-    if present := "".join(filter(None, (_assignment(name, gathered.values[name]) for name in suspects))):
+    if present := "".join(filter(None, (assignment_text(name, gathered.values[name]) for name in suspects))):
         text += present
         found = differences(text, gathered.entry, held)
     if found:
@@ -150,17 +147,19 @@ class _Gathered:
         value = namespace[name]
         if name in self.values:
             known = self.values[name]
-            if known is not value and (_constant(value) is None or _constant(value) != _constant(known)):
+            if known is not value and (
+                constant_text(value) is None or constant_text(value) != constant_text(known)
+            ):
                 raise _unsendable(self.entry, f"`{name}` means two things in what it uses", "Rename one.")
             return
         self.values[name] = value
         if (
-            _home(value).partition(".")[0] == "harness"
+            module_of(value).partition(".")[0] == "harness"
             and name != self.entry
             and not isinstance(value, ModuleType)
         ):
             raise _unsendable(self.entry, f"it uses `{name}`, a part of the harness", "Keep that out of it.")
-        function = _python_function(value)
+        function = python_function(value)
         own = function and function.__globals__ is namespace and function.__qualname__ == function.__name__
         if function and own:
             unit = self.unit_of(function)  # it may have been defined again in a later cell
@@ -200,11 +199,11 @@ class _Gathered:
             modules = (
                 [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
             )
-            return not getattr(node, "level", 0) and not any(map(_is_local, modules))
+            return not getattr(node, "level", 0) and not any(map(is_local, modules))
         if isinstance(node, _DEFINITIONS) or self.entry in statement.binds:
             return True
         uses_harness = any(
-            _home(namespace.get(read)).partition(".")[0] == "harness" for read in statement.reads
+            module_of(namespace.get(read)).partition(".")[0] == "harness" for read in statement.reads
         )
         return self.entry not in statement.reads and not uses_harness
 
@@ -220,12 +219,12 @@ class _Gathered:
             self._take(future, namespace, unit)
 
     def _rebuild(self, name: str, value: object, function: FunctionType | None) -> None:
-        home, known_as = _home(value), getattr(function or value, "__name__", "")
-        if assignment := _assignment(name, value):
+        home, known_as = module_of(value), getattr(function or value, "__name__", "")
+        if assignment := assignment_text(name, value):
             line = assignment
-        elif isinstance(value, ModuleType) and not _is_local(home):
+        elif isinstance(value, ModuleType) and not is_local(home):
             line = f"import {home} as {name}"
-        elif home and not _is_local(home) and getattr(sys.modules.get(home), known_as, None) is value:
+        elif home and not is_local(home) and getattr(sys.modules.get(home), known_as, None) is value:
             line = f"from {home} import {known_as} as {name}"
         elif function and name == known_as and function.__qualname__ != name:
             return self.nested(function, value)
@@ -292,64 +291,6 @@ def _changed(node: Any) -> str | None:
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return node.id if isinstance(node, ast.Name) else None
-
-
-def _assignment(name: str, value: object) -> str | None:
-    """Of a constant, after any import that it needs."""
-    imports = {"torch": "import torch\n", "triton": "import triton.language\n"}
-    constant = _constant(value)
-    return constant and f"{imports.get(_home(value).partition('.')[0], '')}{name} = {constant}\n"
-
-
-def _constant(value: Any) -> str | None:
-    """An expression for a value that holds no state of its own."""
-    kind, home = type(value), type(value).__module__.partition(".")[0]
-    if kind is float:
-        return repr(value) if math.isfinite(value) else f"float('{value}')"
-    if kind in (bool, int, str, bytes, type(None)) or (home, kind.__name__) == ("torch", "dtype"):
-        return repr(value)
-    if kind in (tuple, list, dict):
-        parts = [*value, *value.values()] if kind is dict else value
-        return repr(value) if all(_home(p) == "builtins" and _constant(p) == repr(p) for p in parts) else None
-    if (home, kind.__name__) == ("triton", "constexpr") and _home(value.value) == "builtins":
-        return (inner := _constant(value.value)) and f"triton.language.constexpr({inner})"
-    return None
-
-
-def _python_function(value: Any) -> FunctionType | None:
-    """Through decorators: Triton's keep it as `fn`, and most others as `__wrapped__`."""
-    for _ in range(16):
-        attributes = getattr(value, "__dict__", {}) if not isinstance(value, ModuleType | type) else {}
-        if (inner := attributes.get("__wrapped__", attributes.get("fn"))) is None:
-            break
-        value = inner
-    return value if isinstance(value, FunctionType) else None
-
-
-def _home(value: object) -> str:
-    """The name of the module that it is or comes from."""
-    if isinstance(value, ModuleType):
-        return value.__name__
-    named = _python_function(value) or (
-        value if inspect.isroutine(value) or isinstance(value, type) else type(value)
-    )
-    return getattr(named, "__module__", None) or ""
-
-
-def _is_local(module: str) -> bool:
-    """Whether only this process can import it, from the script's folder or one that it put on the path."""
-    top = sys.modules.get(module.partition(".")[0])
-    if top is None or top.__name__ == "__main__":
-        return module in sys.modules
-    places = getattr(top, "__path__", None) or [getattr(top, "__file__", None) or ""]
-    folders = {os.path.dirname(os.path.abspath(place)) for place in places if place}
-    return bool(folders & (set(map(os.path.abspath, sys.path)) - _fresh_path()))
-
-
-@functools.cache
-def _fresh_path() -> set[str]:
-    program = [sys.executable, "-P", "-c", "import json, sys; print(json.dumps(sys.path))"]
-    return set(json.loads(subprocess.check_output(program).splitlines()[-1]))
 
 
 def _unsendable(what: object, why: str, remedy: str) -> InputError:

@@ -22,7 +22,7 @@ from harness.schema.source import Source
 from harness.schema.validation import invalid
 from harness.solutions import syntax
 from harness.solutions.entry import Entry, as_argument, login_name
-from harness.solutions.reach import MAX_SOURCE_BYTES, flatten, reach
+from harness.solutions.imports import MAX_SOURCE_BYTES, flatten, with_imports
 
 CONFIG = "config.toml"
 PACKED = "packed_solution.json"
@@ -72,7 +72,7 @@ def pack_config(path: Path, *, subfolders: bool = True) -> Entry:
 
 def pack_script(path: Path, definition: Definition) -> Entry:
     """A file with a `run`, and the files beside it that it imports relatively."""
-    sources = reach(path.parent, path.name)
+    sources = with_imports(path.parent, path.name)
     if not sources:
         raise InputError("the file is empty", path=path, remedy="Define `run` in it.")
     solution = _script(path, sources, "run", definition)

@@ -13,7 +13,7 @@ from harness.schema.errors import suggest
 from harness.schema.problem import Problem, Severity
 from harness.solutions import syntax
 from harness.solutions.entry import Entry
-from harness.solutions.reach import INCLUDE, beside
+from harness.solutions.imports import INCLUDE, beside
 
 # What --override takes. Under the other rules, the contest cannot pack what was evaluated.
 OVERRIDABLE = (

@@ -11,7 +11,7 @@ import toys
 from harness import InputError
 from harness.dataset.load import open_dataset
 from harness.dataset.notation import parse_axes, parse_input
-from harness.dataset.wording import type_of
+from harness.schema.definition import type_of
 
 NORM = """\
 import torch

@@ -3,22 +3,20 @@
 import logging
 import os
 import re
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.commands.add_to_dataset import AddToDataset
 from harness.dataset.draft import alone
-from harness.dataset.wording import type_of
 from harness.engine.any_operator import draft_of, probed, reference_of
 from harness.engine.engine import Engine
 from harness.files.scratch import scratch_folder
-from harness.files.text import counted
+from harness.files.text import counted, shell_command
 from harness.formats.flashinfer.records import read_records
 from harness.formats.flashinfer.writing import blob_place, put_blob, put_definition, put_workloads
 from harness.formats.records import Records
 from harness.render.report import Report
-from harness.schema.definition import Definition, TensorSpec
+from harness.schema.definition import Definition, parameters_text
 from harness.schema.errors import InputError
 from harness.schema.workload import SafetensorsInput, Workload
 
@@ -68,21 +66,13 @@ def add(engine: Engine, options: AddToDataset) -> Added:
 
 def report(added: Added) -> Report:
     definition, known = added.definition, len(added.workloads) - added.new
-    command = [
-        "harness",
-        "evaluate",
-        "kernel.py",
-        "--dataset",
-        str(added.folder),
-        "--definition",
-        definition.name,
-    ]
+    flags = ["--dataset", str(added.folder), "--definition", definition.name]
     lines = [
-        f"{definition.name}({_listed(definition.inputs)}) -> {_listed(definition.outputs)}",
+        f"{definition.name}({parameters_text(definition.inputs)}) -> {parameters_text(definition.outputs)}",
         f"Added {counted(added.new, 'workload')} to {added.folder}"
         + f"; it had {known} already" * bool(known)
         + ".",
-        f"Next: {shlex.join(command)}",
+        f"Next: harness evaluate kernel.py {shell_command(flags)}",
     ]
     document = {
         "dataset": str(added.folder),
@@ -91,7 +81,3 @@ def report(added: Added) -> Report:
         "workloads": [{"uuid": workload.uuid, "axes": workload.axes} for workload in added.workloads],
     }
     return Report(lambda: lines, lambda: document)
-
-
-def _listed(specs: dict[str, TensorSpec]) -> str:
-    return ", ".join(f"{name}: {type_of(spec)}" for name, spec in specs.items())

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from harness.commands.compare.comparison import Comparison, WorkloadPair
-from harness.files.text import axes_text, counted, duration
+from harness.files.text import axes_text, counted, duration, ratio_text
 from harness.render.report import TableReport
-from harness.render.standings import bench_text, ratio_text
 from harness.render.table import Table, csv_text
 from harness.results.scoring import scores_zero
 from harness.results.store.records import StoredResult
@@ -25,7 +24,7 @@ def report(problems: Sequence[Problem], found: Sequence[Comparison]) -> TableRep
 
 def _table(comparison: Comparison) -> Table:
     board, a, b = comparison.board, comparison.a, comparison.b
-    caption = [bench_text(board.bench), f"A: {a.label}   B: {b.label}   Speedup: A's time over B's."]
+    caption = [str(board.testbed), f"A: {a.label}   B: {b.label}   Speedup: A's time over B's."]
     columns = ["workload", "axes", "A", "B", "speedup", "faster"]
     table = Table(columns, {"A", "B", "speedup"}, board.definition.name, caption)
     for pair in comparison.pairs:
@@ -50,7 +49,7 @@ def as_json(comparisons: Sequence[Comparison]) -> dict[str, Any]:
     records = [
         {
             "definition": comparison.board.definition.name,
-            **comparison.board.bench._asdict(),
+            **comparison.board.testbed._asdict(),
             "a": {"solution": comparison.a.name, "digest": comparison.a.digest or None},
             "b": {"solution": comparison.b.name, "digest": comparison.b.digest or None},
             "geomean": comparison.geomean,
@@ -63,7 +62,7 @@ def as_json(comparisons: Sequence[Comparison]) -> dict[str, Any]:
 
 def as_csv(comparisons: Sequence[Comparison]) -> str:
     records = [
-        {"definition": c.board.definition.name, **c.board.bench._asdict(), "a": c.a.label, "b": c.b.label}
+        {"definition": c.board.definition.name, **c.board.testbed._asdict(), "a": c.a.label, "b": c.b.label}
         | _pair_record(pair)
         | {"axes": axes_text(pair.workload.axes)}
         for c in comparisons

@@ -4,13 +4,13 @@ import ast
 from collections.abc import Iterator
 
 from harness.dataset.load import Dataset
-from harness.dataset.wording import span, type_of
+from harness.dataset.sizes import span
 from harness.families import settings_for
 from harness.files.text import counted, printable
 from harness.render.datasets import definition_json, ranges_of
 from harness.render.report import Report, Styled
 from harness.schema.contest import CONTEST_KERNELS, RULES
-from harness.schema.definition import Definition
+from harness.schema.definition import Definition, type_of
 from harness.schema.python_source import without_docstrings
 
 

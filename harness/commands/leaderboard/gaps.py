@@ -23,7 +23,7 @@ def missing_jobs(
     """
     done: dict[tuple[str, str], set[int]] = defaultdict(set)
     for board in leaderboard.boards:
-        for row in board.rows if board.bench[:2] == ("measured", hardware) else ():
+        for row in board.rows if board.testbed[:2] == ("measured", hardware) else ():
             if not row.custom:
                 done[row.name, row.digest].update(
                     position

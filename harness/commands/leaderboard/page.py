@@ -158,6 +158,6 @@ def _profiles(
             times = {cell.context: cell.timestamp for cell in cells}
             for number in sorted(times, key=times.__getitem__, reverse=True)[:_RUNS_SHOWN]:
                 context = history.snapshot.contexts[number]
-                profile.runs.append((board.bench, context, times[number]))
+                profile.runs.append((board.testbed, context, times[number]))
                 profile.licence = profile.licence or context.licence
     return profiles

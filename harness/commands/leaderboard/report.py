@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.commands.leaderboard.run import Ranking
-from harness.files.text import counted, duration
+from harness.files.text import counted, duration, ratio_text
 from harness.render.report import TableReport
-from harness.render.standings import bench_text, ratio_text
 from harness.render.table import Table, csv_text
 from harness.results.leaderboard.standings import (
     Board,
@@ -96,7 +95,7 @@ def as_json(leaderboard: Leaderboard) -> dict[str, Any]:
         "boards": [
             {
                 "definition": board.definition.name,
-                **board.bench._asdict(),
+                **board.testbed._asdict(),
                 "workloads": len(board.workloads),
                 "denominator": _denominator_record(board.denominator),
                 "rows": [_row_record(row) for row in board.rows],
@@ -107,7 +106,7 @@ def as_json(leaderboard: Leaderboard) -> dict[str, Any]:
         "tracks": [
             {
                 "track": track.track,
-                **track.bench._asdict(),
+                **track.testbed._asdict(),
                 "denominators": {
                     name: _denominator_record(used) for name, used in track.denominators.items()
                 },
@@ -127,11 +126,11 @@ def as_csv(leaderboard: Leaderboard) -> str:
     columns = [*_CSV_COLUMNS, "workloads", *_ROW_FIELDS]
     records: list[dict[str, Any]] = []
     for board in leaderboard.boards:
-        shared = {"kind": "definition", "definition": board.definition.name, **board.bench._asdict()}
+        shared = {"kind": "definition", "definition": board.definition.name, **board.testbed._asdict()}
         shared |= {"denominator": str(board.denominator), "workloads": len(board.workloads)}
         records += [shared | _row_record(row) for row in board.rows]
     for track in leaderboard.tracks:
-        shared = {"kind": "track", "definition": track.track, **track.bench._asdict()}
+        shared = {"kind": "track", "definition": track.track, **track.testbed._asdict()}
         shared["denominator"] = [str(used) for used in track.denominators.values() if used]
         for row in track.rows:
             names = [kernel.label for kernel in row.kernels.values()]
@@ -145,7 +144,7 @@ def _board_table(board: Board, top: int) -> Table:
     rated = any(row.tflop_s for row in board.rows[:top])
     numbers = ["score", "±", "geomean", "mean time", *["TFLOP/s"] * rated, "passed"]
     columns = ["#", "solution", "author", *numbers, "verdict", "official", "status"]
-    caption = [bench_text(board.bench), denominator_text(board.denominator)]
+    caption = [str(board.testbed), denominator_text(board.denominator)]
     optional = ("author", "±", "mean time")
     table = Table(columns, ["#", *numbers], board.definition.name, caption, optional, list(board.notes))
     for row in board.rows[:top]:
@@ -168,7 +167,7 @@ def _board_table(board: Board, top: int) -> Table:
 
 def _track_table(board: TrackBoard, top: int) -> Table:
     columns = ["#", "entrant", "score", *board.denominators]
-    caption = [bench_text(board.bench), track_text(board)]
+    caption = [str(board.testbed), track_text(board)]
     table = Table(columns, set(columns) - {"entrant"}, f"Track {board.track}", caption)
     for row in board.rows[:top]:
         kernels = [kernel_text(row.kernels.get(name)) for name in board.denominators]

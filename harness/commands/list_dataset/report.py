@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.dataset.load import Dataset, Pairs
-from harness.dataset.wording import span, type_of
+from harness.dataset.sizes import span
 from harness.files.text import counted
 from harness.render.datasets import definition_json, identity, problems_json, ranges_of, wrapped
 from harness.render.report import Block, Report
 from harness.render.table import Table
-from harness.schema.definition import Definition, TensorSpec
+from harness.schema.definition import Definition, TensorSpec, type_of
 from harness.schema.workload import Workload
 
 

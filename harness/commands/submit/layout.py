@@ -14,8 +14,8 @@ from harness.schema.errors import InputError
 from harness.solutions.entry import Entry
 from harness.solutions.git import ignored_under
 from harness.solutions.ignored import IGNORED, ignored_error
+from harness.solutions.imports import MAX_SOURCE_BYTES
 from harness.solutions.pack import CONFIG, PACKED, SOURCE_SUFFIXES, solution_json
-from harness.solutions.reach import MAX_SOURCE_BYTES
 
 
 @dataclass

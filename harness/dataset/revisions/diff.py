@@ -9,9 +9,10 @@ from typing import Literal
 
 from harness.dataset.revisions.matching import Match, match_workloads
 from harness.dataset.revisions.snapshot import DatasetSnapshot, WorkloadEntry
-from harness.dataset.wording import listed, size_ranges, span, type_of
+from harness.dataset.sizes import size_ranges, span
+from harness.files.text import listed
 from harness.schema import python_source
-from harness.schema.definition import Axis, Definition, TensorSpec
+from harness.schema.definition import Axis, Definition, TensorSpec, type_of
 
 
 @dataclass(frozen=True)

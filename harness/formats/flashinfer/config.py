@@ -30,7 +30,7 @@ class BuildTable(Model):
     destination_passing_style: bool = True
     binding: Binding | None = None
     source_dir: FilePath | None = None  # under solution/; the language by default
-    flatten: bool = False  # pack only what the entry file reaches, moved into one folder
+    flatten: bool = False  # pack only what the entry file needs, moved into one folder
     target_hardware: list[Name] = Field(default=["cuda"], min_length=1)
     dependencies: list[Name] = Field(default_factory=list)
 

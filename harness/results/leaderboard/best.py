@@ -18,7 +18,7 @@ def best_so_far(dataset: Dataset, timed: Sequence[Result]) -> tuple[str, float] 
     with suppress(InputError, OSError), open_history(dataset) as history:
         for board in rank(history.snapshot, dataset, definitions=[first.definition]).boards:
             places = {place for place, workload in enumerate(board.workloads) if workload.uuid in uuids}
-            if board.bench == ("measured", first.environment.hardware, first.timer) and len(places) == len(
+            if board.testbed == ("measured", first.environment.hardware, first.timer) and len(places) == len(
                 uuids
             ):
                 sound = (

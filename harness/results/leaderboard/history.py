@@ -8,7 +8,7 @@ from harness.dataset.load import Dataset
 from harness.formats.flashinfer.trace import Trace
 from harness.results.store import Store
 from harness.results.store.convert import context_of, figures_of, identity_of, result_of
-from harness.results.store.records import StoredResult, Subject, Version
+from harness.results.store.records import StoredResult, StoredSolution, StoredWorkload
 from harness.schema.errors import InputError
 from harness.schema.problem import Problem
 from harness.schema.result import Result
@@ -19,28 +19,28 @@ class History:
     """The dataset's traces have negative ids, and are never written to the store."""
 
     def __init__(self, store: Store, dataset: Dataset) -> None:
-        self._store, self._traces = store, _traces_within_reach(dataset)
+        self._store, self._traces = store, _available_traces(dataset)
         self._dataset = dataset
         self.snapshot = snapshot = store.snapshot()
-        solutions: dict[Version, int] = {}
-        workloads: dict[Subject, int] = {}
+        solutions: dict[StoredSolution, int] = {}
+        workloads: dict[StoredWorkload, int] = {}
         contexts: dict[str, int] = {}
         for index, trace in enumerate(self._traces):
             assert trace.evaluation is not None
             number = ~index
-            version, subject = identity_of(trace)
+            version, stored = identity_of(trace)
             context = contexts.setdefault(trace.evaluation.environment.model_dump_json(), number)
             if context == number:
                 snapshot.contexts[number] = context_of(trace, dataset.label)
             keys = (
                 number,
                 solutions.setdefault(version, number),
-                workloads.setdefault(subject, number),
+                workloads.setdefault(stored, number),
                 context,
             )
             snapshot.measurements.append(StoredResult(*keys, **figures_of(trace)))
         snapshot.solutions.update((number, version) for version, number in solutions.items())
-        snapshot.workloads.update((number, subject) for subject, number in workloads.items())
+        snapshot.workloads.update((number, stored) for stored, number in workloads.items())
 
     @property
     def problems(self) -> list[Problem]:
@@ -55,7 +55,7 @@ class History:
         return None if solution_id < 0 else self._store.solution(solution_id)
 
 
-def _traces_within_reach(dataset: Dataset) -> list[Trace]:
+def _available_traces(dataset: Dataset) -> list[Trace]:
     """Stored results can be ranked even if the hub's traces cannot be fetched."""
     try:
         return dataset.traces()

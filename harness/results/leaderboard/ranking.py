@@ -8,7 +8,7 @@ from statistics import fmean, geometric_mean, median
 from harness.dataset.load import Dataset
 from harness.files.text import counted
 from harness.results.counting import noise, tied
-from harness.results.leaderboard.evidence import gather
+from harness.results.leaderboard.rows import gather
 from harness.results.leaderboard.standings import (
     Board,
     Denominator,
@@ -42,10 +42,10 @@ def rank(
         by_definition[snapshot.solutions[m.solution].definition].append(m)
     boards = []
     for name in filter(by_definition.__contains__, names):
-        benches = gather(dataset.definitions[name], by_definition[name], snapshot, dataset)
+        testbeds = gather(dataset.definitions[name], by_definition[name], snapshot, dataset)
         baseline = next((solution for solution in baselines if solution.definition == name), None)
-        boards += [_board(name, bench, rows, dataset, baseline) for bench, rows in benches.items()]
-    boards.sort(key=lambda board: _bench_order(board.bench))
+        boards += [_board(name, testbed, rows, dataset, baseline) for testbed, rows in testbeds.items()]
+    boards.sort(key=lambda board: _testbed_order(board.testbed))
     foreign = [m for name, group in by_definition.items() if name not in dataset.definitions for m in group]
     notes = []
     if foreign and not definitions:
@@ -60,11 +60,13 @@ def rank(
     return Leaderboard(dataset.label, dataset.revision, boards, tracks, _unmeasured(solutions, boards), notes)
 
 
-def _bench_order(bench: Testbed) -> tuple[bool, bool, str, str]:
-    return bench.timer == "wall-clock", bench.origin == "imported", bench.hardware, bench.timer or ""
+def _testbed_order(testbed: Testbed) -> tuple[bool, bool, str, str]:
+    return testbed.timer == "wall-clock", testbed.origin == "imported", testbed.hardware, testbed.timer or ""
 
 
-def _board(name: str, bench: Testbed, rows: list[Row], dataset: Dataset, baseline: Solution | None) -> Board:
+def _board(
+    name: str, testbed: Testbed, rows: list[Row], dataset: Dataset, baseline: Solution | None
+) -> Board:
     workloads = dataset.workloads[name]
     for row in rows:
         _judge(row, len(workloads))
@@ -81,7 +83,7 @@ def _board(name: str, bench: Testbed, rows: list[Row], dataset: Dataset, baselin
         _score(row, denominator)
     rows.sort(key=lambda row: (_ORDER[row.status], -(row.score or 0), -row.covered, -row.newest, row.name))
     _assign_ranks([row for row in rows if row.status == "complete"])
-    return Board(dataset.definitions[name], workloads, bench, denominator, rows, notes)
+    return Board(dataset.definitions[name], workloads, testbed, denominator, rows, notes)
 
 
 def _judge(row: Row, workload_count: int) -> None:
@@ -191,8 +193,8 @@ def _assign_ranks(rows: Sequence[Row | TrackRow]) -> None:
 
 def _tracks(boards: list[Board]) -> list[TrackBoard]:
     tracks = []
-    for bench in dict.fromkeys(board.bench for board in boards):
-        here = {board.definition.name: board for board in boards if board.bench == bench}
+    for testbed in dict.fromkeys(board.testbed for board in boards):
+        here = {board.definition.name: board for board in boards if board.testbed == testbed}
         for track, kernels in TRACKS.items():
             entrants: dict[str, dict[str, Row]] = defaultdict(dict)
             for name in filter(here.__contains__, kernels):
@@ -203,7 +205,7 @@ def _tracks(boards: list[Board]) -> list[TrackBoard]:
             _assign_ranks([row for row in rows if row.score])
             if any(row.score for row in rows):
                 denominators = {name: here[name].denominator if name in here else None for name in kernels}
-                tracks.append(TrackBoard(track, bench, denominators, rows))
+                tracks.append(TrackBoard(track, testbed, denominators, rows))
     return tracks
 
 

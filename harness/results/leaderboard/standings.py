@@ -18,10 +18,15 @@ class Testbed(NamedTuple):
     hardware: str
     timer: str | None
 
+    def __str__(self) -> str:
+        timers = {"wall-clock": "CPU wall clock, no guide to speed on a GPU", None: "timer not recorded"}
+        origin = "measured here" if self.origin == "measured" else "imported"
+        return f"{self.hardware} · {timers.get(self.timer, f'{self.timer} timer')} · {origin}"
+
 
 @dataclass(eq=False)
 class Row:
-    """One version of a solution on one bench. Workloads are keyed by their position in the dataset."""
+    """One version of a solution on one testbed. Workloads are keyed by their position in the dataset."""
 
     name: str
     digest: str  # empty for an imported row: a trace names its solution and no more
@@ -85,7 +90,7 @@ class Denominator:
 class Board:
     definition: Definition
     workloads: list[Workload]
-    bench: Testbed
+    testbed: Testbed
     denominator: Denominator
     rows: list[Row]
     notes: list[str]
@@ -104,7 +109,7 @@ class TrackRow:
 @dataclass
 class TrackBoard:
     track: str
-    bench: Testbed
+    testbed: Testbed
     denominators: dict[str, Denominator | None]  # for each of the track's definitions
     rows: list[TrackRow]
 

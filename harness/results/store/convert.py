@@ -11,16 +11,16 @@ from harness.formats.flashinfer.trace import (
     TraceEnvironment,
     TraceEvaluation,
 )
-from harness.results.store.records import Context, Subject, Version
+from harness.results.store.records import Context, StoredSolution, StoredWorkload
 from harness.schema.result import Result
 from harness.schema.workload import SafetensorsInput, Workload
 
 
-def identity_of(trace: Trace) -> tuple[Version, Subject]:
+def identity_of(trace: Trace) -> tuple[StoredSolution, StoredWorkload]:
     """Without digests: a trace holds neither source nor tensors."""
     workload = trace.workload
-    subject = Subject(trace.definition, "", workload.uuid, "", workload.model_dump_json())
-    return Version(trace.solution or "", trace.definition, "", None), subject
+    stored_workload = StoredWorkload(trace.definition, "", workload.uuid, "", workload.model_dump_json())
+    return StoredSolution(trace.solution or "", trace.definition, "", None), stored_workload
 
 
 def figures_of(trace: Trace) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Context(Record):
     dependencies: Dependencies = Dependencies(complete=False)
 
 
-class Version(NamedTuple):
+class StoredSolution(NamedTuple):
     """A solution under one name, with one content."""
 
     name: str
@@ -38,7 +38,7 @@ class Version(NamedTuple):
     author: str | None
 
 
-class Subject(NamedTuple):
+class StoredWorkload(NamedTuple):
     """A workload as it was when a result was taken. A trace gives no digests."""
 
     definition: str
@@ -67,7 +67,7 @@ class StoredResult(NamedTuple):
 class Snapshot:
     """The store at one moment, without logs, findings or sources."""
 
-    solutions: dict[int, Version]
-    workloads: dict[int, Subject]
+    solutions: dict[int, StoredSolution]
+    workloads: dict[int, StoredWorkload]
     contexts: dict[int, Context]
     measurements: list[StoredResult]

@@ -14,7 +14,7 @@ from harness.files import home
 from harness.formats.flashinfer.trace import Trace
 from harness.results.store.convert import context_of, figures_of, identity_of
 from harness.results.store.database import connect, fetch_many, transaction
-from harness.results.store.records import Context, Snapshot, StoredResult, Subject, Version
+from harness.results.store.records import Context, Snapshot, StoredResult, StoredSolution, StoredWorkload
 from harness.schema.dependencies import Dependencies
 from harness.schema.problem import Problem
 from harness.schema.result import Result, Status, Verdict
@@ -24,8 +24,8 @@ from harness.schema.workload import Workload
 
 T = TypeVar("T")
 
-_VERSION = TypeAdapter(Version)
-_SUBJECT = TypeAdapter(Subject)
+_SOLUTION = TypeAdapter(StoredSolution)
+_WORKLOAD = TypeAdapter(StoredWorkload)
 # In SQL, since there are many. Text compares above every number, so it is out of range too.
 _UNSOUND_RESULTS = f"""SELECT id FROM results
     WHERE verdict NOT IN {get_args(Verdict)} OR official NOT IN {get_args(Status)}
@@ -95,34 +95,34 @@ class Store:
             dependencies=dependencies or Dependencies(complete=False),
         )
         digests = result.digests
-        version = Version(
+        version = StoredSolution(
             solution.name, result.definition, digests.solution or solution.digest, solution.author
         )
-        subject = Subject(
+        stored_workload = StoredWorkload(
             result.definition, digests.definition, workload.uuid, digests.workload, workload.model_dump_json()
         )
         figures = {field: getattr(result, field) for field in StoredResult._fields[4:]}
         with self.batch():
-            row = self._append(version, solution.model_dump_json(), subject, context, figures)
+            row = self._append(version, solution.model_dump_json(), stored_workload, context, figures)
             self._insert("details", "REPLACE", result=row, body=_json(result))
 
     def add_trace(self, trace: Trace, source: str) -> bool:
         """False if the store holds this very trace already."""
         body = trace.model_dump_json()
         key = _digest(json.dumps(json.loads(body), sort_keys=True))
-        version, subject = identity_of(trace)
+        version, stored_workload = identity_of(trace)
         with self.batch():
             known = "SELECT 1 FROM details JOIN results ON id = result WHERE trace_key = ?"
             if self._sql.execute(known, (key,)).fetchone():
                 return False
-            row = self._append(version, None, subject, context_of(trace, source), figures_of(trace))
+            row = self._append(version, None, stored_workload, context_of(trace, source), figures_of(trace))
             self._insert("details", "REPLACE", result=row, trace_key=key, body=body)
         return True
 
     def snapshot(self) -> Snapshot:
         with transaction(self._sql, write=False):
-            solutions = self._rows("solutions", Version._fields, _VERSION.validate_python)
-            workloads = self._rows("workloads", Subject._fields, _subject)
+            solutions = self._rows("solutions", StoredSolution._fields, _SOLUTION.validate_python)
+            workloads = self._rows("workloads", StoredWorkload._fields, _stored_workload)
             contexts = self._rows(
                 "contexts", ["body"], lambda row: Context.model_validate(json.loads(row[0]))
             )
@@ -186,16 +186,16 @@ class Store:
 
     def _append(
         self,
-        version: Version,
+        version: StoredSolution,
         source: str | None,
-        subject: Subject,
+        stored_workload: StoredWorkload,
         context: Context,
         figures: dict[str, Any],
     ) -> int:
         return self._insert(
             "results",
             solution=self._intern("solutions", **version._asdict(), body=source),
-            workload=self._intern("workloads", **subject._asdict()),
+            workload=self._intern("workloads", **stored_workload._asdict()),
             context=self._intern("contexts", body=_json(context)),
             **figures,
         )
@@ -225,9 +225,9 @@ class Store:
         return row
 
 
-def _subject(row: Sequence[Any]) -> Subject:
-    Workload.model_validate_json((subject := _SUBJECT.validate_python(row)).body)
-    return subject
+def _stored_workload(row: Sequence[Any]) -> StoredWorkload:
+    Workload.model_validate_json((stored_workload := _WORKLOAD.validate_python(row)).body)
+    return stored_workload
 
 
 def _digest(text: str) -> str:

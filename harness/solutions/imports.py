@@ -1,4 +1,4 @@
-"""The files that an entry file reaches, and the same moved into one folder."""
+"""An entry file with the files that it imports or includes, and the same moved into one folder."""
 
 import os
 import posixpath
@@ -19,11 +19,13 @@ def beside(source: str, name: str) -> str:
     return posixpath.normpath(posixpath.join(posixpath.dirname(source), name))
 
 
-def imported(name: str, content: str) -> list[str]:
+def _imported(name: str, content: str) -> list[str]:
     return [file for found in syntax.imports(content) for file in found.files(name)]
 
 
-def reach(folder: Path, start: str, wanted: Callable[[str, str], Iterable[str]] = imported) -> dict[str, str]:
+def with_imports(
+    folder: Path, start: str, wanted: Callable[[str, str], Iterable[str]] = _imported
+) -> dict[str, str]:
     """Contents by path under `folder`. `wanted` gives the paths that one file may need."""
     sources: dict[str, str] = {}
     pending = [start]
@@ -36,11 +38,11 @@ def reach(folder: Path, start: str, wanted: Callable[[str, str], Iterable[str]] 
 
 
 def flatten(folder: Path, start: str) -> tuple[dict[str, str], list[str]]:
-    """What `start` reaches by bare file name, as the contest's packer needs, and the paths it came from.
+    """`start` and what it needs, by bare file name, as the contest packs, and the paths that they came from.
 
     Only import and include lines change, and every line keeps its number.
     """
-    sources = reach(folder, start, _needed)
+    sources = with_imports(folder, start, _needed)
     origins: dict[str, str] = {}
     for path in sorted(sources):
         if (other := origins.setdefault(posixpath.basename(path), path)) != path:
@@ -53,7 +55,7 @@ def flatten(folder: Path, start: str) -> tuple[dict[str, str], list[str]]:
 def _needed(name: str, content: str) -> list[str]:
     """Python needs the modules it imports and the C++ beside it that it names; C++, what it includes."""
     if name.endswith(".py"):
-        paths = [*imported(name, content), *(beside(name, file) for file in _NAMED_SOURCE.findall(content))]
+        paths = [*_imported(name, content), *(beside(name, file) for file in _NAMED_SOURCE.findall(content))]
     else:
         paths = [beside(name, file) for _, file in INCLUDE.findall(content)]
     return [path for path in paths if not path.startswith(("../", "/")) and not path.endswith("/__init__.py")]

@@ -45,9 +45,9 @@ def read_passes(dataset: Dataset) -> dict[str, list[StoredPass]]:
         digests = {name: definition.digest for name, definition in dataset.definitions.items()}
         groups: dict[str, list[StoredResult]] = defaultdict(list)
         for m in snapshot.measurements:
-            subject = snapshot.workloads[m.workload]
-            if subject.definition_digest == digests.get(subject.definition):
-                groups[subject.definition].append(m)
+            workload = snapshot.workloads[m.workload]
+            if workload.definition_digest == digests.get(workload.definition):
+                groups[workload.definition].append(m)
         stored: dict[str, list[StoredPass]] = defaultdict(list)
         for name, measurements in groups.items():
             stored[name] = list(_passes(store, snapshot, dataset, dataset.definitions[name], measurements))

@@ -4,7 +4,7 @@ import pytest
 
 from entry_samples import make_dataset, make_solution, record
 from harness.dataset.load import open_dataset
-from harness.serving.evidence import ranked, read_passes
+from harness.serving.passes import ranked, read_passes
 
 PASS = [1, 1]
 

@@ -1,4 +1,4 @@
-"""Which stored result counts for each solution and workload, as the dataset is now."""
+"""A leaderboard's rows: each solution's stored results, placed at the dataset's workloads as they are now."""
 
 import contextlib
 import posixpath
@@ -11,7 +11,7 @@ from harness.families import settings_for
 from harness.files.text import counted
 from harness.results.counting import Counting, differences
 from harness.results.leaderboard.standings import Row, Testbed
-from harness.results.store.records import Context, Snapshot, StoredResult, Subject
+from harness.results.store.records import Context, Snapshot, StoredResult, StoredWorkload
 from harness.schema.definition import Definition
 from harness.schema.errors import InputError
 from harness.schema.settings import Settings
@@ -27,8 +27,8 @@ def gather(
     definition: Definition, measurements: list[StoredResult], snapshot: Snapshot, dataset: Dataset
 ) -> dict[Testbed, list[Row]]:
     """One definition's rows, with their cells filled in and nothing scored yet."""
-    subjects = {number: snapshot.workloads[number] for number in {m.workload for m in measurements}}
-    positions = _positions(definition, subjects, dataset)
+    by_id = {number: snapshot.workloads[number] for number in {m.workload for m in measurements}}
+    positions = _positions(definition, by_id, dataset)
     contest = settings_for(definition)
     contexts = {number: snapshot.contexts[number] for number in {m.context for m in measurements}}
     kinds = {n: (c.origin, c.hardware, custom_settings(c.settings, contest)) for n, c in contexts.items()}
@@ -37,7 +37,7 @@ def gather(
     versions, current = snapshot.solutions, definition.digest
     groups: dict[tuple[str, str, tuple[str, str, str]], list[StoredResult]] = defaultdict(list)
     for m in measurements:
-        if m.edge_case is not None and subjects[m.workload].definition_digest not in ("", current):
+        if m.edge_case is not None and by_id[m.workload].definition_digest not in ("", current):
             continue
         version = versions[m.solution]
         groups[version.name, version.digest, kinds[m.context]].append(m)
@@ -46,7 +46,7 @@ def gather(
         if context.timer:
             timers[context.origin, context.hardware].add(context.timer)
 
-    benches: dict[Testbed, list[Row]] = defaultdict(list)
+    testbeds: dict[Testbed, list[Row]] = defaultdict(list)
     for (name, digest, (origin, hardware, custom)), group in groups.items():
         ordered = origin != "imported" or _sort_by_time(group)
         used = {m.context for m in group}
@@ -65,11 +65,11 @@ def gather(
             if not ordered and len({m.workload for m in mine}) < len(mine):
                 row.notes.append("a timestamp is not ISO 8601, so each workload's last line counts")
             _fill(row, mine, positions, rule)
-            _keep_stale(row, mine, positions, subjects, dataset.workloads[definition.name])
+            _keep_stale(row, mine, positions, by_id, dataset.workloads[definition.name])
             _note_sources(row, contexts, dataset)
             if row.cells or row.stale:
-                benches[Testbed(origin, hardware, timer)].append(row)
-    return benches
+                testbeds[Testbed(origin, hardware, timer)].append(row)
+    return testbeds
 
 
 def _sort_by_time(traces: list[StoredResult]) -> bool:
@@ -86,27 +86,27 @@ def _open_timers(timers: set[str], origin: str) -> Iterable[str | None]:
     return timers if timers and origin == "measured" else [None]
 
 
-def _positions(definition: Definition, subjects: dict[int, Subject], dataset: Dataset) -> dict[int, int]:
+def _positions(definition: Definition, by_id: dict[int, StoredWorkload], dataset: Dataset) -> dict[int, int]:
     """Stored workload -> its position in the dataset, for those that still mean the same."""
     workloads = dataset.workloads[definition.name]
     by_uuid = {workload.uuid: position for position, workload in enumerate(workloads)}
     current = definition.digest
-    measured = {n: s for n, s in subjects.items() if s.definition_digest == current}
-    uuids = {subject.uuid for subject in measured.values()}
+    measured = {n: s for n, s in by_id.items() if s.definition_digest == current}
+    uuids = {stored.uuid for stored in measured.values()}
     dataset.fetch(workload for workload in workloads if workload.uuid in uuids)
     # Reading tensors is slow, so look at the workloads with no result only if some result has no workload.
     wanted = [w for w in workloads if w.uuid in uuids or not uuids <= by_uuid.keys()]
     digests = {workload.uuid: _digest(definition, workload, dataset) for workload in wanted}
     renamed = {digest: uuid for uuid, digest in digests.items() if digest}
     positions = {}
-    for number, subject in subjects.items():
-        uuid: str | None = subject.uuid
+    for number, stored in by_id.items():
+        uuid: str | None = stored.uuid
         if number in measured:
-            uuid = uuid if uuid in by_uuid else renamed.get(subject.digest)
-            if uuid and digests[uuid] == subject.digest:
+            uuid = uuid if uuid in by_uuid else renamed.get(stored.digest)
+            if uuid and digests[uuid] == stored.digest:
                 positions[number] = by_uuid[uuid]
-        elif not subject.definition_digest and uuid in by_uuid:  # a trace: all it has is the record
-            then, now = Workload.model_validate_json(subject.body), workloads[by_uuid[uuid]]
+        elif not stored.definition_digest and uuid in by_uuid:  # a trace: all it has is the record
+            then, now = Workload.model_validate_json(stored.body), workloads[by_uuid[uuid]]
             if _record(definition, then) == _record(definition, now):
                 positions[number] = by_uuid[uuid]
     return positions
@@ -158,16 +158,14 @@ def _keep_stale(
     row: Row,
     measurements: list[StoredResult],
     positions: dict[int, int],
-    subjects: dict[int, Subject],
+    by_id: dict[int, StoredWorkload],
     workloads: list[Workload],
 ) -> None:
     """Old results that nothing replaces. Those of removed workloads matter only if none is current."""
     if len(row.cells) == len(workloads) > 0:
         return
     lacking = {workload.uuid for position, workload in enumerate(workloads) if position not in row.cells}
-    old = {
-        subjects[m.workload].uuid: m for m in measurements if m.workload not in positions and not m.edge_case
-    }
+    old = {by_id[m.workload].uuid: m for m in measurements if m.workload not in positions and not m.edge_case}
     row.stale = [m for uuid, m in old.items() if uuid in lacking or not row.cells]
 
 
