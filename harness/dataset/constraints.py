@@ -53,7 +53,7 @@ def broken_constraints(
     evaluate, broken = _evaluator(names), []
     for constraint in definition.constraints:
         with suppress(*_UNDECIDED):
-            tree = _expression(constraint)
+            tree = python_source.expression(constraint)
             if all(map(_is_understood, ast.walk(tree))) and not evaluate(tree):
                 broken.append(f"the constraint `{constraint.strip()}` is false{_sides(tree, evaluate)}")
     return broken
@@ -61,7 +61,7 @@ def broken_constraints(
 
 def unknown_names(definition: Definition, constraint: str) -> list[str]:
     """Names in `constraint` that are no axis, input or output."""
-    tree = _expression(constraint)
+    tree = python_source.expression(constraint)
     known = {*definition.axes, *definition.inputs, *definition.outputs, "torch", "math"}
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
     known |= {node.id for node in names if isinstance(node.ctx, ast.Store)}
@@ -71,10 +71,6 @@ def unknown_names(definition: Definition, constraint: str) -> list[str]:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
     }
     return sorted({node.id for node in names} - known)
-
-
-def _expression(constraint: str) -> ast.AST:
-    return next(ast.iter_child_nodes(python_source.parse(constraint, "eval")))
 
 
 def _sides(tree: ast.AST, evaluate: Callable[[ast.AST], Any]) -> str:

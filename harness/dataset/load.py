@@ -1,12 +1,10 @@
 """Open a dataset: a folder, the bundled one, or one on the hub."""
 
-import contextlib
 import functools
 import hashlib
 import json
 import os
 import re
-import subprocess
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,8 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.dataset.fit import Fit, fit
+from harness.dataset.sizes import Pair
 from harness.dataset.tensor_files import lfs_pointer_digest, tensor_digest
 from harness.files import home
+from harness.files.git import ask
 from harness.files.reading import missing_path
 from harness.formats import all_formats, format_in
 from harness.formats.flashinfer.records import SUFFIXES, read_traces
@@ -30,7 +30,7 @@ from harness.schema.workload import CustomInput, SafetensorsInput, ScalarInput, 
 if TYPE_CHECKING:
     from harness.dataset.hub import Hub
 
-Pairs = list[tuple[Definition, Workload]]
+Pairs = list[Pair]
 
 
 class Dataset:
@@ -59,11 +59,7 @@ class Dataset:
         if self._hub:
             return self._hub.commit
         if self.spec != "bundled" and (self.root / ".git").exists():
-            command = ["git", f"--git-dir={self.root / '.git'}", "rev-parse", "--verify", "--quiet", "HEAD"]
-            with contextlib.suppress(OSError, subprocess.SubprocessError):
-                return (
-                    subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip() or None
-                )
+            return ask(self.root, "--git-dir=.git", "rev-parse", "--verify", "--quiet", "HEAD")
         return None
 
     def unreadable_definition(self, name: str) -> InputError | None:
@@ -109,6 +105,14 @@ class Dataset:
         pairs = self.select(names, prefixes)
         chosen = {d.name for d, _ in pairs} if prefixes else set(names or self.definitions)
         return [definition for name, definition in self.definitions.items() if name in chosen], pairs
+
+    def only(self, pairs: Pairs, prefix: str) -> Pair:
+        """For a command that takes one workload, of those that `prefix` selected."""
+        if len(pairs) > 1:
+            examples = ", ".join(f"{workload.uuid} ({definition.name})" for definition, workload in pairs[:3])
+            remedy = f"Give more of the uuid, or --definition. They include {examples}."
+            raise InputError(f"{len(pairs)} workloads start with {prefix!r}", path=self.label, remedy=remedy)
+        return pairs[0]
 
     def skipped(
         self, definitions: Sequence[str], prefixes: Sequence[str] = (), *, solutions: bool = False

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from harness.files import home
 from harness.files.reading import LFS_POINTER, LFS_REMEDY, missing_path
-from harness.files.writing import replacing
+from harness.files.writing import write_file
 from harness.schema.errors import InputError
 
 MAX_HEADER_BYTES = 16 * 2**20
@@ -117,8 +117,8 @@ def tensor_digest(tensor: StoredTensor) -> str:
     digest = _hash(tensor)
     if settled:
         # A read-only cache only costs time.
-        with contextlib.suppress(OSError, InputError), replacing(note) as file:
-            file.write(f"{stamp}\n{digest}")
+        with contextlib.suppress(OSError, InputError):
+            write_file(note, f"{stamp}\n{digest}")
     return digest
 
 

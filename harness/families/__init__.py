@@ -10,7 +10,7 @@ from harness.formats import format_of
 from harness.schema.contest import SETTINGS
 from harness.schema.definition import Definition
 from harness.schema.settings import Settings
-from harness.schema.workload import Workload
+from harness.schema.workload import EdgeCase, ScalarInput, Workload
 
 # The first that matches a definition judges it.
 FAMILIES = (
@@ -53,5 +53,10 @@ def settings_for(definition: Definition, workload: Workload | None = None, **fla
 
 def edge_workloads(definition: Definition, sample: Workload | None = None) -> dict[str, Workload]:
     """Valid inputs that the datasets lack, by case name: the family's own, or else variations on `sample`."""
-    cases = find(definition)[1].edge_workloads(definition)
+    cases: dict[str, Workload] = {}
+    for name, sizes, numbers in find(definition)[1].edges(definition):
+        if sizes.keys() >= set(definition.var_axes):
+            axes = {axis: sizes[axis] for axis in definition.var_axes}
+            inputs = {key: ScalarInput(value=x) for key, x in numbers.items() if key in definition.inputs}
+            cases[name] = EdgeCase(uuid=EdgeCase.PREFIX + name, axes=axes, inputs={**inputs})
     return cases or (general_edge_workloads(definition, sample) if sample else {})

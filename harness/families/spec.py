@@ -1,10 +1,11 @@
 """What is known of an operator family without looking at a tensor."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from harness.schema.definition import Definition, TensorSpec
-from harness.schema.workload import EdgeCase, ScalarInput, Workload
+
+EdgeOutline = tuple[str, Mapping[str, int], Mapping[str, float]]  # a case's name, axes and numbers
 
 
 @dataclass(frozen=True)
@@ -16,23 +17,12 @@ class Spec:
     dense: bool = False  # every byte of every input must be read
     counts_reads: bool = False  # its `bytes_read` follows the indices, and no kernel can read less
     counts_flops: bool = False  # its `arithmetic` gives them
-    edge_workloads: Callable[[Definition], dict[str, Workload]] = lambda _: {}  # their axes, by case name
+    edges: Callable[[Definition], Iterable[EdgeOutline]] = lambda _: ()  # each needs every var axis
     # From the axes that `--axis` gives to all of them; ValueError if no valid input has those sizes.
     # Where it is set, no stored tensor is kept: `Family.resized_inputs` makes them all.
     complete_axes: Callable[[Definition, Mapping[str, int]], dict[str, int]] | None = None
     # By a definition's name, the stem of its .py and .cu files in the family's `starters/`, for `init`.
     starters: Mapping[str, str] = field(default_factory=dict)
-
-
-def edge_workload(
-    definition: Definition, name: str, sizes: Mapping[str, int], scalars: Mapping[str, float] | None = None
-) -> Workload | None:
-    """An edge case's workload, or None if the definition has an axis that `sizes` does not give."""
-    if not sizes.keys() >= set(definition.var_axes):
-        return None
-    axes = {axis: sizes[axis] for axis in definition.var_axes}
-    inputs = {key: ScalarInput(value=x) for key, x in (scalars or {}).items() if key in definition.inputs}
-    return EdgeCase.model_validate({"uuid": EdgeCase.PREFIX + name, "axes": axes, "inputs": inputs})
 
 
 def row_axes(output: TensorSpec) -> int:

@@ -1,1 +1,1 @@
-"""Reading and writing files as people keep them, safe text, and where the caches are."""
+"""Reading and writing files as people keep them, safe text, running git, and where the caches are."""

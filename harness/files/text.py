@@ -64,7 +64,13 @@ def duration(milliseconds: float | None) -> str:
     return f"{milliseconds:.3g} ms" if milliseconds < 999.5 else f"{milliseconds / 1e3:.3g} s"
 
 
-def size(count: float) -> str:
+def number(value: float | None, style: str = "d") -> str:
+    return "-" if value is None else format(value, style)
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return "-"
     for unit in ("bytes", "kB", "MB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"

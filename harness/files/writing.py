@@ -5,7 +5,7 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TextIO, cast
@@ -21,6 +21,14 @@ def require_report_target(path: Path) -> None:
     """Left without its value, an option that names a report's file takes the SOLUTION after it."""
     if os.path.isfile(path) and path.suffix.lower() in _INPUT_SUFFIXES:
         raise InputError("the report would overwrite this file", path=path, remedy="Name another file.")
+
+
+def require_free(files: Iterable[Path], remedy: str) -> None:
+    """Raises if anything stands at one of these paths, or where one of their folders must be."""
+    for file in files:
+        obstacles = [file, *(parent for parent in file.parents if not parent.is_dir())]
+        if taken := next(filter(os.path.lexists, obstacles), None):
+            raise InputError("this exists already, so nothing was written", path=taken, remedy=remedy)
 
 
 @contextmanager
@@ -40,7 +48,7 @@ def replacing_bytes(path: Path) -> Iterator[IO[bytes]]:
         return
     target = path.resolve()
     with _naming(path):
-        spool = _nameless(next(filter(os.path.exists, target.parents)))
+        spool = tempfile.TemporaryFile(dir=next(filter(os.path.exists, target.parents)))  # noqa: SIM115
     try:
         with spool:
             yield spool
@@ -55,9 +63,9 @@ def replacing_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise
 
 
-def write_file(path: Path, content: bytes) -> None:
+def write_file(path: Path, content: str | bytes) -> None:
     with replacing_bytes(path) as file:
-        file.write(content)
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 @contextmanager
@@ -95,22 +103,11 @@ def make_folder(folder: Path, undo: ExitStack) -> None:
         missing.mkdir(exist_ok=True)
 
 
-def _nameless(folder: Path) -> IO[bytes]:
-    try:  # TemporaryFile's can never be given a name, so it must be copied
-        return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
-    except (AttributeError, OSError):  # not Linux, or a network file system
-        return tempfile.TemporaryFile(dir=folder)
-
-
 def _put(path: Path, spool: IO[bytes]) -> None:
     partial = temporary_path(path.parent)
     try:
-        try:
-            # With a descriptor, Python calls linkat, which follows the link in /proc.
-            os.link(f"/proc/self/fd/{spool.fileno()}", partial, src_dir_fd=spool.fileno())
-        except (OSError, NotImplementedError):
-            with open(partial, "xb") as file:
-                shutil.copyfileobj(spool, file)
+        with open(partial, "xb") as file:
+            shutil.copyfileobj(spool, file)
         with suppress(OSError, AttributeError):  # only root may give a file away, and Windows has no owners
             os.chown(partial, (old := path.stat()).st_uid, old.st_gid)
         with suppress(OSError):  # there may be no old file, or no modes on this file system

@@ -1,7 +1,7 @@
 """Pieces that the reports on datasets share."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from harness.dataset.load import Dataset
 from harness.dataset.sizes import size_ranges
@@ -9,19 +9,19 @@ from harness.schema.definition import Definition, TensorSpec
 from harness.schema.problem import Problem
 from harness.schema.workload import Workload
 
+if TYPE_CHECKING:
+    from harness.dataset.revisions.diff import Diff
+    from harness.dataset.revisions.snapshot import DatasetSnapshot
+
 WIDTH = 110
 
 
-class Revision(Protocol):
-    @property
-    def label(self) -> str: ...
-
-    @property
-    def revision(self) -> str | None: ...
-
-
-def identity(source: Revision) -> dict[str, Any]:
+def identity(source: "Dataset | DatasetSnapshot") -> dict[str, Any]:
     return {"dataset": source.label, "revision": source.revision}
+
+
+def revisions_json(diff: "Diff") -> dict[str, Any]:
+    return {"old": identity(diff.old), "new": identity(diff.new), "problems": problems_json(diff.problems)}
 
 
 def problems_json(problems: Iterable[Problem]) -> list[dict[str, Any]]:

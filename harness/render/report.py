@@ -2,7 +2,6 @@
 
 import html
 import json
-import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -55,7 +54,8 @@ class Report:
             raise AssertionError(str(self))
 
     def to_dict(self) -> dict[str, Any]:
-        return _finite(self._document())
+        """With "NaN" and "Infinity" as strings."""
+        return json.loads(json.dumps(self._document()), parse_constant=str)
 
     def __str__(self) -> str:
         return "\n".join(filter(None, [click.unstyle(self._text()), *self._remarks]))
@@ -104,15 +104,6 @@ def error_document(error: InputError) -> dict[str, Any]:
 def strict_json(document: dict[str, Any]) -> str:
     """ASCII, so that it survives any terminal's encoding."""
     return json.dumps(document, indent=2, allow_nan=False)
-
-
-def _finite(value: Any) -> Any:
-    """With "NaN" and "Infinity" as strings."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _joined(blocks: Iterable[Block], width: int = sys.maxsize) -> str:

@@ -17,7 +17,7 @@ def names_in(expression: str) -> list[str]:
     if len(expression) > _LONGEST:
         raise ValueError(f"an expression may have at most {_LONGEST} characters")
     try:
-        nodes = list(ast.walk(_tree(expression)))
+        nodes = list(ast.walk(python_source.expression(expression)))
     except ValueError:
         nodes = []
     if not nodes or not all(map(_is_arithmetic, nodes)):
@@ -32,17 +32,13 @@ def whole_number(expression: str, axes: Mapping[str, int]) -> int:
     evaluator = SimpleEval(functions={}, names=dict(axes))
     evaluator.operators[ast.Pow] = _power
     try:
-        value = evaluator.eval(expression, _tree(expression))
+        value = evaluator.eval(expression, python_source.expression(expression))
         if value == int(value) and -(2**63) <= value < 2**63:
             return int(value)
     except (ArithmeticError, InvalidExpression, TypeError, ValueError):
         pass
     where = ", ".join(f"{name}={axes[name]}" for name in names_in(expression))
     raise ValueError(f'"{expression}" is no whole number of 64 bits' + f" at {where}" * bool(where))
-
-
-def _tree(expression: str) -> ast.AST:
-    return next(ast.iter_child_nodes(python_source.parse(expression, "eval")))
 
 
 def _is_arithmetic(node: ast.AST) -> bool:

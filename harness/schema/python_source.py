@@ -25,6 +25,10 @@ def parse(source: str, mode: str = "exec") -> ast.AST:
         raise ValueError("not valid Python: nested too deeply") from None
 
 
+def expression(text: str) -> ast.AST:
+    return next(ast.iter_child_nodes(parse(text, "eval")))
+
+
 def top_level_function(source: str, name: str) -> ast.FunctionDef | None:
     """The last such function, which is the one that an import leaves."""
     children = ast.iter_child_nodes(parse(source))

@@ -9,11 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from harness.files.git import commit_of
 from harness.formats.flashinfer.config import ConfigFile
 from harness.schema.errors import InputError
 from harness.schema.problem import Problem
 from harness.schema.solution import Solution
-from harness.solutions.git import commit_of, ignored_files
 
 _SPDX = re.compile(r"SPDX-License-Identifier:[ \t]*([\w.+() -]*[\w+)])")
 
@@ -32,15 +32,6 @@ class Entry:
     def commit(self) -> str | None:
         """The git commit that holds its files, with "-dirty" added if any differs from it."""
         return commit_of(self.files)
-
-    @cached_property
-    def ignored(self) -> set[str]:
-        """The sources that git ignores. A file that the user named is meant, whatever git says."""
-        if self.source_folder is None:
-            return set()
-        named = self.files[0]
-        files = {Path(self.place(name)): name for name in self.solution.contents}
-        return {files[file] for file in ignored_files(named.parent, files.keys() - {named})}
 
     @property
     def licence(self) -> str | None:

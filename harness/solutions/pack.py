@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from harness.files import home
 from harness.files.reading import read_source
-from harness.files.writing import replacing
+from harness.files.writing import write_file
 from harness.formats.flashinfer.config import ConfigFile
 from harness.schema.definition import Definition
 from harness.schema.errors import InputError, suggest
@@ -29,7 +29,7 @@ PACKED = "packed_solution.json"
 SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".c", ".h", ".hpp", ".cc", ".cxx")
 IN_SUBFOLDER = "the contest's packer skips subfolders"
 
-_COMPILED_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
+COMPILED_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 _MAX_FILES = 5000
 
 
@@ -91,8 +91,8 @@ def pack_source(source: Source, definition: Definition) -> Entry:
     copy = (
         home.cache_folder() / "builds" / "sources" / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.json"
     )
-    with suppress(OSError, InputError), replacing(copy) as stream:
-        stream.write(text)
+    with suppress(OSError, InputError):
+        write_file(copy, text)
     return Entry(solution, str(copy))
 
 
@@ -166,7 +166,7 @@ def _entry_point(file: ConfigFile, folder: Path, sources: dict[str, str], left_o
         return file.error("build", "entry_point", cause, remedy)
 
     written, language = file.config.build.entry_point, file.config.build.language
-    suffixes = _COMPILED_SUFFIXES if language in ("cpp", "cuda") else (".py",)
+    suffixes = COMPILED_SUFFIXES if language in ("cpp", "cuda") else (".py",)
     eligible = [name for name in sources if name.lower().endswith(suffixes)]
     name, separator, symbol = written.removeprefix("./").partition("::")
     if not separator and name.isidentifier():

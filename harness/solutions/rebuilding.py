@@ -5,10 +5,10 @@ import json
 import linecache
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from harness.files.scratch import scratch_folder
 from harness.solutions import fingerprint, syntax
 from harness.solutions.fingerprint import Fingerprint, Steps
 
@@ -69,20 +69,16 @@ def _here(text: str, entry: str, state: set[str]) -> dict[Steps, str]:
 
 
 def _in_new_process(text: str, entry: str, state: set[str]) -> dict[Steps, str]:
-    with tempfile.TemporaryDirectory(prefix="harness-function-") as folder:
+    with scratch_folder() as folder:
         source, exchange = Path(folder, "source.py"), Path(folder, "exchange.json")
         source.write_text(text, encoding="utf-8")
         exchange.write_text(json.dumps(list(state)))
         command = [sys.executable, "-P", fingerprint.__file__, str(source), entry, str(exchange)]
         try:
-            subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S, check=True
-            )
-        except subprocess.SubprocessError as error:
-            said = (
-                getattr(error, "stderr", None) if isinstance(error, subprocess.CalledProcessError) else None
-            )
-            raise DoesNotRun(
-                said.decode(errors="replace").strip().splitlines()[-1] if said else error
-            ) from None
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S)
+        except subprocess.TimeoutExpired as error:
+            raise DoesNotRun(error) from None
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise DoesNotRun(said or f"it exited with status {done.returncode}")
         return {tuple(steps): part for steps, part in json.loads(exchange.read_text())}

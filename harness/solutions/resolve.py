@@ -13,7 +13,6 @@ from harness.formats import read_solution
 from harness.schema.contest import CONTEST_KERNELS, SCALED_DOWN, TRACK_NAMES
 from harness.schema.errors import InputError, suggest
 from harness.schema.problem import Problem
-from harness.schema.solution import Solution
 from harness.schema.source import Named, Source
 from harness.solutions import of_reference
 from harness.solutions.entry import Entry, as_argument
@@ -21,12 +20,6 @@ from harness.solutions.ignored import without_ignored
 from harness.solutions.pack import CONFIG, PACKED, find_configs, pack_config, pack_script, pack_source
 
 _FORMS = "Give a folder, a .toml, a solution .json, a .py with --definition, name:NAME or bundled."
-
-
-def resolve_solutions(
-    arguments: Sequence[Named], dataset: Dataset, definitions: Sequence[str] = ()
-) -> list[Solution]:
-    return [entry.solution for entry in resolve_entries(arguments, dataset, definitions)]
 
 
 def resolve_entries(
@@ -55,6 +48,15 @@ def resolve_entries(
         cause = f"no solution given is for {' or '.join(definitions)}"
         raise InputError(cause, remedy=f"They are for: {', '.join(dict.fromkeys(others))}.")
     return list(entries.values())
+
+
+def only_entry(entries: Sequence[Entry]) -> Entry:
+    """For a command that takes one solution."""
+    if len(entries) > 1:
+        choices = ", ".join(f"{entry.argument} ({entry.solution.definition})" for entry in entries[:6])
+        cause = f"that names {len(entries)} solutions, and this command takes one"
+        raise InputError(cause, remedy=f"Name one, or add --definition: {choices}.")
+    return entries[0]
 
 
 def resolve_baselines(

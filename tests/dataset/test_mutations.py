@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from dataset_samples import harness, harness_json, solution, trace, workload, write, write_dataset
 from harness.dataset.load import open_dataset
 from harness.schema.errors import InputError
-from harness.solutions.resolve import resolve_solutions
+from harness.solutions.resolve import resolve_entries
 
 CONFIG = """\
 [solution]
@@ -141,7 +141,7 @@ def test_no_damage_gives_a_traceback(tmp_path, kind):
 
 def resolves(config, dataset):
     try:
-        resolve_solutions([str(config)], open_dataset(str(dataset)))
+        resolve_entries([str(config)], open_dataset(str(dataset)))
     except InputError:
         return 2
     return 0

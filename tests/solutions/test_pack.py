@@ -14,7 +14,7 @@ from harness.files.text import one_line, shell_command
 from harness.formats import read_solution
 from harness.formats.flashinfer.config import About, BuildTable, Config, ConfigFile, config_text
 from harness.schema.errors import InputError
-from harness.solutions.resolve import resolve_entries, resolve_solutions
+from harness.solutions.resolve import resolve_entries
 
 
 @pytest.fixture
@@ -137,12 +137,14 @@ def test_every_form_of_solution_and_its_argument_name_the_same_thing_again(data,
 
 def test_bundled_gives_the_entries_that_the_dataset_has_definitions_for(tmp_path):
     dataset = open_dataset(str(make_dataset(tmp_path, names=(DECODE,))))
-    found = resolve_solutions(["bundled", "bundled:flashinfer", "bundled:fla"], dataset)
+    found = [
+        entry.solution for entry in resolve_entries(["bundled", "bundled:flashinfer", "bundled:fla"], dataset)
+    ]
     assert [solution.definition for solution in found] == [DECODE] * 3
-    (portable,) = resolve_solutions(["bundled:triton"], open_dataset("bundled"))
+    (portable,) = [entry.solution for entry in resolve_entries(["bundled:triton"], open_dataset("bundled"))]
     assert portable.spec.entry_point == "prefill_entry.py::run_triton"
     with pytest.raises(InputError, match="bundled:fla, bundled:flashinfer, bundled:triton"):
-        resolve_solutions(["bundled:flash"], dataset)
+        resolve_entries(["bundled:flash"], dataset)
 
 
 @pytest.mark.parametrize(

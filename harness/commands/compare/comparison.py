@@ -18,7 +18,7 @@ from harness.results.store.records import StoredResult
 from harness.schema.errors import InputError, NoSuchPath, suggest
 from harness.schema.problem import Problem
 from harness.schema.workload import Workload
-from harness.solutions.resolve import resolve_solutions
+from harness.solutions.resolve import resolve_entries
 
 
 @dataclass
@@ -82,7 +82,9 @@ def _select(text: str, boards: list[Board], dataset: Dataset, definitions: Seque
         ]
     else:
         try:
-            solutions = resolve_solutions([text if prefix else name], dataset, definitions)
+            solutions = [
+                e.solution for e in resolve_entries([text if prefix else name], dataset, definitions)
+            ]
         except NoSuchPath as error:
             if Path(error.path or "") != Path(os.path.expanduser(text if prefix else name)):
                 raise

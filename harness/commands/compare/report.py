@@ -50,8 +50,8 @@ def as_json(comparisons: Sequence[Comparison]) -> dict[str, Any]:
         {
             "definition": comparison.board.definition.name,
             **comparison.board.testbed._asdict(),
-            "a": {"solution": comparison.a.name, "digest": comparison.a.digest or None},
-            "b": {"solution": comparison.b.name, "digest": comparison.b.digest or None},
+            "a": comparison.a.identity,
+            "b": comparison.b.identity,
             "geomean": comparison.geomean,
             "workloads": [_pair_record(pair) for pair in comparison.pairs],
         }

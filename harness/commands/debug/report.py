@@ -12,7 +12,7 @@ from harness.commands.debug.run import PICTURE, Debugged
 from harness.engine.replay import Replay
 from harness.files.text import axes_text, counted, one_line, shell_command
 from harness.files.writing import replacing_bytes
-from harness.render.findings import finding_text
+from harness.render.findings import error_lines
 from harness.render.report import Block, Report, Styled
 from harness.schema.diagnosis import ErrorMap
 from harness.schema.errors import InputError
@@ -66,7 +66,7 @@ def _blocks(found: Debugged, maps: Sequence[ErrorMap], picture: Path | None) -> 
         return
     result, explained = found.failed.result, found.explained
     yield f"{name} fails on {result.workload} ({axes_text(result.axes)}):"
-    yield from (Styled(f"  {finding_text(finding)}") for finding in errors_in(result.findings))
+    yield from error_lines(result)
     if explained and explained.diagnosis.maps:
         yield ""
         if explained is not found.failed:
@@ -106,7 +106,7 @@ def _no_failure(found: Debugged, name: str) -> Iterator[Block]:
     if unjudged := [result for result in found.results if result.verdict != "pass"]:
         count = counted(len(unjudged), "workload")
         yield f"{name} could not be judged on {count}, such as {unjudged[0].workload}:"
-        yield from (Styled(f"  {finding_text(finding)}") for finding in errors_in(unjudged[0].findings))
+        yield from error_lines(unjudged[0])
 
 
 def _map(error_map: ErrorMap, limit: float) -> Iterator[str]:

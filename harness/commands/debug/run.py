@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import re
 import shutil
 import tempfile
@@ -22,7 +21,7 @@ from harness.engine.selection import edge_pairs, select
 from harness.files import home
 from harness.files.scratch import scratch_folder
 from harness.files.text import axes_text
-from harness.files.writing import change_files, make_folder, undone_on_failure
+from harness.files.writing import change_files, make_folder, require_free, undone_on_failure
 from harness.results.summary import exit_status
 from harness.schema.diagnosis import Pattern
 from harness.schema.errors import InputError
@@ -30,7 +29,7 @@ from harness.schema.problem import Problem
 from harness.schema.result import Result
 from harness.schema.workload import EdgeCase, Workload
 from harness.solutions.entry import Entry, warn_about
-from harness.solutions.resolve import resolve_entries
+from harness.solutions.resolve import only_entry, resolve_entries
 
 PICTURE = "error.png"
 
@@ -70,10 +69,7 @@ def debug(engine: Engine, options: Debug) -> Debugged:
     if out := options.out:
         _require_room(out)
     dataset, options = dataset_of(engine, options)
-    entry, *others = entries = resolve_entries([options.solution], dataset, options.definitions)
-    if others:
-        names = ", ".join(f"{e.argument} ({e.solution.definition})" for e in entries)
-        raise InputError(f"{len(entries)} solutions, and debug takes one", remedy=f"Name one of {names}.")
+    entry = only_entry(resolve_entries([options.solution], dataset, options.definitions))
     warn_about([entry])
     definition = dataset.definition(entry.solution.definition)
     pairs = select(dataset, [definition.name], options.workloads, options.axes)
@@ -174,11 +170,8 @@ def _volume(workload: Workload) -> int:
 
 
 def _require_room(folder: Path) -> None:
-    """Before the run, so that it is not wasted."""
-    places = [folder / name for name in (SCRIPT, TENSORS, PICTURE, SOURCES)]
-    obstacles = [*places, *(place for place in (folder, *folder.parents) if not place.is_dir())]
-    if taken := next(filter(os.path.lexists, obstacles), None):
-        raise InputError("this exists already, so nothing was run", path=taken, remedy="Name another --out.")
+    """Before the run too, so that it is not wasted."""
+    require_free([folder / name for name in (SCRIPT, TENSORS, PICTURE, SOURCES)], "Name another --out.")
 
 
 def _write(entry: Entry, smallest: Attempt, out: Path | None) -> tuple[Path | None, Path | None]:

@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import asdict
+from typing import Any, get_args
 
-from harness.dataset.revisions.diff import DefinitionDiff, Diff
+from harness.dataset.revisions.diff import DefinitionDiff, Diff, DiffStatus
 from harness.dataset.revisions.matching import Match
 from harness.files.text import axes_text, counted
-from harness.render.datasets import identity, problems_json, wrapped
+from harness.render.datasets import revisions_json, wrapped
 from harness.render.report import Report
 
 SCREEN_LINES = 24
@@ -16,26 +17,20 @@ _CODE_LINES = 4
 
 def report(diff: Diff, exit_code: bool, verbose: bool) -> Report:
     status = 1 if exit_code and diff.can_alter_verdicts else 3 if diff.unread else 0
-    problems = [*diff.old.problems, *diff.new.problems]
-    return Report(lambda: diff_lines(diff, verbose), lambda: diff_json(diff), status, problems)
+    return Report(lambda: diff_lines(diff, verbose), lambda: diff_json(diff), status, diff.problems)
 
 
 def diff_json(diff: Diff) -> dict[str, Any]:
     statuses = Counter(part.status for part in diff.definitions)
     return {
-        "old": identity(diff.old),
-        "new": identity(diff.new),
+        **revisions_json(diff),
         "definitions": [_part_json(part) for part in diff.definitions],
         "solutions": diff.solutions,
-        "problems": problems_json([*diff.old.problems, *diff.new.problems]),
         "summary": {
             "can_alter_verdicts": diff.can_alter_verdicts,
             "affected_workloads": sum(len(part.affected) for part in diff.definitions),
             "unread_workloads": diff.unread,
-            **{
-                status: statuses[status]
-                for status in ("added", "removed", "changed", "cosmetic", "unchanged")
-            },
+            **{status: statuses[status] for status in get_args(DiffStatus)},
         },
     }
 
@@ -122,7 +117,7 @@ def _conclusion(diff: Diff) -> Iterator[str]:
         affected = sum(len(part.affected) for part in diff.definitions)
         yield f"{counted(affected, 'workload')} affected. `harness regress OLD NEW` runs them."
     else:
-        complete = not (diff.unread or diff.old.problems or diff.new.problems)
+        complete = not (diff.unread or diff.problems)
         yield f"Nothing that can alter a verdict has changed{'' if complete else ' in what could be read'}."
 
 
@@ -133,15 +128,7 @@ def _part_json(part: DefinitionDiff) -> dict[str, Any]:
         "status": part.status,
         "old_workloads": len(part.old_entries),
         "new_workloads": len(part.new_entries),
-        "changes": [
-            {
-                "kind": change.kind,
-                "cosmetic": change.cosmetic,
-                "message": change.message,
-                "lines": change.lines,
-            }
-            for change in part.changes
-        ],
+        "changes": list(map(asdict, part.changes)),
         "workloads": [_match_json(match) for match in part.matches if match.status != "same" or match.unread],
     }
 

@@ -11,13 +11,13 @@ import click
 from harness.commands.evaluate.advice import advice, debug_command
 from harness.commands.evaluate.evaluation import Evaluation
 from harness.commands.evaluate.next_step import next_steps
-from harness.files.text import counted, duration, one_line, printable
+from harness.files.text import counted, duration, number, one_line, printable
 from harness.formats import format_of
-from harness.render.findings import finding_text
+from harness.render.findings import compiled_table, error_lines, finding_text
 from harness.render.report import Block, Report, Styled
 from harness.render.table import Table
 from harness.results.summary import Score, by_solution, track_scores
-from harness.schema.result import Finding, Result, Verdict, errors_in
+from harness.schema.result import Finding, Result, Verdict
 from harness.schema.settings import Settings
 
 _COLOURS: dict[Verdict, str] = {"pass": "green", "fail": "red", "invalid": "yellow", "error": "magenta"}
@@ -52,12 +52,9 @@ def evaluation_blocks(run: Evaluation, verbose: bool = False, breakdown: bool = 
     scored = run.scores()
     scores = [score for _, score in scored]
     for group, score in scored:
-        yield from (
-            "",
-            _table(run, _title(score, scores), group, breakdown),
-            _score_line(score),
-            *_compiled(group),
-        )
+        yield from ("", _table(run, _title(score, scores), group, breakdown), _score_line(score))
+        if kernels := [kernel for result in group for kernel in result.compiled]:
+            yield from ("", compiled_table(kernels))
         yield from map(Styled, (*_warnings(group), *_failures(run, group, verbose)))
         yield from next_steps(run, group)
     for group in by_solution(run.in_role("baseline")):
@@ -121,16 +118,16 @@ def _table(run: Evaluation, title: str, group: Sequence[Result], breakdown: bool
         "verdict": lambda r: r.verdict,
         "official": lambda r: r.official or "none",
         **{axis: lambda r, axis=axis: str(r.axes.get(axis, "-")) for axis in axes},  # type: ignore[misc]
-        "error": lambda r: _number(r.max_token_error, ".1e"),
+        "error": lambda r: number(r.max_token_error, ".1e"),
         "time": lambda r: duration(r.latency_ms),
-        "spread": lambda r: _number(r.latency_ms and (r.spread_ms or 0) / r.latency_ms, ".0%"),
+        "spread": lambda r: number(r.latency_ms and (r.spread_ms or 0) / r.latency_ms, ".0%"),
         "baseline": lambda r: duration(r.baseline_latency_ms),
-        "speedup": lambda r: _number(r.speedup, ".2f"),
+        "speedup": lambda r: number(r.speedup, ".2f"),
         "reference": lambda r: duration(r.reference_latency_ms),
-        "GB/s": lambda r: _number(r.copy_share and r.bandwidth_gb_s, ".0f"),
-        "of copy": lambda r: _number(r.copy_share, ".0%"),
-        "TFLOP/s": lambda r: _number(r.tflop_s if r.bound == "arithmetic" else None, ".0f"),
-        "of matmul": lambda r: _number(r.matmul_share if r.bound == "arithmetic" else None, ".0%"),
+        "GB/s": lambda r: number(r.copy_share and r.bandwidth_gb_s, ".0f"),
+        "of copy": lambda r: number(r.copy_share, ".0%"),
+        "TFLOP/s": lambda r: number(r.tflop_s if r.bound == "arithmetic" else None, ".0f"),
+        "of matmul": lambda r: number(r.matmul_share if r.bound == "arithmetic" else None, ".0%"),
     }
     cells = {name: [cell(result) for result in ordered] for name, cell in columns.items()}
     cells = {name: column for name, column in cells.items() if set(column) != {"-"}}
@@ -160,10 +157,6 @@ def _short_name(result: Result) -> str:
     )
 
 
-def _number(value: float | None, style: str) -> str:
-    return "-" if value is None else format(value, style)
-
-
 def _score_line(score: Score) -> str:
     if not score.workloads:
         return "These workloads were made for this run, and count in no score."
@@ -185,23 +178,6 @@ def _score_line(score: Score) -> str:
     return "; ".join(parts)
 
 
-def _compiled(group: Sequence[Result]) -> list[Block]:
-    columns = ("kernel", "target", "constants", "warps", "registers", "spill bytes", "shared bytes")
-    table = Table(columns, columns[3:])
-    for row in dict.fromkeys(
-        (
-            k.kernel,
-            k.target,
-            " ".join(f"{name}={value}" for name, value in k.constants.items())[:60],
-            *(_number(n, "d") for n in (k.num_warps, k.registers, k.spill_bytes, k.shared_bytes)),
-        )
-        for result in group
-        for k in result.compiled
-    ):
-        table.add(row)
-    return ["", table] if table.rows else []
-
-
 def _warnings(group: Sequence[Result]) -> Iterator[str]:
     """One line for each kind, however many workloads have it."""
     kinds: dict[tuple[str, str | None], list[tuple[Result, Finding]]] = {}
@@ -219,13 +195,13 @@ def _failures(run: Evaluation, group: Sequence[Result], verbose: bool) -> Iterat
     failed = [result for result in group if result.verdict != "pass"]
     told: set[tuple[str, ...]] = set()
     for result in failed:
-        findings = [finding_text(finding) for finding in errors_in(result.findings)]
+        findings = error_lines(result)
         if not verbose and (len(told) == _DETAILED or tuple(findings) in told):
             continue
         told.add(tuple(findings))
         verdict = click.style(result.verdict, fg=_COLOURS[result.verdict], bold=True)
         yield f"\n{verdict} on {one_line(result.workload)}"
-        yield from (f"  {finding}" for finding in findings)
+        yield from findings
         log = printable(result.log).strip().splitlines()
         if log and not any(result.log.strip() in finding.message for finding in result.findings):
             yield (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.files.reading import AnyPath, missing_path
 from harness.files.text import counted
-from harness.formats.flashinfer.records import read_trace_file
+from harness.formats.flashinfer.records import read_results
 from harness.render.report import Report
 from harness.results.store.results import Store
 from harness.schema.errors import InputError
@@ -45,13 +45,8 @@ def import_traces(files: Sequence[Path], store: Store) -> Imported:
     """Every good line goes in once, so mend the bad ones and import again."""
     outcome = Imported()
     for file in files:
-        traces, problems_before = [], len(outcome.problems)
-        for place, trace in read_trace_file(file, outcome.problems):
-            if trace.solution and trace.evaluation:
-                traces.append(trace)
-            else:
-                remedy = 'A result has a "solution" and an "evaluation".'
-                outcome.problems.append(Problem("record", "a workload, not a result", remedy).at(*place))
+        problems_before = len(outcome.problems)
+        traces = [trace for _, trace in read_results(file, outcome.problems)]
         if not traces and len(outcome.problems) == problems_before:
             outcome.problems.append(
                 Problem("record", "the file is empty", "Name a file of results.").at(file)

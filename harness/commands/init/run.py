@@ -6,11 +6,11 @@ from pathlib import Path
 from harness.commands.init import Init
 from harness.commands.init.starter import starter_files, write_new
 from harness.engine.engine import Engine
+from harness.files.git import ask
 from harness.files.text import encodable, shell_command
 from harness.render.report import Report
 from harness.schema.contest import CONTEST_KERNELS, TRACK_NAMES
 from harness.solutions.entry import as_argument, login_name
-from harness.solutions.git import ask
 from harness.solutions.resolve import unknown_definition
 
 

@@ -1,7 +1,6 @@
 """A first entry for any definition: correct as written, and ready to be made fast."""
 
 import keyword
-import os
 import re
 import textwrap
 import unicodedata
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from harness.families import find
 from harness.files.text import one_line
-from harness.files.writing import change_files, undone_on_failure
+from harness.files.writing import change_files, require_free, undone_on_failure
 from harness.formats.flashinfer.config import About, BuildTable, Config, config_text
 from harness.schema.contest import CONTEST_KERNELS
 from harness.schema.definition import Definition, TensorSpec
@@ -70,14 +69,8 @@ def starter_files(definition: Definition, *, name: str, author: str, language: L
 def write_new(folder: Path, files: dict[str, str]) -> None:
     """All the files or none. A source that is there as it would be written is no obstacle."""
     contents = {folder / name: text.encode() for name, text in files.items()}
-    for path, content in contents.items():
-        if path.name != CONFIG and path.is_file() and not path.is_symlink() and path.read_bytes() == content:
-            continue
-        obstacles = [path, *(parent for parent in path.parents if not parent.is_dir())]
-        if taken := next(filter(os.path.lexists, obstacles), None):
-            raise InputError(
-                "this exists already, so nothing was written", path=taken, remedy="Name another folder."
-            )
+    same = {p for p in contents if p.is_file() and not p.is_symlink() and p.read_bytes() == contents[p]}
+    require_free((p for p in contents if p not in same or p.name == CONFIG), "Name another folder.")
     with undone_on_failure() as undo:
         change_files(contents, undo)
 

@@ -21,7 +21,7 @@ from harness.dataset.load import Dataset
 from harness.files.reading import AnyPath
 from harness.files.redaction import public_message, without_environment, without_local_paths
 from harness.files.text import axes_text, counted, duration, printable
-from harness.files.writing import replacing
+from harness.files.writing import write_file
 from harness.results.leaderboard.history import History
 from harness.results.leaderboard.standings import Board, Leaderboard, Row, Testbed
 from harness.results.store.records import Context
@@ -29,6 +29,7 @@ from harness.schema.errors import InputError
 from harness.schema.result import Finding, Result
 from harness.schema.solution import Solution
 from harness.solutions.entry import declared_licence
+from harness.solutions.ignored import ignored_sources
 from harness.solutions.resolve import resolve_entries
 
 _FAILURES_SHOWN = 5  # for each row
@@ -56,8 +57,9 @@ class Provenance:
 
 
 def write_page(path: AnyPath, ranking: Ranking, top: int, *, sources: bool) -> None:
-    with replacing(Path(path)) as stream:
-        stream.write(render_page(ranking.leaderboard, ranking.history, ranking.dataset, top, sources=sources))
+    write_file(
+        Path(path), render_page(ranking.leaderboard, ranking.history, ranking.dataset, top, sources=sources)
+    )
     logging.getLogger("harness").info(f"Wrote {path}")
 
 
@@ -121,7 +123,7 @@ def _sources(profile: Provenance, dataset: Dataset) -> dict[str, Markup]:
     for place in {context.source for _, context, _ in profile.runs if context.source}:
         with suppress(InputError):  # it may have moved since
             for entry in resolve_entries([place], dataset, [profile.definition]):
-                ignored |= entry.ignored
+                ignored |= ignored_sources(entry)
     contents = profile.solution.contents if profile.solution else {}
     return {path: escape(printable(text)) for path, text in contents.items() if path not in ignored}
 

@@ -177,20 +177,11 @@ def _track_table(board: TrackBoard, top: int) -> Table:
 
 
 def _row_record(row: Row) -> dict[str, Any]:
-    identity = {"solution": row.name, "digest": row.digest or None, "author": row.author}
-    return identity | {name: getattr(row, name) for name in _ROW_FIELDS}
+    return row.identity | {name: getattr(row, name) for name in ("author", *_ROW_FIELDS)}
 
 
 def _track_record(row: TrackRow) -> dict[str, Any]:
-    kernels = {
-        name: {
-            "solution": kernel.name,
-            "digest": kernel.digest or None,
-            "status": kernel.status,
-            "score": kernel.score,
-        }
-        for name, kernel in row.kernels.items()
-    }
+    kernels = {name: k.identity | {"status": k.status, "score": k.score} for name, k in row.kernels.items()}
     figures = {name: getattr(row, name) for name in ("entrant", "rank", "tie", "score", "noise")}
     return figures | {"kernels": kernels}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.commands.pack import Pack
 from harness.engine.engine import Engine
 from harness.files.text import counted, size
-from harness.files.writing import replacing
+from harness.files.writing import write_file
 from harness.render.report import Report
 from harness.schema.contest import CONTEST_KERNELS, TRACK_NAMES
 from harness.schema.errors import InputError
@@ -15,7 +15,7 @@ from harness.schema.problem import Problem
 from harness.solutions.entry import Entry
 from harness.solutions.ignored import without_ignored
 from harness.solutions.pack import IN_SUBFOLDER, solution_json
-from harness.solutions.resolve import resolve_entries, unknown_definition
+from harness.solutions.resolve import only_entry, resolve_entries, unknown_definition
 from harness.solutions.rules import check_entry
 
 log = logging.getLogger("harness")
@@ -24,15 +24,7 @@ log = logging.getLogger("harness")
 def pack(engine: Engine, options: Pack) -> Entry:
     """Whatever would stop a submission is a warning."""
     dataset, out = engine.dataset(options.dataset), options.out
-    entry, *others = entries = resolve_entries(
-        [options.solution], dataset, options.definitions, require_known=False
-    )
-    if others:
-        choices = ", ".join(f"{entry.argument} ({entry.solution.definition})" for entry in entries)
-        cause = f"{len(entries)} entries, and a solution file holds one"
-        raise InputError(
-            cause, path=str(options.solution), remedy=f"Name one, or add --definition: {choices}."
-        )
+    entry = only_entry(resolve_entries([options.solution], dataset, options.definitions, require_known=False))
     if out.resolve() in (file.resolve() for file in entry.files):
         raise InputError("--out is one of the entry's own files", path=out, remedy="Name another file.")
     entry, name = without_ignored(entry), entry.solution.definition
@@ -44,8 +36,7 @@ def pack(engine: Engine, options: Pack) -> Entry:
         # It may well be for a dataset that we were not shown.
         warnings.append(Problem.of("unknown-definition", unknown, "warning"))
     warnings += check_entry(entry, dataset.definitions.get(name))
-    with replacing(out) as stream:
-        stream.write(solution_json(entry.solution))
+    write_file(out, solution_json(entry.solution))
     for warning in warnings:
         log.warning(warning)
     return entry

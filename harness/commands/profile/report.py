@@ -6,11 +6,11 @@ from typing import Any
 
 from harness.commands.profile.counters import Counters
 from harness.commands.profile.run import MOST_LAUNCHES, Profiled, Profiling
-from harness.files.text import axes_text, counted, duration, printable, size
-from harness.render.findings import finding_text
+from harness.files.text import axes_text, counted, duration, number, printable, size
+from harness.render.findings import compiled_table, error_lines
 from harness.render.report import Block, Report, Styled
 from harness.render.table import Table
-from harness.schema.result import Result, errors_in
+from harness.schema.result import Result
 
 _COLUMNS = 4  # launches in one table
 _ROWS: dict[str, Callable[[Counters], str]] = {
@@ -21,10 +21,10 @@ _ROWS: dict[str, Callable[[Counters], str]] = {
         f"{_percent(k.occupancy_percent)} (limit {_percent(k.theoretical_occupancy_percent)})"
     ),
     "limited by": lambda k: k.occupancy_limit or "-",
-    "blocks x threads": lambda k: f"{_count(k.blocks)} x {_count(k.threads)}",
-    "registers": lambda k: _count(k.registers),
-    "shared memory": lambda k: _size(k.shared_bytes),
-    "spills": lambda k: "none" if k.spill_bytes == 0 else _size(k.spill_bytes),
+    "blocks x threads": lambda k: f"{number(k.blocks)} x {number(k.threads)}",
+    "registers": lambda k: number(k.registers),
+    "shared memory": lambda k: size(k.shared_bytes),
+    "spills": lambda k: "none" if k.spill_bytes == 0 else size(k.spill_bytes),
     **{f"stall {n + 1}": lambda k, n=n: _stall(k, n) for n in range(3)},  # type: ignore[misc]
 }
 
@@ -70,9 +70,9 @@ def _counters(entrants: Sequence[Profiled]) -> Iterator[Block]:
     step = _COLUMNS // len(entrants) if all(each.kernels for each in entrants) else _COLUMNS
     for start in range(0, max(len(each.kernels) for each in entrants), step):
         shown = [
-            (f"{'baseline ' * (each.result.role == 'baseline')}{number}. {kernel.name[-32:]}", kernel)
+            (f"{'baseline ' * (each.result.role == 'baseline')}{n}. {kernel.name[-32:]}", kernel)
             for each in entrants
-            for number, kernel in enumerate(each.kernels[start : start + step], start + 1)
+            for n, kernel in enumerate(each.kernels[start : start + step], start + 1)
         ]
         table = Table(["launch", *(label for label, _ in shown)])
         for name, cell in _ROWS.items():
@@ -83,7 +83,7 @@ def _counters(entrants: Sequence[Profiled]) -> Iterator[Block]:
 def _entrant(each: Profiled) -> Iterator[Block]:
     result = each.result
     yield Table(title=f"{'Baseline ' * (result.role == 'baseline')}{result.solution}: {_call(result)}")
-    yield from (Styled(f"  {finding_text(finding)}") for finding in errors_in(result.findings))
+    yield from error_lines(result)
     yield from (f"  {n}. {kernel.name}: {kernel.summary}" for n, kernel in enumerate(each.kernels, 1))
     if len(each.kernels) == MOST_LAUNCHES:
         yield f"  Only the first {MOST_LAUNCHES} kernels are profiled."
@@ -116,16 +116,12 @@ def _call(result: Result) -> str:
 def _launches(result: Result) -> Table:
     """As timed with no profiler; where nothing was timed on a GPU, as compiled."""
     if not result.launches:
-        columns: tuple[str, ...] = ("kernel", "target", "registers", "spill bytes", "shared bytes")
-        table = Table(columns, columns[2:])
-        for k in result.compiled[:MOST_LAUNCHES]:
-            table.add([k.kernel, k.target, *map(_count, (k.registers, k.spill_bytes, k.shared_bytes))])
-        return table
+        return compiled_table(result.compiled[:MOST_LAUNCHES])
     columns = ("time", "gap before", "registers", "launch, without the profiler")
     table = Table(columns, columns[:3])
     for launch in result.launches[:MOST_LAUNCHES]:
         gap = "-" * (launch.gap_ms < 0) + duration(abs(launch.gap_ms)) if launch.gap_ms else "-"
-        table.add([duration(launch.duration_ms), gap, _count(launch.registers), launch.name[:70]])
+        table.add([duration(launch.duration_ms), gap, number(launch.registers), launch.name[:70]])
     if rest := result.launches[MOST_LAUNCHES:]:
         table.notes.append(f"And {counted(len(rest), 'other')}; --json has them all.")
     return table
@@ -138,11 +134,3 @@ def _stall(kernel: Counters, rank: int) -> str:
 
 def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}%"
-
-
-def _count(value: int | None) -> str:
-    return "-" if value is None else str(value)
-
-
-def _size(value: int | None) -> str:
-    return "-" if value is None else size(value)

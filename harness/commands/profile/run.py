@@ -22,7 +22,7 @@ from harness.engine.plan import plan
 from harness.engine.selection import select
 from harness.files import home
 from harness.files.scratch import scratch_folder
-from harness.files.writing import write_file
+from harness.files.writing import require_free, write_file
 from harness.results.summary import exit_status
 from harness.schema.contest import TARGET
 from harness.schema.errors import InputError
@@ -30,7 +30,7 @@ from harness.schema.job import Job
 from harness.schema.problem import Problem
 from harness.schema.result import Result, errors_in
 from harness.solutions.entry import Entry, warn_about
-from harness.solutions.resolve import resolve_baselines, resolve_entries
+from harness.solutions.resolve import only_entry, resolve_baselines, resolve_entries
 
 MOST_LAUNCHES = 20  # each is replayed some 17 times, and a call of plain torch may have thousands
 _SUFFIX = ".ncu-rep"
@@ -107,18 +107,10 @@ def _choose(dataset: Dataset, entries: list[Entry], options: Profile, on_gpu: bo
     pairs = select(dataset, names, prefixes, options.axes)
     if prefixes and options.axes:
         raise InputError("`profile` takes one workload", remedy="Give --workload or --axis, not both.")
-    if prefixes and len(pairs) > 1:
-        remedy = f"Give more of the uuid. They include {', '.join(w.uuid for _, w in pairs[:3])}."
-        raise InputError(
-            f"{len(pairs)} workloads start with {prefixes[0]!r}", path=dataset.label, remedy=remedy
-        )
+    pairs = [dataset.only(pairs, prefixes[0])] if prefixes else pairs
     entries = [entry for entry in entries if any(d.name == entry.solution.definition for d, _ in pairs)]
-    if len(entries) > 1:
-        listed = ", ".join(f"{entry.solution.name} for {entry.solution.definition}" for entry in entries[:6])
-        raise InputError(
-            f"that names {len(entries)} solutions: {listed}", remedy="Name one, or give --definition."
-        )
-    return entries[0], sorted(pairs, key=lambda pair: tensor_bytes(*pair))[len(pairs) // 2 if on_gpu else 0]
+    pairs.sort(key=lambda pair: tensor_bytes(*pair))
+    return only_entry(entries), pairs[len(pairs) // 2 if on_gpu else 0]
 
 
 def _report_files(out: Path | None, entries: Sequence[Entry], pair: Pair) -> list[Path]:
@@ -130,8 +122,7 @@ def _report_files(out: Path | None, entries: Sequence[Entry], pair: Pair) -> lis
             f"a report's name must end in {_SUFFIX}", path=out, remedy="Nsight Compute opens no other."
         )
     files = [out, out.with_suffix(f".baseline{_SUFFIX}")][: len(entries)]
-    if taken := next(filter(os.path.lexists, files), None):
-        raise InputError("it exists already", path=taken, remedy="Delete it, or give --out another name.")
+    require_free(files, "Delete it, or give --out another name.")
     return files
 
 

@@ -11,7 +11,6 @@ from harness.dataset.revisions.matching import Match
 from harness.dataset.revisions.observation import Explained, Observation, OutputProfile, SolutionRun
 from harness.dataset.revisions.snapshot import WorkloadEntry
 from harness.results.counting import LEAST_ACROSS_RUNS, tied
-from harness.schema.problem import Problem
 
 _ROW_FACTOR = 10  # one token has fewer values to average its rounding over
 _OTHER_DATA = 0.5  # other inputs always move the outputs, so only a change of scale is news
@@ -58,10 +57,6 @@ class Regression:
     diff: Diff
     definitions: list[DefinitionReport] = field(default_factory=list)
 
-    @property
-    def problems(self) -> list[Problem]:
-        return [*self.diff.old.problems, *self.diff.new.problems]
-
     def count(self, effect: Effect) -> int:
         cases = [case for report in self.definitions for case in report.cases]
         return sum(event.effect == effect for case in cases for event in case.events)
@@ -70,7 +65,7 @@ class Regression:
     def exit_status(self) -> int:
         if self.count("regression"):
             return 1
-        return 3 if self.count("unjudged") or self.problems or self.diff.unread else 0
+        return 3 if self.count("unjudged") or self.diff.problems or self.diff.unread else 0
 
 
 def compare(diff: Diff, matches: list[Match], tolerance: float) -> Regression:

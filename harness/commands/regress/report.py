@@ -13,7 +13,7 @@ from harness.files.reading import AnyPath
 from harness.files.redaction import without_local_paths
 from harness.files.text import counted, markdown_text, printable
 from harness.files.writing import replacing, require_report_target
-from harness.render.datasets import identity, problems_json
+from harness.render.datasets import revisions_json
 from harness.render.report import Report
 
 _EFFECTS = {"regression": "REGRESSION", "unjudged": "not judged", "fixed": "fixed", "note": "note"}
@@ -43,7 +43,7 @@ LikeEvents = list[tuple[Touched, Event]]
 
 def report(regression: Regression, verbose: bool) -> Report:
     lines, document = lambda: regress_lines(regression, verbose), lambda: regress_json(regression)
-    return Report(lines, document, regression.exit_status, regression.problems)
+    return Report(lines, document, regression.exit_status, regression.diff.problems)
 
 
 @contextmanager
@@ -62,8 +62,7 @@ def report_files(markdown: AnyPath | None, junit: AnyPath | None) -> Iterator[Ca
 def regress_json(regression: Regression) -> dict[str, Any]:
     reports = regression.definitions
     return {
-        "old": identity(regression.diff.old),
-        "new": identity(regression.diff.new),
+        **revisions_json(regression.diff),
         "definitions": [
             {
                 "name": section.part.name,
@@ -81,7 +80,6 @@ def regress_json(regression: Regression) -> dict[str, Any]:
             for case in section.cases
             for event in case.events
         ],
-        "problems": problems_json(regression.problems),
         "summary": {
             "regressions": regression.count("regression"),
             "fixed": regression.count("fixed"),
@@ -129,8 +127,13 @@ def regress_markdown(regression: Regression) -> str:
             lines.append(
                 f"| {_EFFECTS[event.effect]} | {markdown_text(_title(group))} | {markdown_text(example)} |"
             )
-    if regression.problems:
-        lines += ["", "### Not read", "", *(f"- {markdown_text(_flat(str(p)))}" for p in regression.problems)]
+    if regression.diff.problems:
+        lines += [
+            "",
+            "### Not read",
+            "",
+            *(f"- {markdown_text(_flat(str(p)))}" for p in regression.diff.problems),
+        ]
     return "\n".join(lines) + "\n"
 
 
@@ -146,7 +149,7 @@ def regress_junit(regression: Regression) -> str:
                 _test(suite, f"{case.match.entry.uuid} {solution or 'reference'}", events)
         if not len(suite):
             _test(suite, "nothing to run", [])
-    unread = [str(problem) for problem in regression.problems]
+    unread = [str(problem) for problem in regression.diff.problems]
     if regression.diff.unread:
         unread.append(f"the tensors of {counted(regression.diff.unread, 'workload')} cannot be read")
     if unread:
@@ -169,8 +172,8 @@ def conclusion(regression: Regression) -> str:
         for effect in ("fixed", "unjudged")
         if (count := regression.count(effect))
     ]
-    if regression.problems:
-        parts.append(f"{counted(len(regression.problems), 'record')} not read")
+    if regression.diff.problems:
+        parts.append(f"{counted(len(regression.diff.problems), 'record')} not read")
     if regression.diff.unread:
         parts.append(f"the tensors of {counted(regression.diff.unread, 'workload')} not read")
     if not _affected(regression):

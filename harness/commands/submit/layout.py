@@ -12,8 +12,7 @@ from harness.formats import format_of
 from harness.formats.flashinfer.config import About, BuildTable, Config, config_text
 from harness.schema.errors import InputError
 from harness.solutions.entry import Entry
-from harness.solutions.git import ignored_under
-from harness.solutions.ignored import IGNORED, ignored_error
+from harness.solutions.ignored import IGNORED, ignored_error, ignored_under
 from harness.solutions.imports import MAX_SOURCE_BYTES
 from harness.solutions.pack import CONFIG, PACKED, SOURCE_SUFFIXES, solution_json
 

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+from harness.files.git import GitError, answer, ask, git
 from harness.files.scratch import scratch_folder
 from harness.files.text import shell_command
 from harness.files.writing import change_files, make_folder, undone_on_failure
 from harness.schema.errors import InputError, suggest
-from harness.solutions.git import GitError, answer, ask, git
 
 _UNFINISHED = {
     "MERGE_HEAD": "merge",

@@ -116,8 +116,8 @@ def _entries(dataset: Dataset, options: Submit, stand_ins: Mapping[str, str]) ->
             raise dataset.without_workloads([name], f"no workloads to evaluate {name} on")
     require_one_each(entries)
     sent = list(map(without_ignored, entries))
-    for entry in entries:
-        for name in sorted(entry.ignored):
+    for entry, kept in zip(entries, sent, strict=True):
+        for name in sorted(entry.solution.contents.keys() - kept.solution.contents.keys()):
             log.info(f"Left out {entry.place(name)}: {IGNORED}.")
     return sent
 

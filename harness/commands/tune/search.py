@@ -28,7 +28,7 @@ from harness.schema.problem import Problem
 from harness.schema.result import Result, errors_in
 from harness.schema.solution import Solution
 from harness.solutions.entry import warn_about
-from harness.solutions.resolve import resolve_entries
+from harness.solutions.resolve import only_entry, resolve_entries
 
 MOST_VARIANTS = 1000
 
@@ -99,9 +99,7 @@ def tune(engine: Engine, options: Tune) -> Tuning:
             f"{count:,} variants is over the limit of {MOST_VARIANTS:,}", remedy="Give fewer values."
         )
     dataset, options = dataset_of(engine, options)
-    entry, *others = resolve_entries([argument], dataset, options.definitions)
-    if others:
-        raise InputError("holds several entries", path=str(argument), remedy="Choose one with --definition.")
+    entry = only_entry(resolve_entries([argument], dataset, options.definitions))
     warn_about([entry])
     places = {name: constants.find(entry, name) for name in params}
     if options.write:

@@ -13,6 +13,9 @@ from harness.dataset.sizes import size_ranges, span
 from harness.files.text import listed
 from harness.schema import python_source
 from harness.schema.definition import Axis, Definition, TensorSpec, type_of
+from harness.schema.problem import Problem
+
+DiffStatus = Literal["added", "removed", "changed", "cosmetic", "unchanged"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class DefinitionDiff:
         return definition.op_type
 
     @property
-    def status(self) -> Literal["added", "removed", "changed", "cosmetic", "unchanged"]:
+    def status(self) -> DiffStatus:
         if self.old is None or self.new is None:
             return "added" if self.old is None else "removed"
         if not all(change.cosmetic for change in self.changes):
@@ -70,6 +73,10 @@ class Diff:
     @property
     def can_alter_verdicts(self) -> bool:
         return any(part.status not in ("cosmetic", "unchanged") for part in self.definitions)
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [problem for side in (self.old, self.new) if side.dataset for problem in side.dataset.problems]
 
     @property
     def unread(self) -> int:

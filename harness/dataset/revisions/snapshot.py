@@ -12,7 +12,6 @@ from harness.dataset.tensor_files import StoredTensor, read_header, tensor_diges
 from harness.schema.definition import Definition
 from harness.schema.errors import InputError
 from harness.schema.fields import Model
-from harness.schema.problem import Problem
 from harness.schema.workload import CustomInput, SafetensorsInput, ScalarInput, Workload
 
 
@@ -63,10 +62,6 @@ class DatasetSnapshot:
             dataset=dataset,
             workloads={(definition.name, workload.uuid): workload for definition, workload in pairs},
         )
-
-    @property
-    def problems(self) -> list[Problem]:
-        return self.dataset.problems if self.dataset else []
 
     def pair(self, entry: WorkloadEntry) -> tuple[Definition, Workload]:
         return self.definitions[entry.definition], self.workloads[entry.definition, entry.uuid]

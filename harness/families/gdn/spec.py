@@ -1,12 +1,11 @@
 """Which definitions these are, and valid inputs that their datasets lack."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.families.spec import Spec, edge_workload, is_state
+from harness.families.spec import EdgeOutline, Spec, is_state
 from harness.schema.definition import Definition
-from harness.schema.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,8 @@ def matches(definition: Definition) -> bool:
     return state is not None and is_state(state) and set(ranks) == {rank}
 
 
-def edge_workloads(definition: Definition) -> dict[str, Workload]:
+def edges(definition: Definition) -> Iterator[EdgeOutline]:
     state = definition.inputs.get("state")
-    workloads = {}
     for name, case in EDGE_CASES.items():
         if case.prefill_only and "cu_seqlens" not in definition.inputs:
             continue
@@ -67,9 +65,7 @@ def edge_workloads(definition: Definition) -> dict[str, Workload]:
             "seq_len": _VERIFIED_TOKENS,
             "pool_size": count + 1,
         }
-        if workload := edge_workload(definition, name, sizes, {"scale": case.scale}):
-            workloads[name] = workload
-    return workloads
+        yield name, sizes, {"scale": case.scale}
 
 
 def complete_axes(definition: Definition, given: Mapping[str, int]) -> dict[str, int]:
@@ -87,7 +83,7 @@ def complete_axes(definition: Definition, given: Mapping[str, int]) -> dict[str,
 SPEC = Spec(
     matches,
     dense=True,
-    edge_workloads=edge_workloads,
+    edges=edges,
     complete_axes=complete_axes,
     starters={f"gdn_{stage}_qk4_v8_d128_k_last": stage for stage in ("decode", "prefill")},
 )

@@ -1,12 +1,11 @@
 """Which definitions these are, and valid inputs that their datasets lack."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.families.spec import Spec, edge_workload
+from harness.families.spec import EdgeOutline, Spec
 from harness.schema.definition import Definition
-from harness.schema.workload import Workload
 
 _PAGE_SIZE = 64
 _COLUMNS = 64  # twice what top-k can hold, so that tokens have to be scored
@@ -32,14 +31,12 @@ EDGE_CASES = {
 }
 
 
-def edge_workloads(definition: Definition) -> dict[str, Workload]:
-    workloads = {}
+def edges(definition: Definition) -> Iterator[EdgeOutline]:
     for name, case in EDGE_CASES.items():
         columns = -(-max(case.lengths) // _PAGE_SIZE) + case.spare_columns
         sizes = {"batch_size": len(case.lengths), "max_num_pages": columns, "num_pages": 2 * columns}
-        if definition.name.endswith("topk2048_ps64") and (workload := edge_workload(definition, name, sizes)):
-            workloads[name] = workload
-    return workloads
+        if definition.name.endswith("topk2048_ps64"):
+            yield name, sizes, {}
 
 
 def complete_axes(definition: Definition, given: Mapping[str, int]) -> dict[str, int]:
@@ -54,7 +51,7 @@ def complete_axes(definition: Definition, given: Mapping[str, int]) -> dict[str,
 SPEC = Spec(
     lambda definition: definition.name.startswith("dsa_topk_indexer"),
     counts_reads=True,
-    edge_workloads=edge_workloads,
+    edges=edges,
     complete_axes=complete_axes,
     starters={"dsa_topk_indexer_fp8_h64_d128_topk2048_ps64": "indexer"},
 )

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from harness.families.indexer.spec import EDGE_CASES, IndexerCase
-from harness.families.tensors import Case, Family
+from harness.families.tensors import Case, Family, weak
 from harness.judge import official, strict
 from harness.judge.official import Official
 from harness.judge.strict import Layout, Strict
@@ -72,9 +72,7 @@ class Indexer(Family):
         if (case.tensor("seq_lens") > case.expected[0].shape[1]).any():
             return []
         message = "no sequence is longer than top-k, so listing every token passes without scoring any"
-        return [
-            Finding(code="weak-workload", message=message, output=self.layouts[0].name, severity="warning")
-        ]
+        return [weak(self.layouts[0].name, message)]
 
     def official(self, case: Case, outputs: Sequence[Tensor]) -> Official:
         if refusal := official.check_form(outputs[0], case.expected[0]):

@@ -1,10 +1,10 @@
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.families.spec import Spec, edge_workload
+from harness.families.spec import EdgeOutline, Spec
 from harness.schema.contest import MOE, SMALL_MOE
 from harness.schema.definition import Definition
-from harness.schema.workload import Workload
 
 LOW_BIT = "moe_fp8_block_scale"
 
@@ -37,17 +37,15 @@ EDGE_CASES = {
 }
 
 
-def edge_workloads(definition: Definition) -> dict[str, Workload]:
+def edges(definition: Definition) -> Iterator[EdgeOutline]:
     sizes = definition.bind({})
     if not definition.inputs.keys() >= _ROUTING or not sizes.keys() >= {"num_experts", "num_local_experts"}:
-        return {}
-    local, workloads = sizes["num_local_experts"], {}
+        return
+    local = sizes["num_local_experts"]
     for name, case in EDGE_CASES.items():
         offset = local * int(case.place * (sizes["num_experts"] // local - 1))
         numbers = {"local_expert_offset": offset, "routed_scaling_factor": case.scaling}
-        if workload := edge_workload(definition, name, {"seq_len": case.tokens}, numbers):
-            workloads[name] = workload
-    return workloads
+        yield name, {"seq_len": case.tokens}, numbers
 
 
 SPEC = Spec(
@@ -55,6 +53,6 @@ SPEC = Spec(
     # One e4m3 rounding of the activations alone costs a relative error of 0.027.
     limits={"error_limit": 0.1, "matched_ratio": 0.95},
     counts_flops=True,
-    edge_workloads=edge_workloads,
+    edges=edges,
     starters={MOE: "experts", SMALL_MOE: "experts"},
 )

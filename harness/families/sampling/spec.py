@@ -1,8 +1,8 @@
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from harness.families.spec import Spec, edge_workload
+from harness.families.spec import EdgeOutline, Spec
 from harness.schema.definition import Definition
-from harness.schema.workload import Workload
 
 _EVERY_TOKEN = 2**31 - 1  # cut to the vocabulary's size
 
@@ -25,15 +25,14 @@ EDGE_CASES = {
 }
 
 
-def edge_workloads(definition: Definition) -> dict[str, Workload]:
+def edges(definition: Definition) -> Iterator[EdgeOutline]:
     rows, *rest = definition.inputs["probs"].shape or [""]
-    if len(rest) != 1 or not definition.inputs.keys() <= {"probs", "top_k", "top_p"}:
-        return {}
-    sizes = {name: {rest[0]: 1001, rows: len(case.top_k)} for name, case in EDGE_CASES.items()}
-    return {name: w for name in sizes if (w := edge_workload(definition, name, sizes[name]))}
+    if len(rest) == 1 and definition.inputs.keys() <= {"probs", "top_k", "top_p"}:
+        for name, case in EDGE_CASES.items():
+            yield name, {rest[0]: 1001, rows: len(case.top_k)}, {}
 
 
 SPEC = Spec(
     matches=lambda definition: definition.op_type == "sampling" and "probs" in definition.inputs,
-    edge_workloads=edge_workloads,
+    edges=edges,
 )

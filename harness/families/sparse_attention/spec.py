@@ -1,12 +1,11 @@
 """Which definitions these are, and valid inputs that their datasets lack."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.families.spec import Spec, edge_workload
+from harness.families.spec import EdgeOutline, Spec
 from harness.schema.definition import Definition
-from harness.schema.workload import Workload
 
 _NAMES = (
     "dsa_sparse_attention_h16_ckv512_kpe64_topk2048_ps1",
@@ -36,14 +35,11 @@ EDGE_CASES = {
 }
 
 
-def edge_workloads(definition: Definition) -> dict[str, Workload]:
+def edges(definition: Definition) -> Iterator[EdgeOutline]:
     pages = _CACHE_ROWS // _page_size(definition)
-    workloads = {}
     for name, case in EDGE_CASES.items():
         sizes = {"num_tokens": len(case.counts), "num_pages": pages}
-        if workload := edge_workload(definition, name, sizes, {"sm_scale": 0.125}):
-            workloads[name] = workload
-    return workloads
+        yield name, sizes, {"sm_scale": 0.125}
 
 
 def complete_axes(definition: Definition, given: Mapping[str, int]) -> dict[str, int]:
@@ -61,7 +57,7 @@ def _page_size(definition: Definition) -> int:
 SPEC = Spec(
     lambda definition: definition.name in _NAMES,
     counts_reads=True,
-    edge_workloads=edge_workloads,
+    edges=edges,
     complete_axes=complete_axes,
     starters={"dsa_sparse_attention_h16_ckv512_kpe64_topk2048_ps64": "attention"},
 )

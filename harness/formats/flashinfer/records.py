@@ -30,12 +30,17 @@ def read_records(root: Path) -> Records:
 
 
 def read_traces(root: Path, problems: list[Problem]) -> Iterator[tuple[Place, Trace]]:
-    for place, trace in _read_lines(root, "traces", problems):
-        if trace.solution is None or trace.evaluation is None:
-            remedy = 'Give it a "solution" and an "evaluation", or move it to workloads/.'
-            problems.append(Problem("record", "a line under traces/ is not a result", remedy).at(*place))
-        else:
+    for path in _record_files(root, "traces", problems):
+        yield from read_results(path, problems)
+
+
+def read_results(path: Path, problems: list[Problem]) -> Iterator[tuple[Place, Trace]]:
+    for place, trace in read_trace_file(path, problems):
+        if trace.solution and trace.evaluation:
             yield place, trace
+        else:
+            remedy = 'Give it a "solution" and an "evaluation", or keep it under workloads/.'
+            problems.append(Problem("record", "a workload, not a result", remedy).at(*place))
 
 
 def read_trace_file(path: Path, problems: list[Problem]) -> Iterator[tuple[Place, Trace]]:
@@ -87,17 +92,13 @@ def _read_named(
     return found, places
 
 
-def _read_lines(root: Path, kind: str, problems: list[Problem]) -> Iterator[tuple[Place, Trace]]:
-    for path in _record_files(root, kind, problems):
-        yield from read_trace_file(path, problems)
-
-
 def _read_workloads(root: Path, records: Records) -> None:
     def skip(place: Place, cause: str, remedy: str, definition: str, uuid: str | None = None) -> None:
         records.problems.append(Problem("record", cause, remedy, definition, uuid).at(*place))
 
     orphans: dict[tuple[Path, str], list[Place]] = defaultdict(list)
-    for place, trace in _read_lines(root, "workloads", records.problems):
+    files = _record_files(root, "workloads", records.problems)
+    for place, trace in (line for path in files for line in read_trace_file(path, records.problems)):
         key = (trace.definition, trace.workload.uuid)
         if not trace.is_bare_workload:
             remedy = 'Move it to traces/, or set its "solution" and "evaluation" to null.'

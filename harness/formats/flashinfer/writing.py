@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.files.reading import MAX_JSONL_BYTES, read_text
-from harness.files.writing import replacing, write_file
+from harness.files.writing import write_file
 from harness.formats.flashinfer.trace import Trace
 from harness.formats.records import Records
 from harness.schema.definition import Definition
@@ -31,8 +31,7 @@ def put_definition(root: Path, definition: Definition, records: Records) -> None
         place = records.definition_places[definition.name].path if known else path
         remedy = "Choose another --name, or remove that file and its workloads."
         raise InputError(f'another operator is already called "{definition.name}"', path=place, remedy=remedy)
-    with replacing(path) as file:
-        file.write(definition.model_dump_json(indent=2, exclude={"axes": _unset_values(definition)}) + "\n")
+    write_file(path, definition.model_dump_json(indent=2, exclude={"axes": _unset_values(definition)}) + "\n")
 
 
 def blob_place(definition: Definition, key: str, content: bytes) -> SafetensorsInput:
@@ -61,8 +60,7 @@ def put_workloads(root: Path, definition: Definition, workloads: Sequence[Worklo
         new = [workload for workload in workloads if json.dumps(workload.uuid) not in before]
         lines = [Trace(definition=definition.name, workload=w).model_dump_json() for w in new]
         if lines:
-            with replacing(path) as file:
-                file.write("\n".join([before, *lines]).lstrip("\n") + "\n")
+            write_file(path, "\n".join([before, *lines]).lstrip("\n") + "\n")
         return len(new)
     finally:
         os.close(folder)

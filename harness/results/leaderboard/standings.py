@@ -1,7 +1,7 @@
 """A leaderboard as data."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from harness.results.store.records import StoredResult
 from harness.schema.definition import Definition
@@ -59,6 +59,10 @@ class Row:
     @property
     def covered(self) -> int:
         return self.passed + len(self.failures)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {"solution": self.name, "digest": self.digest or None}
 
     @property
     def label(self) -> str:

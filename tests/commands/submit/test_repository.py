@@ -10,7 +10,7 @@ import pytest
 from entry_samples import KERNEL, git, harness, make_entry, state, write
 from harness.commands.submit import repository
 from harness.files import writing
-from harness.solutions.git import GitError
+from harness.files.git import GitError
 
 
 def seen(repo):

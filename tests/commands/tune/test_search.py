@@ -3,14 +3,18 @@
 import errno
 import os
 import time
+from pathlib import Path
 
 import pytest
 
 import harness
 from dataset_samples import harness_json
+from harness.commands.tune import constants
+from harness.dataset.load import open_dataset
 from harness.engine.backends.local import LocalBackend
 from harness.files import writing
 from harness.schema.result import Environment, Finding, ReferenceReport
+from harness.solutions.resolve import resolve_entries
 
 KERNEL = "A = 1\ndef run(x):\n    return x * 2\n"
 
@@ -153,3 +157,12 @@ def test_a_workload_that_cannot_be_read_is_named(tuned, project):
         file.write("{\n")
     report = tuned(lambda a, n, _: 10 / a, [2])
     assert report.exit_status == 3 and "toy.jsonl:4" in str(report)
+
+
+def test_a_file_whose_name_starts_like_the_bundled_entries_can_be_written(project, monkeypatch):
+    monkeypatch.chdir(project.dataset.parent)
+    (file := Path("bundled_copy.py")).write_text(KERNEL)
+    (entry,) = resolve_entries([file], open_dataset(str(project.dataset)), ["toy"])
+    constants.require_writable(entry)
+    assert constants.write(entry, {constants.find(entry, "A"): "2"}) == [file]
+    assert file.read_text() == KERNEL.replace("1", "2")
