@@ -11,7 +11,7 @@ from pathlib import Path
 
 import harness
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
 
 import planted_bugs
 import toys

@@ -8,6 +8,7 @@ import torch
 import forked_referees
 import toys
 from harness import Bench
+from harness.engine.process.child import Child
 
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any test module is imported.
@@ -19,7 +20,15 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 # These begin first, so that no worker is left with a long file when the others have finished.
-LONG = ("test_evaluate_command", "test_two_nodes", "kernels/", "test_notebook", "languages/", "submit/")
+LONG = (
+    "test_evaluate_command",
+    "test_two_nodes",
+    "kernels/",
+    "test_notebook",
+    "languages/",
+    "candidate/",
+    "submit/",
+)
 
 
 def pytest_collection_modifyitems(items):
@@ -34,6 +43,12 @@ def pytest_collection_modifyitems(items):
 def quick_referees():
     with forked_referees.forking():
         yield
+
+
+@pytest.fixture
+def real_start(monkeypatch):
+    """Referees start as a user's do, in a new Python."""
+    monkeypatch.setattr("harness.engine.backends.worker.Child", Child)
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ _NO_RETURN = {
 def has_gpu(engine: Engine, command: str) -> bool:
     if engine.ray:
         raise InputError(f"`{command}` reads the tool's files on this machine", remedy="Run it without Ray.")
-    return not str(engine.backend.hardware).startswith("CPU")
+    return engine.backend.device.is_gpu
 
 
 def call_failed(result: Result) -> bool:

@@ -57,7 +57,7 @@ def run(
                 on_result(result)
 
     if resume:
-        for job, outcome in stored_outcomes(jobs, engine.backend.hardware):
+        for job, outcome in stored_outcomes(jobs, engine.backend):
             collect(job, outcome)
         log.info(f"Resuming: {len(outcomes)} of {counted(len(jobs), 'workload')} already done.")
     if waiting := [job for job in jobs if id(job) not in outcomes]:

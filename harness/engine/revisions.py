@@ -59,10 +59,11 @@ class Recorder:
 
     def _generator(self) -> str:
         """A seed gives other values on another kind of device, and may in another release of torch."""
-        hardware = self.engine.backend.hardware or "a Ray cluster"
+        backend = self.engine.backend
         release = ".".join(importlib.metadata.version("torch").split(".")[:2])
-        device = "cpu" if hardware.startswith("CPU:") else hardware
-        return f"seed {self.settings.get('seed', 0)}, torch {release}, {device}"
+        device = backend.hardware if backend.device.is_gpu else backend.device
+        where = device if backend.hardware else "a Ray cluster"
+        return f"seed {self.settings.get('seed', 0)}, torch {release}, {where}"
 
 
 def entrants_of(arguments: Sequence[Named], dataset: Dataset, definitions: Sequence[str]) -> list[Entry]:

@@ -1,18 +1,48 @@
-"""Turns a solution's sources into a function, as the contest's builders do."""
+"""Turns a solution's sources into a function, as the contest's builders do.
+
+A language is a folder, and a line in `_BUILDERS`.
+"""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from harness.formats import by_position, format_of
 from harness.languages.cache import is_solution_module, package_folder
 from harness.languages.native import build as native
+from harness.languages.native.left_out import guarded_kernel
+from harness.languages.native.resources import cuda_resources, forget_resources
 from harness.languages.python import build as python
 from harness.languages.python.build import missing_package
 from harness.languages.signature import check_signature
 from harness.schema.definition import Definition
-from harness.schema.failure import BuildError, MissingTool
+from harness.schema.device import Device
+from harness.schema.result import CompiledKernel
 from harness.schema.solution import Solution
 
-__all__ = ["BuildError", "MissingTool", "build", "is_solution_module", "missing_package"]
+__all__ = [
+    "build",
+    "builder_of",
+    "forget_resources",
+    "guarded_kernel",
+    "is_solution_module",
+    "missing_package",
+]
+
+
+class Builder(NamedTuple):
+    load_entry: Callable[[Solution, Device], Callable[..., object]]
+    # From the sources, targets and a timeout. None where only a call shows which kernels there are.
+    resources: Callable[[Solution, list[str], float], list[CompiledKernel]] | None = None
+
+
+_BUILDERS = {
+    **dict.fromkeys(("python", "triton", "tilelang"), Builder(python.load_entry)),
+    **dict.fromkeys(("cpp", "cuda"), Builder(native.load_entry, cuda_resources)),
+}
+
+
+def builder_of(solution: Solution) -> Builder:
+    return _BUILDERS[solution.spec.language]
 
 
 def build(solution: Solution, definition: Definition, device: str) -> Callable[..., object]:
@@ -20,8 +50,8 @@ def build(solution: Solution, definition: Definition, device: str) -> Callable[.
 
     Raises BuildError when the solution is at fault, and MissingTool when this machine is.
     """
-    format_of(solution).prepare_build(solution, device != "cpu", lambda: package_folder(solution))
-    builder = native if solution.spec.language in ("cpp", "cuda") else python
-    function = builder.load_entry(solution, device)
+    device = Device(device)
+    format_of(solution).prepare_build(solution, device.is_gpu, lambda: package_folder(solution))
+    function = builder_of(solution).load_entry(solution, device)
     check_signature(function, definition, destination_passing=solution.spec.destination_passing_style)
     return by_position(function, definition)

@@ -3,7 +3,9 @@
 import dis
 import traceback
 from collections.abc import Iterator
-from types import TracebackType
+from types import FrameType, TracebackType
+
+from harness.languages.triton import COMPILER_PACKAGE
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -12,14 +14,21 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        # Triton's compiler wraps what it meets in a kernel, and declares no cause.
-        wraps = within(type(error).__module__, "triton.compiler")
+        wraps = within(type(error).__module__, COMPILER_PACKAGE)
         error = error.__cause__ or (error.__context__ if wraps else None)
 
 
+def passed(*errors: BaseException) -> list[FrameType]:
+    """The frames that each passed through, outermost first."""
+    return [frame for error in errors for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
 def modules(error: BaseException) -> list[str]:
-    """The module of each frame that it passed through, outermost first."""
-    return [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return list(map(module_of, passed(error)))
 
 
 def within(module: str, *packages: str) -> bool:

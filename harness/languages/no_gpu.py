@@ -3,18 +3,18 @@
 import itertools
 import re
 import sys
-import traceback
 
 import torch
 
 from harness.languages import frames
+from harness.languages.triton import DRIVER_MODULES
 from harness.languages.triton.interpreter.limits import StandIn, unsupported_feature
 
 REMEDY = "Evaluate it on a machine with an NVIDIA GPU, here or through --ray."
 
 _GPU_LIBRARIES = (
     *("torch.cuda", "torch.accelerator", "torch.backends.cuda", "torch.backends.cudnn"),
-    *("triton.runtime.driver", "triton.backends.driver", "triton.backends.nvidia.driver"),
+    *DRIVER_MODULES,
     *("cuda", "cupy", "cupy_backends", "pycuda", "numba.cuda", "pynvml"),
     *("cutlass", "tilelang", "flashinfer", "deep_gemm"),
 )
@@ -71,6 +71,6 @@ def _needs_gpu(error: BaseException) -> bool:
 def _builds_cuda(error: BaseException) -> bool:
     """Whether torch was building a CUDA extension, which it cannot do without CUDA of its own."""
     return torch.version.cuda is None and any(
-        frame.f_globals.get("__name__") == "torch.utils.cpp_extension" and frame.f_locals.get("with_cuda")
-        for frame, _ in traceback.walk_tb(error.__traceback__)
+        frames.module_of(frame) == "torch.utils.cpp_extension" and frame.f_locals.get("with_cuda")
+        for frame in frames.passed(error)
     )

@@ -5,17 +5,16 @@ import struct
 import subprocess
 import sys
 import sysconfig
-import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
-import torch
-
 from harness.languages import frames
 from harness.languages.no_gpu import library_frames
+from harness.languages.triton.runtime import cuobjdump
 from harness.schema.contest import CAPABILITY, TARGET
+from harness.schema.device import Device
 from harness.schema.failure import Failure
 
 _NO_IMAGE = 209  # the same in the driver and the runtime
@@ -26,10 +25,9 @@ _CUDA_MACHINE = 190  # in an ELF header
 Image = tuple[str, int, str]  # "elf" or "ptx", the architecture's number, and its suffix
 
 
-def capability(device: str) -> tuple[int, int] | None:
+def capability(device: Device) -> tuple[int, int] | None:
     """This GPU's, unless it is the contest's, where no solution has that excuse."""
-    found = None if device == "cpu" else torch.cuda.get_device_capability()
-    return None if found == CAPABILITY else found
+    return None if device.capability == CAPABILITY else device.capability
 
 
 def failure(here: tuple[int, int], evidence: str) -> Failure:
@@ -88,9 +86,7 @@ def built_libraries() -> list[Path]:
 
 def images_of(library: Path) -> list[Image]:
     try:
-        import triton
-
-        command = [triton.knobs.nvidia.cuobjdump.path, "--list-elf", "--list-ptx", str(library)]
+        command = [cuobjdump(), "--list-elf", "--list-ptx", str(library)]
         listing = subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
     except (ImportError, OSError, RuntimeError):
         return []
@@ -99,7 +95,7 @@ def images_of(library: Path) -> list[Image]:
 
 
 def _local_values(error: BaseException) -> Iterator[object]:
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    for frame in frames.passed(error):
         if frame.f_locals is not frame.f_globals:  # a module may hold code for every GPU
             for value in list(frame.f_locals.values()):
                 yield from value if type(value) is tuple else [value]

@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from harness.languages.cache import is_solution_module
+from harness.languages.frames import module_of
+from harness.languages.triton.runtime import keeping_target
 from harness.schema.contest import CAPABILITY
 
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -51,13 +53,9 @@ def having_the_contests_gpu() -> Iterator[None]:
             return getattr(self._real, name)
 
     lists = dict.fromkeys(("TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST"), "{}.{}".format(*CAPABILITY))
-    with ExitStack() as stack:
-        if triton := sys.modules.get("triton"):  # its kernels are compiled for the contest's GPU apart
-            driver, target = triton.runtime.driver.active, triton.runtime.driver.active.get_current_target()
-            stack.enter_context(mock.patch.object(driver, "get_current_target", lambda: target))
-        # The capability and the name are read from the properties.
-        stack.enter_context(mock.patch.object(torch.cuda, "get_device_properties", Properties))
-        stack.enter_context(mock.patch.dict(os.environ, lists))
+    # The capability and the name are read from the properties. Triton kernels are compiled for it apart.
+    properties = mock.patch.object(torch.cuda, "get_device_properties", Properties)
+    with keeping_target(), properties, mock.patch.dict(os.environ, lists):
         yield
 
 
@@ -96,14 +94,12 @@ def _lying_dlpack(plain: torch.Tensor) -> object:
     capsule = torch.utils.dlpack.to_dlpack(plain)
     opened = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address = opened(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    ctypes.c_int32.from_address(
-        address + 8
-    ).value = _DLPACK_CUDA  # the device's type follows the data pointer
+    ctypes.c_int32.from_address(address + 8).value = _DLPACK_CUDA  # the device's type follows the pointer
     return tvm_ffi.from_dlpack(capsule)
 
 
 def _solution_asks() -> bool:
-    return is_solution_module(str(sys._getframe(2).f_globals.get("__name__")))
+    return is_solution_module(module_of(sys._getframe(2)))
 
 
 def _telling(real: Callable[[], object], answer: object) -> Callable[[], object]:

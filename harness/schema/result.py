@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from harness.schema.contest import TARGET
 from harness.schema.dependencies import Dependencies
+from harness.schema.device import Device
 from harness.schema.diagnosis import Diagnosis
 from harness.schema.settings import Record, Settings
 
@@ -63,7 +64,7 @@ def checks_in(settings: Settings, device: str, compiled_for: Collection[str] = (
     on = {
         "official": True,
         "strict": settings.judge == "strict",
-        "compile": TARGET in compiled_for or (device == "cpu" and not settings.no_compile),
+        "compile": TARGET in compiled_for or (Device(device).interprets and not settings.no_compile),
     }
     return [name for name in on if on[name]]
 

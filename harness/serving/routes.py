@@ -1,9 +1,7 @@
 """A solution, built in this process and made callable as the function that it stands for."""
 
 import functools
-import os
 import re
-import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +18,7 @@ from harness.formats import format_of
 from harness.judge.tensors import poison, torch_dtype
 from harness.languages.triton import interpreter
 from harness.schema.definition import Definition
+from harness.schema.device import Device
 from harness.schema.result import Result
 from harness.schema.solution import Solution
 from harness.serving.calls import OperatorCall
@@ -41,15 +40,7 @@ class WroteInput(Exception):
 def built(solution: Solution, definition: Definition, device: torch.device) -> Function:
     """Raises whatever the build does."""
     if _is_interpreted(solution, device):
-        if "triton" not in sys.modules and not torch.cuda.is_available():
-            os.environ.setdefault("TRITON_INTERPRET", "1")
-        import triton
-
-        if not triton.knobs.runtime.interpret:
-            raise builders.MissingTool(
-                "On a CPU, Triton needs TRITON_INTERPRET=1, set before it is imported."
-            )
-        interpreter.patch()
+        interpreter.require()
     with preserved(device, text_of(solution)):
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -249,7 +240,7 @@ def _packer(structure: pytree.TreeSpec) -> Callable[[list[Any]], Any]:
 
 
 def _is_interpreted(solution: Solution, device: torch.device) -> bool:
-    return device.type == "cpu" and solution.spec.language == "triton"
+    return Device(device).interprets and solution.spec.language == "triton"
 
 
 @functools.cache

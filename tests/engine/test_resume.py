@@ -14,6 +14,7 @@ from harness.engine.gpu.devices import environment_for, hardware_name
 from harness.engine.plan import plan
 from harness.results.store.results import store_path
 from harness.schema.dependencies import Dependencies
+from harness.schema.device import CPU
 from harness.schema.result import Environment, Finding, ReferenceReport
 
 OURS, THEIRS = (toys.solution(f"def run(x): return x * 2 # {n}", toys.doubling(), name=n) for n in "ab")
@@ -34,13 +35,15 @@ def runs(project):
                 outcome = job.abandoned(report, Environment(hardware=hardware_name("cpu")))
                 for result in outcome.results:
                     result.verdict, result.latency_ms = verdict, None if code else len(ran)
-                outcome.dependencies = [Dependencies().sealed(environment_for("cpu"))] * len(job.entrants)
+                outcome.dependencies = [Dependencies().sealed(environment_for(CPU))] * len(job.entrants)
                 yield job, outcome
 
         before = len(ran)
         jobs = plan(dataset, dataset.select(["toy"], ["w2"]), [solution], baselines, flags)
         engine = Engine(None, (), None, None)
-        engine._backend = SimpleNamespace(run=runner, start=lambda _: None, hardware=hardware_name("cpu"))
+        engine._backend = SimpleNamespace(
+            run=runner, start=lambda _: None, device=CPU, hardware=hardware_name("cpu")
+        )
         loop.run(engine, jobs, dataset, resume=True)
         return len(ran) > before
 

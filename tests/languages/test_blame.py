@@ -20,6 +20,7 @@ from harness.languages import other_gpu
 from harness.languages.native import left_out, toolchain
 from harness.languages.triton import interpreter, triton_api
 from harness.schema.contest import is_contest_triton
+from harness.schema.device import CPU, Device
 from harness.schema.targets import SHARED_KIB
 from toys import DEVICE
 
@@ -39,7 +40,7 @@ def failure_of(body, top="", device=DEVICE):
 
     with pytest.raises(Exception) as caught:
         call()
-    return explain(caught.value, solution, device, call)
+    return explain(caught.value, solution, Device(device), call)
 
 
 @on_a_cpu
@@ -152,12 +153,17 @@ def test_what_a_compiler_quotes_does_not_blame_the_machine():
 
 
 @pytest.mark.skipif(not is_contest_triton(triton.__version__), reason="needs the contest's Triton")
-def test_the_listing_is_the_contests_api():
-    command = [sys.executable, "-c", f"import {triton_api.__name__} as api; print(end=api.listing())"]
+def test_the_listing_is_the_contests_api(pytestconfig):
+    command = [sys.executable, "scripts/list_triton_api.py"]
     listed = subprocess.run(
-        command, capture_output=True, text=True, check=True, env={"PYTHONPATH": ":".join(sys.path)}
+        command,
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+        check=True,
+        env={"PYTHONPATH": ":".join(sys.path)},
     )
-    assert listed.stdout == triton_api._LISTING.read_text()
+    assert listed.stdout == triton_api.LISTING.read_text()
 
 
 @pytest.mark.parametrize(
@@ -207,7 +213,7 @@ def hopper(monkeypatch):
             torch.cuda, "get_device_capability", inspect.unwrap(torch.cuda.get_device_capability)
         )
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-        monkeypatch.setattr("harness.engine.candidate.blame.explain.device_works", lambda _: True)
+        monkeypatch.setattr(Device, "works", lambda _: True)
     if torch.cuda.get_device_capability()[0] >= 10:
         pytest.skip("needs a GPU older than the contest's")
 
@@ -358,7 +364,7 @@ def guarded(body, launch=""):
 @pytest.mark.parametrize(("body", "verdict"), BODIES.items())
 def test_a_body_that_only_the_contests_gpu_gets_is_found(body, verdict):
     pytest.importorskip("tvm_ffi")
-    assert (left_out.in_sources(guarded(body), HOPPER) or "").startswith("twice ") == (verdict == "error")
+    assert (left_out.guarded_kernel(guarded(body), HOPPER) or "").startswith("twice ") == (verdict == "error")
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -371,7 +377,9 @@ def test_a_body_is_missed_in_an_extension_that_python_builds(tmp_path, monkeypat
     (tmp_path / "k.cu").write_text(source)
     library = cpp.build("guarded", cuda_files=[str(tmp_path / "k.cu")], build_directory=str(tmp_path))
     monkeypatch.setattr(left_out, "built_libraries", lambda: [tmp_path / library])
-    assert "twice reads and writes" in left_out.in_sources(make_solution({"main.py": repr(source)}), HOPPER)
+    assert "twice reads and writes" in left_out.guarded_kernel(
+        make_solution({"main.py": repr(source)}), HOPPER
+    )
 
 
 @pytest.mark.gpu
@@ -404,4 +412,4 @@ def test_cpp_that_asks_for_a_gpu_is_told_from_cpp_that_only_names_one():
 
         with pytest.raises(ValueError) as caught:
             call()
-        assert explain(caught.value, solution, "cpu", call).verdict == verdict
+        assert explain(caught.value, solution, CPU, call).verdict == verdict

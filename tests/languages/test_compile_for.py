@@ -8,7 +8,7 @@ import torch
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from harness.languages.triton.compile_for import compile_launches  # noqa: E402
+from harness.languages.triton.compile_for import compile_choices  # noqa: E402
 from harness.languages.triton.launches import record_launches  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -50,6 +50,10 @@ def reverse(x):
 @triton.jit
 def assembly(x):
     tl.store(x, tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(x)], tl.float32, True, 1))
+
+
+def compile_launches(launches, targets):
+    return compile_choices([[launch] for launch in launches], targets, resources=True)["kernels"]
 
 
 def rows_of(launch, targets=("sm_90",)):

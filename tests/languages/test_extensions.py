@@ -6,9 +6,10 @@ import pytest
 
 from builders_samples import SCALE, make_solution
 from harness import Source
-from harness.languages import BuildError, MissingTool, build
+from harness.languages import build
 from harness.languages.native import toolchain
 from harness.languages.python import extensions
+from harness.schema.failure import BuildError, MissingTool
 
 RUN = "def run(x, factor, out): ...\n"
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")

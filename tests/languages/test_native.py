@@ -10,7 +10,8 @@ import torch
 
 from builders_samples import SCALE, TORCH_CPP, TVM_CPP, make_solution, on_gpu
 from harness.files import home
-from harness.languages import BuildError, MissingTool, build
+from harness.languages import build
+from harness.schema.failure import BuildError, MissingTool
 
 pytest.importorskip("tvm_ffi")
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")

@@ -7,7 +7,8 @@ import torch
 
 from builders_samples import SCALE, make_solution
 from harness.files import home
-from harness.languages import BuildError, MissingTool, build, missing_package
+from harness.languages import build, missing_package
+from harness.schema.failure import BuildError, MissingTool
 
 RUN = "def run(x, factor, out):\n    out.copy_(x * factor)\n"
 TWO_OUTPUTS = SCALE.model_copy(update={"outputs": dict.fromkeys(["out", "state"], SCALE.outputs["out"])})

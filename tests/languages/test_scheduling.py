@@ -10,6 +10,7 @@ from harness.engine.candidate import scheduling
 from harness.engine.candidate.scheduling import CpuUsage
 from harness.engine.candidate.trial import OutputSpec, Program, Trial
 from harness.judge import times
+from harness.schema.device import CPU
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,6 @@ def test_a_first_call_that_was_held_up_does_not_look_cached(monkeypatch, held_up
             slept_ms.append(1e3 * (time.perf_counter() - start))
 
     monkeypatch.setattr(scheduling, "usage", lambda ending: CpuUsage(0, 2 * sum(slept_ms) * held_up))
-    trial = Trial(Program(double, False, "cpu"), {"x": torch.ones(4)}, [OutputSpec("y", [4], "float32", 4)])
+    trial = Trial(Program(double, False, CPU), {"x": torch.ones(4)}, [OutputSpec("y", [4], "float32", 4)])
     trial.overwrite({"x": torch.zeros(4)})
     assert times.looks_cached(trial.measure(0, 5, lambda: None)) is not held_up

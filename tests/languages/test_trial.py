@@ -5,6 +5,7 @@ import torch
 
 from harness.engine.candidate.trial import OutputSpec, Program, Trial
 from harness.judge.strict import Layout, check_output
+from harness.schema.device import CPU
 from harness.schema.settings import Settings
 
 
@@ -17,7 +18,7 @@ def test_a_freed_output_is_poisoned_before_the_next_call_can_be_given_it(monkeyp
         calls.append(torch.empty(x.shape))
         return calls[-1].copy_(x * 2) if len(calls) == 1 else calls[-1]
 
-    trial = Trial(Program(works_once, False, "cpu"), {"x": x}, [OutputSpec("y", [4, 64], "float32", 256)])
+    trial = Trial(Program(works_once, False, CPU), {"x": x}, [OutputSpec("y", [4, 64], "float32", 256)])
     found = []
     for _ in range(2):
         trial.call_watched()
@@ -48,7 +49,7 @@ def beside(y, offset):
 )
 def test_side_effects_show_on_inputs_of_any_size(rows, act, codes):
     inputs = {"w": torch.ones(3), "x": torch.randn(rows, 64), "gain": 2.0}
-    program = Program(lambda w, x, gain, y: act(x, y), True, "cpu")
+    program = Program(lambda w, x, gain, y: act(x, y), True, CPU)
     trial = Trial(program, inputs, [OutputSpec("y", [7], "float32", 7)])
     trial.call_watched()
     assert [finding.code for finding in trial.side_effects(trial.outputs(), [])] == codes
@@ -56,7 +57,7 @@ def test_side_effects_show_on_inputs_of_any_size(rows, act, codes):
 
 
 def test_putting_an_overwritten_input_back_is_a_change():
-    program = Program(lambda x, y: x.fill_(1), True, "cpu")
+    program = Program(lambda x, y: x.fill_(1), True, CPU)
     trial = Trial(program, {"x": torch.ones(3)}, [OutputSpec("y", [7], "float32", 7)])
     trial.overwrite({"x": torch.zeros(3)})
     trial.call_watched()

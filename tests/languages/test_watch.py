@@ -3,12 +3,13 @@ import torch
 
 from harness.engine.candidate.trial import OutputSpec, Program, Trial
 from harness.engine.candidate.watch import Watch
+from harness.schema.device import CPU
 
 
 def watched(outputs_of, room_bytes, sample=7, calls=10):
     numbers = iter(range(1, calls + 1))
     specs = [OutputSpec("y", [3, 4], "bfloat16", 99), OutputSpec("count", [], "int32", 99)]
-    trial = Trial(Program(lambda: outputs_of(next(numbers)), False, "cpu"), {}, specs)
+    trial = Trial(Program(lambda: outputs_of(next(numbers)), False, CPU), {}, specs)
     trial.judged = outputs_of(0)
     watch = Watch(trial, sample, calls, room_bytes)
     for _ in range(calls):

@@ -1,6 +1,7 @@
 """CPU referees that are started from the tests' own process, forked from one that has imported torch.
 
-Each is still a new process, with its own variables and folder. A command in a subprocess starts its own.
+Each is still a new process, with its own variables and folder. A command in a subprocess starts its own,
+and so does a test that asks for `real_start`.
 """
 
 import functools
@@ -12,11 +13,13 @@ from pathlib import Path
 from unittest import mock
 
 from harness.engine.backends import worker
+from harness.engine.candidate import main as candidate
 from harness.engine.process.child import Child
 from harness.engine.process.fork_server import ForkServer
+from harness.engine.referee import main as referee
+from harness.schema.device import CPU
 
 HERE = str(Path(__file__).parent)
-PRELOAD = "FORKED_REFEREES"
 
 
 class Origin:
@@ -36,35 +39,34 @@ def read_at_start(environment):
 
 @contextmanager
 def forking():
-    usual = worker.environment_for("cpu")
+    usual = worker.environment_for(CPU)
     path = os.pathsep.join(filter(None, [HERE, usual.get("PYTHONPATH")]))
 
     @functools.cache
     def server():
-        with mock.patch.dict(os.environ, usual | {"PYTHONPATH": path, PRELOAD: "1"}, clear=True):
+        with mock.patch.dict(os.environ, usual | {"PYTHONPATH": path}, clear=True):
             started = ForkServer(__name__)
         stack.callback(started.child.close)
         return started
 
     def start(module, arguments, *, environment):
         alike = arguments[0] == "cpu" and read_at_start(environment) == read_at_start(usual)
-        origin = Origin(server(), environment) if alike and server().child.alive else None
-        return Child(module, arguments, environment=environment, fork_server=origin)
+        fork = Origin(server(), environment).fork if alike and server().child.alive else None
+        return Child(module, arguments, environment=environment, fork=fork)
 
     with ExitStack() as stack, mock.patch.object(worker, "Child", start):
         yield
 
 
-def main(socket, folder, environment, device, hardware, spares):
+def main(socket, folder, environment, *arguments):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(json.loads(environment))
     sys.path.remove(HERE)
-    # Asked for one process, it would make no copy of itself, and import torch again for the second.
-    harness.engine.referee.main.main(socket, device, hardware, "0" if spares == "1" else spares)
+    referee.main(socket, *arguments)
 
 
-if PRELOAD in os.environ:
-    import harness.engine.candidate.preload
-    import harness.engine.referee.main
-    import harness.engine.referee.server
+def preload():
+    import harness.engine.referee.server  # noqa: F401
+
+    candidate.preload()

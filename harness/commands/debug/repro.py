@@ -5,6 +5,7 @@ from string import Template
 
 from harness.families.spec import row_axes
 from harness.formats import format_of
+from harness.schema.device import Device
 from harness.schema.job import Job
 from harness.solutions.entry import Entry
 
@@ -54,7 +55,7 @@ def repro_files(entry: Entry, job: Job, device: str) -> dict[str, str]:
         "FUNCTION": solution.entry_symbol,
         "INPUTS": list(definition.inputs),
         "OUTPUTS": {name: row_axes(output) for name, output in definition.outputs.items()},
-        "ON_GPU": device != "cpu",
+        "ON_GPU": Device(device).is_gpu,
         "TAKES_OUTPUTS, ZEROED": (
             solution.spec.destination_passing_style,
             format_of(definition).zeroed_outputs,

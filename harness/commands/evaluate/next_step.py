@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from harness.commands.evaluate.evaluation import Evaluation
+from harness.schema.device import Device
 from harness.schema.result import Result
 
 _ON_ANY_DEVICE = {"out-of-bounds-read", "out-of-bounds-write"}
@@ -25,7 +26,7 @@ def next_steps(run: Evaluation, group: Sequence[Result]) -> Iterator[str]:
 
 def _has_fault(result: Result) -> bool:
     codes = {finding.code for finding in result.findings}
-    telling = _ON_ANY_DEVICE if result.environment.device == "cpu" else _ON_A_GPU
+    telling = _ON_A_GPU if Device(result.environment.device).is_gpu else _ON_ANY_DEVICE
     return result.verdict == "fail" and bool(codes & telling)
 
 

@@ -36,7 +36,7 @@ def evaluate(engine: Engine, dataset: Dataset, entries: Sequence[Entry], options
     smallest = [next(pair for pair in by_size if pair[0].name == name) for name in names]
     hardware = engine.backend.hardware or ""
     # A CPU compiles for the contest's GPU unasked, and that GPU for itself.
-    other_gpu = not hardware.startswith("CPU:") and not is_contest_gpu(hardware)
+    other_gpu = engine.backend.device.is_gpu and not is_contest_gpu(hardware)
     jobs = plan(
         dataset,
         pairs,

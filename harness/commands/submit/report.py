@@ -9,6 +9,7 @@ from harness.commands.submit.run import Submission
 from harness.files.text import counted, shell_command
 from harness.render.report import Block, Report
 from harness.schema import contest as contest
+from harness.schema.device import Device
 from harness.solutions.pack import PACKED
 from harness.solutions.rules import OVERRIDABLE
 
@@ -74,7 +75,7 @@ def _unverified(submission: Submission) -> Iterator[str]:
 def _beyond_the_evaluation(submission: Submission, evaluation: Evaluation) -> Iterator[str]:
     results, dataset = evaluation.results, evaluation.dataset
     environments = [result.environment for result in results]
-    if all(environment.device == "cpu" for environment in environments):
+    if not any(Device(environment.device).is_gpu for environment in environments):
         yield "speed, and that it runs on a GPU: this ran on the CPU"
     elif other := {e.hardware for e in environments if not contest.is_contest_gpu(e.hardware)}:
         yield f"speed and behaviour on the contest's B200: this ran on {', '.join(sorted(other))}"

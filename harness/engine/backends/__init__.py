@@ -7,12 +7,17 @@ from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
+    from harness.schema.device import Device
     from harness.schema.job import Job
     from harness.schema.result import Outcome
 
 
 class Backend(Protocol):
     """Serves any number of runs, one at a time."""
+
+    @property
+    def device(self) -> Device:
+        """One of its devices, which are all of a kind."""
 
     @property
     def hardware(self) -> str | None:

@@ -13,6 +13,7 @@ from harness.engine.backends.worker import Worker
 from harness.engine.gpu.devices import hardware_name
 
 if TYPE_CHECKING:
+    from harness.schema.device import Device
     from harness.schema.job import Job
     from harness.schema.result import Outcome
 
@@ -20,13 +21,17 @@ if TYPE_CHECKING:
 class LocalBackend:
     """Each device's referee, its loaded references and a spare candidate process last from run to run."""
 
-    def __init__(self, devices: Sequence[str]) -> None:
+    def __init__(self, devices: Sequence[Device]) -> None:
         self._devices = devices
         self._workers: list[Worker] = []
 
     @property
+    def device(self) -> Device:
+        return self._devices[0]
+
+    @property
     def hardware(self) -> str:
-        return hardware_name(self._devices[0])
+        return hardware_name(self.device)
 
     def start(self, spares: int) -> None:
         for worker in self._workers:
@@ -36,9 +41,7 @@ class LocalBackend:
     def run(
         self, jobs: Sequence[Job], deadline: float = math.inf
     ) -> Generator[tuple[Job, Outcome], None, None]:
-        from harness.engine.backends.order import (
-            longest_first,  # late, so that `start` does not wait for pydantic
-        )
+        from harness.engine.backends.order import longest_first  # `start` must not wait for pydantic
 
         entrants = {(s.name, s.digest, s is job.baseline) for job in jobs for s in job.entrants}
         self.start(len(entrants))

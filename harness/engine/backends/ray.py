@@ -12,7 +12,8 @@ from typing import Any
 
 from harness.engine.backends.order import longest_first
 from harness.engine.backends.ray_actor import Actor
-from harness.engine.backends.ray_connection import connected, interrupted
+from harness.engine.backends.ray_connection import connected
+from harness.schema.device import CPU, Device
 from harness.schema.errors import InputError
 from harness.schema.job import Job
 from harness.schema.result import Environment, Finding, Outcome, ReferenceReport
@@ -56,12 +57,12 @@ class RayBackend:
             nodes = self._nodes()
             managed = any(_MANAGED in node.get("Labels", ()) for node in nodes)
             self._patience_s = patience_s or (_BOOT_S if managed else _PATIENCE_S)
-            self._device, self._slots = self._lay_out(nodes, device, managed)
-            stack.callback(self._dismiss, self._slots)
+            self.device, self._slots = self._lay_out(nodes, device, managed)
+            stack.callback(self._stop_actors, self._slots)
             self._stack = stack.pop_all()
 
     def start(self, spares: int) -> None:
-        """Actors are hired when there are jobs for them."""
+        """Actors are started when there are jobs for them."""
 
     def close(self) -> None:
         self._stack.close()
@@ -85,7 +86,7 @@ class RayBackend:
                     slots, counted = self._slots[: len(jobs)], monotonic()
                 for slot in slots:
                     if slot.actor is None:
-                        self._hire(slot)
+                        self._start_actor(slot)
                     elif slot.call is None and waiting:
                         slot.job = waiting.popleft()
                         slot.steps = _steps(slot.actor, slot.job)
@@ -116,15 +117,15 @@ class RayBackend:
             raise InputError(f"lost the connection to {self._address}", remedy=remedy) from None
         finally:
             # One that is still asked for would have the autoscaler start a machine for nothing.
-            self._dismiss([slot for slot in slots if slot.job or not slot.started])
+            self._stop_actors([slot for slot in slots if slot.job or not slot.started])
 
     def _nodes(self) -> list[Node]:
         return [node for node in self._ray.nodes() if node["Alive"]]
 
-    def _lay_out(self, nodes: list[Node], device: str | None, managed: bool) -> tuple[str, list[_Slot]]:
+    def _lay_out(self, nodes: list[Node], device: str | None, managed: bool) -> tuple[Device, list[_Slot]]:
         """An actor that cannot be placed yet is what makes an autoscaler start a node."""
         gpus = _gpu_count(nodes)
-        if device == "cuda" or (device is None and (gpus or managed)):
+        if Device(device).is_gpu if device else gpus or managed:
             if not gpus and self._address == "local":
                 raise InputError("Ray sees no GPU here", remedy="Check nvidia-smi, or use --device cpu.")
             if not gpus:
@@ -132,24 +133,22 @@ class RayBackend:
                     f"{self._address} has no GPU up. Asking for one, for up to {self._patience_s:g} s; "
                     "--device cpu would run now."
                 )
-            return "cuda:0", [_Slot(_ONE_GPU) for _ in range(gpus or 1)]
+            return Device("cuda:0"), [_Slot(_ONE_GPU) for _ in range(gpus or 1)]
         if device is None and self._address != "local":
             log.info(
                 f"{self._address} has no GPU, so this runs on its CPUs; --device cuda would ask for one."
             )
         near = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
         places = [near(node["NodeID"], soft=True) for node in nodes if node["Resources"].get("CPU")]
-        return "cpu", [
-            _Slot({"num_cpus": 1, "scheduling_strategy": place}) for place in places or ["DEFAULT"]
-        ]
+        return CPU, [_Slot({"num_cpus": 1, "scheduling_strategy": place}) for place in places or ["DEFAULT"]]
 
     def _use_new_gpus(self) -> None:
-        if self._device != "cpu":
+        if self.device.is_gpu:
             self._slots += [_Slot(_ONE_GPU) for _ in range(len(self._slots), _gpu_count(self._nodes()))]
 
     def _no_worker(self) -> InputError:
         within = f"within {self._patience_s:g} s"
-        if self._device != "cpu" and not _gpu_count(self._nodes()):
+        if self.device.is_gpu and not _gpu_count(self._nodes()):
             remedy = "Run `ray status` there to see why none was started, or use --device cpu."
             return InputError(
                 f"the cluster at {self._address} offers no GPU, and started none {within}", remedy=remedy
@@ -157,10 +156,10 @@ class RayBackend:
         remedy = "Run `ray status` there to see what holds its resources."
         return InputError(f"no worker started on {self._address} {within}", remedy=remedy)
 
-    def _hire(self, slot: _Slot) -> None:
+    def _start_actor(self, slot: _Slot) -> None:
         """The call stays pending for as long as the cluster has no room, while other actors take the jobs."""
         slot.actor = self._actor_class.options(**slot.options).remote()
-        slot.call = slot.actor.start.remote(self._device)
+        slot.call = slot.actor.start.remote(str(self.device))
 
     def _advance(self, slot: _Slot) -> Outcome | None:
         """Take the slot's next step if its call has ended. Returns the outcome if that ends its job."""
@@ -171,7 +170,7 @@ class RayBackend:
                     return None
                 answer, slot.call = self._ray.get(slot.call), None
             if not slot.started and answer:
-                self._dismiss([slot])
+                self._stop_actors([slot])
                 remedy = (
                     "Run `pip install 'kernel-harness[ray]'` on every node, with a torch that fits its GPUs."
                 )
@@ -185,17 +184,18 @@ class RayBackend:
         except ConnectionError:
             raise
         except (self._ray.exceptions.RayError, OSError) as error:
-            self._dismiss([slot])
+            self._stop_actors([slot])
             reason = getattr(error, "cause", None) or str(error).strip().partition("\n")[0]
             if job:
                 return _lost(job, f"{_ATTEMPTS} tries on the cluster failed; the last: {reason}")
         return None
 
-    def _dismiss(self, slots: list[_Slot]) -> None:
+    def _stop_actors(self, slots: list[_Slot]) -> None:
         slots = [slot for slot in slots if slot.actor is not None]
         with suppress(Exception):  # the cluster may be gone, and its actors with it
             if closing := [slot.actor.close.remote() for slot in slots if slot.started]:
-                hurried = interrupted() or isinstance(sys.exception(), GeneratorExit)
+                # Ray turns SIGTERM into SystemExit.
+                hurried = isinstance(sys.exception(), KeyboardInterrupt | SystemExit | GeneratorExit)
                 self._ray.wait(closing, num_returns=len(closing), timeout=0.3 if hurried else 3)
             for slot in slots:
                 self._ray.kill(slot.actor)

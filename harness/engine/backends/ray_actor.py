@@ -1,16 +1,21 @@
 """The Ray actor that holds one device. It imports late, so as to say what its node lacks."""
 
 import os
+import shutil
 import tempfile
 import threading
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from harness.files.scratch import temporary_path
+from harness.schema.device import Device
+from harness.schema.errors import InputError
+
 
 class Actor:
     def __init__(self) -> None:
-        self._folder: tempfile.TemporaryDirectory[str] | None = None  # only while it holds a job's tensors
+        self._folder = temporary_path(Path(tempfile.gettempdir()))  # exists while it holds a job's tensors
         self._running = threading.Lock()
         self._worker: Any = None
 
@@ -19,13 +24,13 @@ class Actor:
         try:
             from harness.engine.backends.worker import Worker
             from harness.engine.gpu.devices import choose_devices
-            from harness.schema.errors import InputError
         except ImportError as error:
             return str(error)
+        on_gpu = Device(device).is_gpu
         needed = ["torch", "numpy", "safetensors", "platformdirs", "pydantic", "psutil"]
-        if missing := [name for name in needed + ["pynvml"] * (device != "cpu") if not find_spec(name)]:
+        if missing := [name for name in needed + ["pynvml"] * on_gpu if not find_spec(name)]:
             return f"{', '.join(missing)} not installed"
-        if device != "cpu":
+        if on_gpu:
             import ray
 
             # Ray does this too, unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is set on the node.
@@ -43,7 +48,8 @@ class Actor:
 
     def receive(self, name: str, piece: bytes) -> None:
         """Append to one of the next job's tensor files."""
-        with self._path(name).open("ab") as file:
+        self._folder.mkdir(0o700, exist_ok=True)
+        with (self._folder / name).open("ab") as file:
             file.write(piece)
 
     def run(self, job_json: str) -> str:
@@ -51,29 +57,18 @@ class Actor:
         from harness.schema.job import Job
 
         job = Job.model_validate_json(job_json)
-        job.blobs = {path: str(self._path(name)) for path, name in job.blobs.items()}
+        job.blobs = {path: str(self._folder / name) for path, name in job.blobs.items()}
         try:
             with self._running:
                 return self._worker.run(job).model_dump_json()
         finally:
-            self._drop_tensors()
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def close(self) -> None:
         """May be called while `start` or `run` is under way."""
         if self._worker:
             self._worker.interrupt()
-        self._drop_tensors()
+        shutil.rmtree(self._folder, ignore_errors=True)
         with self._running:
             if self._worker:
                 self._worker.close()
-
-    def _path(self, name: str) -> Path:
-        self._folder = self._folder or tempfile.TemporaryDirectory(
-            prefix="harness-ray-", ignore_cleanup_errors=True
-        )
-        return Path(self._folder.name, name)
-
-    def _drop_tensors(self) -> None:
-        folder, self._folder = self._folder, None
-        if folder:
-            folder.cleanup()

@@ -6,18 +6,16 @@ import os
 import secrets
 import site
 import socket
-import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
 from harness.files import home
+from harness.files.scratch import scratch_folder
 from harness.schema.errors import InputError
 
 _ADDRESS_FORMS = (
@@ -60,7 +58,7 @@ def connected(address: str) -> Iterator[Any]:
         # Ray prints the loss of a node on standard output, where it would spoil --json, and has no setting.
         stack.enter_context(mock.patch("ray._private.worker._worker_logs_enabled", False, create=True))
         warnings.filterwarnings("ignore", module=r"ray\.")
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="harness-ray-")))
+        folder = stack.enter_context(scratch_folder())
         runtime: dict[str, Any] = {
             # Every node judges by the driver's rules, whichever version it has installed.
             "py_modules": [str(home.PACKAGE)],
@@ -82,37 +80,8 @@ def connected(address: str) -> Iterator[Any]:
                 _init(ray, address, runtime_env=runtime, **small)
         else:
             _init(ray, address, runtime_env=runtime)
-        stack.callback(_shut_down, ray, address)
+        stack.callback(ray.shutdown)
         yield ray
-
-
-def interrupted() -> bool:
-    """Whether a signal is being handled. Ray turns SIGTERM into SystemExit."""
-    return isinstance(sys.exception(), KeyboardInterrupt | SystemExit)
-
-
-def _shut_down(ray: Any, address: str) -> None:
-    """Ray gives each of a local cluster's processes a second to end, which is too long after Ctrl-C."""
-    node = getattr(ray._private.worker, "_global_node", None)
-    if address != "local" or not node or not interrupted():
-        return ray.shutdown()
-    import psutil
-
-    def kill(**_: object) -> None:
-        processes = []
-        for started in chain(*node.all_processes.values()):
-            with suppress(psutil.Error):
-                processes += [
-                    process := psutil.Process(started.process.pid),
-                    *process.children(recursive=True),
-                ]
-        for process in processes:
-            with suppress(psutil.Error):
-                process.kill()
-        type(node).kill_all_processes(node, check_alive=False)
-
-    with mock.patch.object(node, "kill_all_processes", kill):
-        ray.shutdown()
 
 
 def _init(ray: Any, address: str, **options: Any) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from harness.engine.gpu.devices import environment_for, hardware_name
 from harness.engine.process.child import Child, ChildDied, ChildTimeout
+from harness.schema.device import Device
 
 if TYPE_CHECKING:
     from harness.schema.dependencies import Dependencies
@@ -21,10 +22,10 @@ class Worker:
 
     def __init__(self, device: str, spares: int = 0) -> None:
         """Starts the referee and `spares` candidate processes, without waiting."""
-        self.device = device
+        self.device = Device(device)
         self._environment: Environment | None = None
         self._stopped = False
-        self._variables = environment_for(device)
+        self._variables = environment_for(self.device)
         self._referee = self._start(spares)
 
     def run(self, job: Job) -> Outcome:
@@ -38,7 +39,7 @@ class Worker:
         outcome.reference.log = self._referee.take_log()
         outcome.dependencies = [found.sealed(self._variables) for found in outcome.dependencies]
         for result in outcome.results:
-            result.environment = result.environment.model_copy(update={"device": self.device})
+            result.environment = result.environment.model_copy(update={"device": str(self.device)})
             if outcome.reference.verdict != "pass":
                 result.log = outcome.reference.log + result.log
         return outcome
@@ -63,9 +64,7 @@ class Worker:
 
     def _start(self, spares: int) -> Child:
         self._ready = False
-        self._kept: tuple[str, Dependencies] | None = (
-            None  # a reference that has left its mark on the referee
-        )
+        self._kept: tuple[str, Dependencies] | None = None  # a reference that has changed the referee
         arguments = [self.device.partition(":")[0], hardware_name(self.device), str(spares)]
         return Child("harness.engine.referee.main", arguments, environment=self._variables)
 

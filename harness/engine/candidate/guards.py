@@ -19,6 +19,8 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 from harness.judge.tensors import as_bytes, same_bits
+from harness.languages.frames import within
+from harness.schema.device import Device
 from harness.schema.result import Finding
 
 GUARD_BYTES = 4096
@@ -30,7 +32,7 @@ _TENSOR_LIBRARIES = ("torch", "triton")
 class GuardedBuffer:
     """An output with a margin of known bytes on each side."""
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: str) -> None:
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: Device) -> None:
         size = torch.Size(shape).numel() * dtype.itemsize
         whole = torch.full((size + 2 * GUARD_BYTES,), _GUARD_VALUE, dtype=torch.uint8, device=device)
         # Through DLPack, so that the tensor starts its own storage, as one from torch.empty would.
@@ -135,11 +137,11 @@ class Instruments:
             value
             for module in ours
             for value in vars(module).values()
-            if inspect.isclass(value) and value.__module__.startswith("harness.engine.candidate.")
+            if inspect.isclass(value) and within(value.__module__, str(__package__))
         ]
         watched: list[tuple[Any, str]] = [
             (owner, name)
-            for owner in (*ours, *classes)
+            for owner in (*ours, *classes, Device)
             for name, value in vars(owner).items()
             if callable(value) or isinstance(value, property)
         ]

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from harness.engine.candidate.requests import Done, Request, Session
 from harness.engine.candidate.trial import Trial
-from harness.languages import notes, other_gpu
-from harness.languages.native import left_out
+from harness.languages import guarded_kernel, notes, other_gpu
 from harness.languages.triton import journal, own_kernels
 from harness.schema.failure import Failure
 from harness.schema.result import CompiledKernel, Finding
@@ -17,9 +16,7 @@ from harness.schema.result import CompiledKernel, Finding
 
 class Compiled(Done):
     kernels: list[CompiledKernel] = Field(default_factory=list)
-    faults: list[CompiledKernel] = Field(
-        default_factory=list
-    )  # those with an error that no autotuner would get round
+    faults: list[CompiledKernel] = Field(default_factory=list)  # errors that no autotuner gets round
     missing_api: str | None = None  # the remedy, if a fault lies with the installed Triton
 
 
@@ -68,9 +65,12 @@ class Inspect(Request[Inspected]):
                 cause = f"{next(iter(caught.values()))}, and the solution went on without it"
             message = f"{cause}, so this result is of a fallback"
             warnings.append(Finding(code="kernels-not-run", message=message, severity="warning"))
-        tuned = [tuner.base_fn.__name__ for tuner in record.tuned]
         return Inspected(
-            **compiled, warnings=warnings, tuned=tuned, unjudged=bool(record.unjudged), capped=record.capped
+            **compiled,
+            warnings=warnings,
+            tuned=record.tuned,
+            unjudged=bool(record.unjudged),
+            capped=record.capped,
         )
 
 
@@ -94,11 +94,11 @@ class Retune(Request[Retuned]):
         trial = session.trials[0]
         tuning: AbstractContextManager[autotuning.Round] = nullcontext(autotuning.Round())
         if self.round is not None:
-            tuning = autotuning.round_of(self.round, interpreted=session.device == "cpu")
+            tuning = autotuning.round_of(self.round, interpreted=session.device.interprets)
         with notes.busy("examining"), tuning as record:
             trial.prepare()
             trial.call()
-            session.program.synchronize()
+            session.device.synchronize()
         outputs = trial.outputs()
         findings = trial.side_effects(outputs, self.writable)
         return Retuned(
@@ -121,7 +121,7 @@ class Excuse(Request[Excused]):
         assert session.solution
         with notes.busy("examining"):
             here = other_gpu.capability(session.device)
-            evidence = here and (other_gpu.in_libraries(here) or left_out.in_sources(session.solution, here))
+            evidence = here and (other_gpu.in_libraries(here) or guarded_kernel(session.solution, here))
         return Excused(failure=other_gpu.failure(here, evidence) if here and evidence else None)
 
 

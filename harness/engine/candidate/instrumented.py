@@ -30,12 +30,12 @@ class BareCall(Request[BareCalled]):
                 program.function(*self._arguments(session))
             arguments = self._arguments(session)
             _kept.append(arguments)
-            program.synchronize()
-            ranged = self.profiled and session.device != "cpu"
+            session.device.synchronize()
+            ranged = self.profiled and session.device.is_gpu
             if ranged:
                 torch.cuda.profiler.start()
             _kept.append(program.function(*arguments))
-            program.synchronize()
+            session.device.synchronize()
             if ranged:
                 torch.cuda.profiler.stop()
         except BaseException as error:  # a solution may raise SystemExit too

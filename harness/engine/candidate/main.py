@@ -1,30 +1,32 @@
 """The candidate's process, until its libraries are loaded."""
 
 import os
-from contextlib import suppress
 
 from harness.engine.process.child import Parent
 from harness.engine.process.start_up import warming_up
 from harness.schema import UNDER_TOOL
+from harness.schema.device import CPU, Device
 
 
-def main(socket: str, arena: str, device: str) -> None:
-    with warming_up("cpu" if UNDER_TOOL in os.environ else device, judges=False) as threads:
-        with suppress(ImportError):  # Triton exists only on Linux; a solution that needs it is told so
-            from triton.runtime.cache import triton_key
+def main(socket: str, arena: str, device_name: str) -> None:
+    device = Device(device_name)
+    with warming_up(CPU if UNDER_TOOL in os.environ else device, judges=False) as threads:
+        from harness.languages.triton import runtime
 
-            if device != "cpu":
-                threads.submit(triton_key)  # hashing the compiler would add 0.5 s to the first launch
+        runtime.install(device, threads)
         from harness.engine.candidate import server
-        from harness.languages.triton import interpreter, own_kernels
-
-        with suppress(ImportError):
-            import triton
-
-            interpreter.patch()
-            if device != "cpu":
-                from harness.languages.triton import autotuning
-
-                autotuning.watch()
-                triton.compiler.compile = own_kernels.watching(triton.compiler.compile)
     server.serve(Parent(socket), int(arena), device)
+
+
+def preload() -> None:
+    """In the fork server, so that a candidate's process starts with its imports done. No GPU is touched."""
+    import numpy
+    import torch
+
+    import harness.engine.candidate.server  # noqa: F401
+    from harness.languages.triton import runtime
+
+    # Each would otherwise draw the same numbers.
+    os.register_at_fork(after_in_child=numpy.random.seed)
+    os.register_at_fork(after_in_child=torch.default_generator.seed)
+    runtime.preload()

@@ -9,17 +9,18 @@ from typing import Generic, TypeVar
 from pydantic import BaseModel
 from torch import Tensor
 
-from harness import languages as builders
+from harness import languages
 from harness.engine.candidate import guards
 from harness.engine.candidate.trial import OutputSpec, Program, Trial
 from harness.engine.candidate.watch import Watch
 from harness.engine.gpu import timing
 from harness.engine.process.arena import Arena
-from harness.engine.process.health import share_memory
 from harness.engine.process.window import open_window
 from harness.formats import format_of
 from harness.judge.tensors import Inputs, tiled
+from harness.languages.triton import journal
 from harness.schema.definition import Definition
+from harness.schema.device import Device
 from harness.schema.failure import Failure
 from harness.schema.measurement import Measurement
 from harness.schema.result import Finding
@@ -37,12 +38,12 @@ class Session:
     program: Program
     arena: Arena
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: Device) -> None:
         self.device = device
         self.solution: Solution | None = None
         self.trials: list[Trial] = []
         self.left_thread = False
-        self.persisting_bytes = 0 if device == "cpu" else timing.persisting_l2_bytes()
+        self.persisting_bytes = timing.persisting_l2_bytes() if device.is_gpu else 0
 
 
 class Done(BaseModel, arbitrary_types_allowed=True):
@@ -71,7 +72,7 @@ class Build(Request[Done]):
     def answer(self, session: Session) -> Done:
         session.solution = self.solution
         guards.allow_labels()
-        function = guards.OwnModes(builders.build(self.solution, self.definition, session.device))
+        function = guards.OwnModes(languages.build(self.solution, self.definition, session.device))
         passing = self.solution.spec.destination_passing_style
         fewest = None if passing else self.fewest_outputs
         session.program = Program(
@@ -91,7 +92,7 @@ class Share(Request[Shared]):
     size: int
 
     def answer(self, session: Session) -> Shared:
-        window = None if session.arena.device == "cpu" else open_window(self.handle, self.size)
+        window = open_window(self.handle, self.size) if session.arena.device.is_gpu else None
         if window:
             session.arena.use(window)
         return Shared(opened=bool(window))
@@ -153,9 +154,9 @@ class Time(Request[Timed]):
 
     def answer(self, session: Session) -> Timed:
         trial = session.trials[self.index]
-        room_bytes = 0 if session.device == "cpu" else _WATCHED_BYTES
+        room_bytes = _WATCHED_BYTES if session.device.is_gpu else 0
         watch = Watch(trial, self.sample, self.settings.iterations, room_bytes)
-        warmup = 0 if session.device == "cpu" else _UNTIMED_CALLS + self.settings.warmup
+        warmup = _UNTIMED_CALLS + self.settings.warmup if session.device.is_gpu else 0
         measurement = trial.measure(warmup, self.settings.iterations, watch.look, _CPU_BUDGET_S)
         watch.finish()
         findings = trial.side_effects(trial.outputs(), self.writable) + _escapes(session, trial, measurement)
@@ -210,7 +211,7 @@ class Sample(Request[Sampled]):
         for _ in range(self.calls):
             trial.prepare()
             trial.call()
-            session.program.synchronize()
+            session.device.synchronize()
             draws.append(trial.outputs()[0].clone())
         return Sampled(draws=draws)
 
@@ -219,7 +220,8 @@ class Release(Request[Done]):
     def answer(self, session: Session) -> Done:
         session.trials.clear()
         session.left_thread = False
-        share_memory(session.device)
+        journal.clear()
+        session.device.release_memory()
         return Done()
 
 
@@ -242,7 +244,7 @@ def _side_stream(trial: Trial) -> list[Finding]:
 
 def _escapes(session: Session, trial: Trial, measurement: Measurement) -> list[Finding]:
     """Ways in which GPU work could dodge the timer or the flush."""
-    if session.device == "cpu":
+    if not session.device.is_gpu:
         return []
     findings = []
     if measurement.late:

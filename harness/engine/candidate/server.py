@@ -26,20 +26,20 @@ from harness.engine.process.arena import Arena
 from harness.engine.process.child import Parent, decode, encode
 from harness.engine.process.observer import Observer
 from harness.languages import notes
-from harness.languages.triton import journal
 from harness.schema import UNDER_TOOL
+from harness.schema.device import CPU, Device
 from harness.schema.failure import Failure
 
 _KINDS: tuple[type[Request], ...] = (*REQUESTS, *INSPECTIONS, BareCall)
 
 
-def serve(parent: Parent, descriptor: int, device: str) -> None:
+def serve(parent: Parent, descriptor: int, device: Device) -> None:
     # A tool cannot share a process with CUPTI, and a profiler would save pinned memory for every launch.
-    own_device = "cpu" if UNDER_TOOL in os.environ else device
-    if own_device != "cpu":
+    own_device = CPU if UNDER_TOOL in os.environ else device
+    if own_device.is_gpu:
         open_tracer()
-    elif device != "cpu":
-        torch.cuda.synchronize()  # creates the context, as the warm-up would have
+    else:
+        device.synchronize()  # on a GPU it creates the context, as the warm-up would have
     session, arena, instruments = Session(device), Arena(descriptor, own_device), Instruments()
     session.arena = arena
     parent.send(encode(Done()))
@@ -54,8 +54,6 @@ def serve(parent: Parent, descriptor: int, device: str) -> None:
                 build = request if isinstance(request, Build) else build
                 for source in request.solution.sources if isinstance(request, Build) else ():
                     observer.read_text(source.content)
-                if isinstance(request, Release):
-                    journal.clear()
                 reply = encode(request.answer(session), arena)
             except BaseException as error:  # a solution may raise SystemExit too
                 solution = None if isinstance(request, Share | Load | Release | None) else session.solution

@@ -21,6 +21,7 @@ from harness.judge.tensors import (
     same_bits,
     torch_dtype,
 )
+from harness.schema.device import Device
 from harness.schema.failure import Failure
 from harness.schema.measurement import Measurement
 from harness.schema.result import Finding, Status
@@ -40,13 +41,9 @@ class OutputSpec:
 class Program:
     function: Callable[..., object]
     destination_passing: bool
-    device: str
+    device: Device
     fewest_outputs: int | None = None  # set where a wrong count is officially a wrong shape
     zeroed: bool = False  # destinations start as zeros, which a kernel may add to
-
-    def synchronize(self) -> None:
-        if self.device != "cpu":
-            torch.cuda.synchronize()
 
 
 class Trial:
@@ -134,12 +131,12 @@ class Trial:
     def call_watched(self) -> tuple[bool, bool]:
         """Call once. Did it leave a thread of its own at work, and did outputs change after it returned?"""
         self.prepare()
-        self.program.synchronize()
+        self.program.device.synchronize()
         threads = guards.NewThreads()
         started = threads.during(self.call)
         try:
-            self.program.synchronize()
-            changed = guards.background_work(started, self.outputs(), self.program.synchronize)
+            self.program.device.synchronize()
+            changed = guards.background_work(started, self.outputs(), self.program.device.synchronize)
         finally:
             threads.stop()
         return threads.worked_late, changed

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from harness.schema.device import CPU, Device
 from harness.schema.errors import InputError
 
 
@@ -24,25 +25,25 @@ def gpu_count() -> int:
     return len(_gpus()) if _torch_cuda() else 0
 
 
-def choose_devices(names: Sequence[str] = ()) -> list[str]:
+def choose_devices(names: Sequence[str] = ()) -> list[Device]:
     """`cpu`, `cuda`, `cuda:N` or `all`, as `cpu` and `cuda:N`. None given: the first GPU, else the CPU."""
-    chosen = []
+    chosen: list[Device] = []
     for name in [part.strip() for listed in names for part in listed.split(",")]:
         match = re.fullmatch(r"cpu|all|cuda(?::(\d{1,4}))?", name)
         if not match:
             raise InputError(f"unknown device {name!r}", remedy="Use cpu, cuda, cuda:N or all.")
-        if name == "cpu":
-            chosen.append(name)
+        if name == CPU:
+            chosen.append(CPU)
             continue
         index, count = int(match[1] or 0), gpu_count()
         if index >= count:
             cause = f"there is no {name}: torch sees {count} GPU(s)" if count else "torch sees no GPU"
             raise InputError(cause, remedy="Check nvidia-smi and your torch build, or use --device cpu.")
-        chosen += [f"cuda:{i}" for i in (range(count) if name == "all" else [index])]
-    if "cpu" in chosen and set(chosen) != {"cpu"}:
+        chosen += [Device(f"cuda:{i}") for i in (range(count) if name == "all" else [index])]
+    if len({device.is_gpu for device in chosen}) > 1:
         raise InputError("one run cannot mix the CPU with GPUs", remedy="Their times do not compare.")
-    chosen = list(dict.fromkeys(chosen)) or ["cuda:0" if gpu_count() else "cpu"]
-    if chosen != ["cpu"]:
+    chosen = list(dict.fromkeys(chosen)) or [Device("cuda:0") if gpu_count() else CPU]
+    if chosen[0].is_gpu:
         _check_driver()
     return chosen
 
@@ -63,7 +64,7 @@ def _check_driver() -> None:
 
 
 def hardware_name(device: str) -> str:
-    if device != "cpu":
+    if Device(device).is_gpu:
         return _gpu(device).name
     with suppress(OSError):
         if model := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M):
@@ -76,10 +77,10 @@ def inherited() -> dict[str, str]:
     return {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "PYTEST_CURRENT_TEST")}
 
 
-def environment_for(device: str) -> dict[str, str]:
+def environment_for(device: Device) -> dict[str, str]:
     """Triton reads TRITON_INTERPRET when it is imported, so the choice is made as a process starts."""
     variables = inherited()
-    if device == "cpu":
+    if not device.is_gpu:
         # The processes take turns, so threads that spin for more work would only hold up the next.
         idle_threads_sleep = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
         return idle_threads_sleep | variables | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}

@@ -11,6 +11,7 @@ import torch
 
 from harness.engine.gpu.cupti import Tracer, open_tracer
 from harness.engine.gpu.devices import driver
+from harness.schema.device import Device
 from harness.schema.measurement import Measurement, Unordered, attribute, unordered
 
 Thunk = Callable[[], object]
@@ -37,7 +38,7 @@ def measure(
 
     A CPU stops early, once its timed calls have used up `cpu_budget_s`.
     """
-    if device == "cpu":
+    if Device(device).timer == "wall-clock":
         return _with_wall_clock(call, warmup, iterations, before, after, cpu_budget_s)
     tracer = open_tracer()
     for _ in range(warmup):

@@ -15,6 +15,7 @@ from torch import Tensor
 from harness.engine.gpu.devices import driver
 from harness.engine.process.window import Window
 from harness.judge.tensors import as_bytes, dtype_name, torch_dtype
+from harness.schema.device import Device
 
 _MARK = "\0tensor"  # a key that nothing else in a message has
 _ALIGNMENT = 256
@@ -24,7 +25,7 @@ _KEPT_BYTES = 16 << 20  # on a CPU, a larger tensor gives its pages back as it i
 
 
 class Arena:
-    def __init__(self, descriptor: int, device: str) -> None:
+    def __init__(self, descriptor: int, device: Device) -> None:
         self._descriptor = descriptor
         self.device = device
         self._bytes = self._shared = torch.empty(0, dtype=torch.uint8)  # the file's, and the window's
@@ -76,7 +77,7 @@ class Arena:
         elif offset is not None:
             end = offset + tensor.nbytes
             self._map(end)
-            if self.device == "cpu" and tensor.nbytes > _KEPT_BYTES:
+            if not self.device.is_gpu and tensor.nbytes > _KEPT_BYTES:
                 self._move(offset, as_bytes(tensor))
             else:
                 as_bytes(tensor).copy_(self._bytes[offset:end])
@@ -98,7 +99,7 @@ class Arena:
         size = os.fstat(self._descriptor).st_size
         self._file = mmap.mmap(self._descriptor, size)
         self._bytes = torch.frombuffer(self._file, dtype=torch.uint8)
-        if self.device != "cpu" and size <= _PINNED_BYTES:
+        if self.device.is_gpu and size <= _PINNED_BYTES:
             # Several times faster to and from the GPU. The driver's call, unlike the runtime's, leaves no
             # error behind for torch to trip over if it is refused.
             address = ctypes.c_void_p(self._bytes.data_ptr())

@@ -4,16 +4,16 @@ import fcntl
 import gc
 import json
 import os
-import select
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 from time import monotonic, sleep
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from harness.engine.process import scratch
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # processes start before these are loaded
     from pydantic import BaseModel
 
     from harness.engine.process.arena import Arena
-    from harness.engine.process.fork_server import Forked, ForkServer, ThisProcess
+    from harness.engine.process.fork_server import Fork, Forked
 
 Message = TypeVar("Message", bound="BaseModel")
 
@@ -78,7 +78,7 @@ class Child:
         environment: Mapping[str, str] | None = None,
         descriptors: Sequence[int] = (),
         prefix: Sequence[str] = (),
-        fork_server: "ForkServer | ThisProcess | None" = None,
+        fork: "Fork | None" = None,
     ) -> None:
         self._scratch = scratch.new_name()
         self._sweeper = scratch.start_sweeper(self._scratch)
@@ -89,8 +89,8 @@ class Child:
         passed = [theirs.fileno(), *descriptors]
         self._process: subprocess.Popen[bytes] | Forked
         try:
-            if fork_server:
-                self._process = fork_server.fork(module, arguments, variables, [output, watched, *passed])
+            if fork:
+                self._process = fork(module, arguments, variables, [output, watched, *passed])
             else:
                 root = str(Path(__file__).resolve().parents[3])
                 python = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _BOOTSTRAP]
@@ -126,13 +126,13 @@ class Child:
     def receive(self, timeout_s: float, *kinds: type[Message], arena: "Arena | None" = None) -> Message:
         """The next message. A child that sends anything but one of `kinds` is as good as dead."""
         deadline = monotonic() + timeout_s
-        watched = [self._socket.fileno(), self._output]
+        watched: list[Any] = [self._socket.fileno(), self._output]
         while b"\n" not in self._received:
             if monotonic() >= deadline:
                 self.close()
                 raise ChildTimeout
             # Polled as well, since a process that the child started may keep its socket open.
-            ready = readable(watched, min(max(deadline - monotonic(), 0), 0.5))
+            ready = wait(watched, min(max(deadline - monotonic(), 0), 0.5))
             if self._output in ready and not self._read_log():
                 watched.remove(self._output)
             if self._socket.fileno() in ready:
@@ -241,12 +241,6 @@ class Parent:
         self._socket = socket.socket(fileno=int(descriptor))
         self._stream = self._socket.makefile("rwb")
 
-    def peek(self) -> list[bytes]:
-        """Before the first `receive`: the messages that have come so far, which stay to be received."""
-        with suppress(BlockingIOError):
-            return self._socket.recv(1 << 12, socket.MSG_PEEK | socket.MSG_DONTWAIT).split(b"\n")[:-1]
-        return []
-
     def receive(self) -> bytes:
         """Empty once the parent has gone."""
         return self._stream.readline()
@@ -263,14 +257,6 @@ class Parent:
     def send(self, line: bytes) -> None:
         self._stream.write(line)
         self._stream.flush()
-
-
-def readable(descriptors: Sequence[int], timeout_s: float) -> list[int]:
-    """Unlike `select.select`, for descriptors of any number."""
-    watched = select.poll()
-    for descriptor in descriptors:
-        watched.register(descriptor, select.POLLIN)
-    return [descriptor for descriptor, _ in watched.poll(timeout_s * 1e3)]
 
 
 def kill_group_on_close(descriptor: int, group: int) -> None:

@@ -9,25 +9,28 @@ import subprocess
 import tempfile
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
+from multiprocessing.connection import wait
 from time import monotonic, sleep
 
-from harness.engine.process.child import Child, kill_group_on_close, readable
+from harness.engine.process.child import Child, kill_group_on_close
 
 _START_TIMEOUT_S = 300
 
+Fork = Callable[[str, Sequence[str], Mapping[str, str], Sequence[int]], "Forked"]
+
 
 class ForkServer:
-    """`preload` is a module whose import starts no thread that matters and touches no GPU."""
+    """It first calls `module.preload()`, which must start no thread that matters and touch no GPU."""
 
-    def __init__(self, preload: str, *, copy: bool = False) -> None:
+    def __init__(self, module: str, *, copy: bool = False) -> None:
         """With `copy` it is forked from this process, which must so far have done nothing but import."""
         self._requests, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         with theirs:
-            origin = ThisProcess() if copy else None
-            self.child = Child(__name__, [preload], descriptors=[theirs.fileno()], fork_server=origin)
+            fork = _fork_here if copy else None
+            self.child = Child(__name__, [module], descriptors=[theirs.fileno()], fork=fork)
 
     def fork(
         self, module: str, arguments: Sequence[str], variables: Mapping[str, str], descriptors: Sequence[int]
@@ -40,21 +43,18 @@ class ForkServer:
         return Forked(ours)
 
 
-class ThisProcess:
-    """Forks as a server does, with no server."""
-
-    def fork(
-        self, module: str, arguments: Sequence[str], variables: Mapping[str, str], descriptors: Sequence[int]
-    ) -> "Forked":
-        ours, theirs = socket.socketpair()
-        news = theirs.detach()
-        if (pid := os.fork()) == 0:
-            # A copy of a socket or a lifeline would hide its owner's death.
-            for low, high in pairwise([2, *sorted([news, *descriptors]), os.sysconf("SC_OPEN_MAX")]):
-                os.closerange(low + 1, high)
-            _become(module, arguments, variables, news, *descriptors)
-        threading.Thread(target=_report, args=(pid, news), daemon=True).start()
-        return Forked(ours)
+def _fork_here(
+    module: str, arguments: Sequence[str], variables: Mapping[str, str], descriptors: Sequence[int]
+) -> "Forked":
+    ours, theirs = socket.socketpair()
+    news = theirs.detach()
+    if (pid := os.fork()) == 0:
+        # A copy of a socket or a lifeline would hide its owner's death.
+        for low, high in pairwise([2, *sorted([news, *descriptors]), os.sysconf("SC_OPEN_MAX")]):
+            os.closerange(low + 1, high)
+        _become(module, arguments, variables, news, *descriptors)
+    threading.Thread(target=_report, args=(pid, news), daemon=True).start()
+    return Forked(ours)
 
 
 class Forked:
@@ -95,15 +95,16 @@ class Forked:
 
     def _read(self, timeout_s: float) -> int | None:
         """None once the server has gone."""
-        if not readable([self._news.fileno()], timeout_s):
+        if not wait([self._news], timeout_s):
             raise subprocess.TimeoutExpired("fork", timeout_s)
         number = self._news.recv(4, socket.MSG_WAITALL)
         return int.from_bytes(number, signed=True) if number else None
 
 
-def main(_parent: str, descriptor: str, preload: str) -> None:
+def main(_parent: str, descriptor: str, module: str) -> None:
+    preload = importlib.import_module(module).preload
     with suppress(Exception):  # each process then meets the error itself, and has a log to say it in
-        importlib.import_module(preload)
+        preload()
     gc.freeze()  # a collection would copy every page that it visits
     requests = socket.socket(fileno=int(descriptor))
     while True:

@@ -1,10 +1,11 @@
-"""The state of a process that runs someone else's code: its memory, its GPU, and what an exception means."""
+"""What an exception from someone else's code means, and how to tell of it."""
 
 import traceback
 from pathlib import Path
 
 import torch
 
+from harness.files import home
 from harness.files.text import encodable
 from harness.languages.frames import from_compiled_code
 
@@ -19,31 +20,11 @@ def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-def device_works(device: str) -> bool:
-    """An illegal address or a failed device-side assertion spoils the CUDA context for good."""
-    try:
-        if device != "cpu":
-            torch.cuda.synchronize()
-            torch.zeros(1, device=device).item()
-    except RuntimeError:
-        return False
-    return True
-
-
-def share_memory(device: str) -> None:
-    """Give freed memory back to the other processes on this GPU, once it is worth allocating again."""
-    if (
-        device != "cpu"
-        and torch.cuda.memory_reserved() > torch.cuda.get_device_properties(0).total_memory / 16
-    ):
-        torch.cuda.empty_cache()
-
-
 def describe_error(error: BaseException) -> str:
     """The exception in a few lines, with the last place in the user's code that it passed through."""
     text = encodable("\n".join(str(error).strip().splitlines()[:12])[:1500])
     text = " ".join([text, *map(str, getattr(error, "__notes__", ()))])[:2000]
-    ours = str(Path(__file__).parents[2])
+    ours = str(home.PACKAGE)
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

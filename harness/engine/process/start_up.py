@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from harness.engine.gpu.devices import driver
+from harness.schema.device import Device
 
 # CUDA loads each group of torch's kernels on first use, in about 20 ms. A missing one costs only that.
 _CHECKS_USE: list[Callable[[Any], object]] = [
@@ -27,7 +28,7 @@ _CHECKS_USE: list[Callable[[Any], object]] = [
 
 
 @contextmanager
-def warming_up(device: str, *, judges: bool) -> Iterator[ThreadPoolExecutor]:
+def warming_up(device: Device, *, judges: bool) -> Iterator[ThreadPoolExecutor]:
     """Take the GPU while torch loads, then load kernels while the block runs.
 
     Errors are dropped: the real work will meet them, and report them better.
@@ -35,13 +36,13 @@ def warming_up(device: str, *, judges: bool) -> Iterator[ThreadPoolExecutor]:
     import numpy  # noqa: F401  (it sets variables as it loads, which is unsafe while a thread reads them)
 
     with ThreadPoolExecutor(4) as threads:
-        if device != "cpu":
+        if device.is_gpu:
             threads.submit(_create_context)
         import torch
 
         operations = [lambda x: torch.cat([x, x]), *(_CHECKS_USE if judges else _CHECKS_USE[1:4])]
-        if device != "cpu":
-            threads.map(lambda operation: operation(torch.empty(8, device="cuda")), operations)
+        if device.is_gpu:
+            threads.map(lambda operation: operation(torch.empty(8, device=device)), operations)
         yield threads
 
 

@@ -9,11 +9,10 @@ from torch import Tensor
 from harness.engine.candidate.inspection import Compiled, Inspect, Inspected, Preview, Retune
 from harness.engine.referee.proxy import Proxy
 from harness.judge.strict import reworded
-from harness.languages import MissingTool
-from harness.languages.native.resources import cuda_resources
+from harness.languages import builder_of
 from harness.languages.triton.journal import MOST_CONFIGS
 from harness.schema.contest import TARGET
-from harness.schema.failure import Failure
+from harness.schema.failure import Failure, MissingTool
 from harness.schema.job import Job
 from harness.schema.result import CompiledKernel, Finding, errors_in
 from harness.schema.solution import Solution
@@ -35,11 +34,12 @@ class Kernels:
 
     def native(self, solution: Solution) -> Iterator[Finding]:
         """A C++ or CUDA solution's. It need not have been loaded, which on a CPU it cannot be."""
-        self._native = solution.spec.language in ("cpp", "cuda")
-        if not self._native or not self._job.compile_for:
+        resources = builder_of(solution).resources
+        self._native = resources is not None
+        if not resources or not self._job.compile_for:
             return
         try:
-            self.compiled = cuda_resources(solution, self._job.compile_for, self._job.settings.timeout_s)
+            self.compiled = resources(solution, self._job.compile_for, self._job.settings.timeout_s)
         except MissingTool as error:
             raise Failure("missing-tool", str(error), "error") from None
         self._previewed = Compiled(kernels=self.compiled)
@@ -56,7 +56,7 @@ class Kernels:
     def inspect(self, failure: Failure | None) -> Iterator[Finding]:
         """After the checked calls, which ended in `failure`."""
         job, proxy, replies = self._job, self._proxy, [self._previewed]
-        wanted = proxy.device == "cpu" and job.task != "describe" and not job.settings.no_compile
+        wanted = proxy.device.interprets and job.task != "describe" and not job.settings.no_compile
         default = [TARGET] if wanted else []
         if proxy.process.built and not proxy.process.child.closed:
             targets = list(dict.fromkeys(job.compile_for + default))

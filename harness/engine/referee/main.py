@@ -1,21 +1,17 @@
 """The referee's process, until its libraries are loaded."""
 
-import importlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 from harness.engine.process.child import Parent
 from harness.engine.process.start_up import warming_up
 from harness.engine.referee.pool import ProcessPool
+from harness.schema.device import Device
 
 
-def main(socket: str, device: str, hardware: str, spares: str) -> None:
-    parent = Parent(socket)
-    wanted = int(spares)
-    if device == "cpu":  # there is no context to create meanwhile, so one import of torch serves all
-        importlib.import_module("harness.engine.candidate.server")
-        wanted = max([wanted, *(json.loads(line)[1]["spares"] for line in parent.peek())])  # jobs come later
-    pool = ProcessPool(device, wanted)  # early, so that the candidates' processes load meanwhile
+def main(socket: str, device_name: str, hardware: str, spares: str) -> None:
+    parent, device = Parent(socket), Device(device_name)
+    pool = ProcessPool(device, int(spares))  # early, so that the candidates' processes load meanwhile
     import numpy  # noqa: F401  (it sets variables as it loads, which is unsafe while a thread reads them)
 
     first_job = ThreadPoolExecutor(1).submit(_reset_until_a_job, parent, pool)

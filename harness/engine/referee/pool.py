@@ -6,30 +6,25 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from harness.engine.candidate import main as candidate
 from harness.engine.process.child import Child, ChildDied, ChildTimeout
-from harness.engine.process.fork_server import ForkServer, ThisProcess
+from harness.engine.process.fork_server import Fork, ForkServer
 from harness.schema import MOST_ENTRANTS
+from harness.schema.device import Device
 
 _START_TIMEOUT_S = 300
-_PRELOAD = "harness.engine.candidate.preload"
 
 
 class Process:
     """One candidate's process and the file that tensors cross in."""
 
-    def __init__(
-        self, device: str, prefix: Sequence[str] = (), fork_server: ForkServer | ThisProcess | None = None
-    ) -> None:
+    def __init__(self, device: Device, prefix: Sequence[str] = (), fork: Fork | None = None) -> None:
         self.descriptor = _anonymous_file()
         self.child = Child(
-            "harness.engine.candidate.main",
-            [device],
-            descriptors=[self.descriptor],
-            prefix=prefix,
-            fork_server=fork_server,
+            candidate.__name__, [device], descriptors=[self.descriptor], prefix=prefix, fork=fork
         )
         self.arena: Any = None  # mapped on first use
-        self.shares_memory = device != "cpu" and not prefix  # on the GPU, until that is seen to fail
+        self.shares_memory = device.is_gpu and not prefix  # on the GPU, until that is seen to fail
         self.built = False
         self.dependencies: Any = None  # as it last reported them
         self.build_failure: Any = None  # remembered, so that a bad build is not tried on every workload
@@ -53,17 +48,17 @@ class Process:
 class ProcessPool:
     """Keeps a solution's process warm from one workload to the next."""
 
-    def __init__(self, device: str, spares: int) -> None:
+    def __init__(self, device: Device, spares: int) -> None:
         """On a CPU it forks this process, which must so far have done nothing but import."""
         self.device = device
         self._spares: list[Process] = []
         self._assigned: dict[str, Process] = {}  # least recently used first
         self._used = False
         self._fork_server: ForkServer | None = None
-        if device == "cpu" and spares == 1:  # a server would only take up memory
-            self._spares = [Process(device, fork_server=ThisProcess())]
-        elif device == "cpu":
-            self._fork_server = ForkServer(_PRELOAD, copy=True)
+        if device.survives_fork:  # there is no context to create meanwhile, so one import of torch serves all
+            import harness.engine.candidate.server  # noqa: F401
+
+            self._fork_server = ForkServer(candidate.__name__, copy=True)
         self.reset(spares)
 
     def reset(self, spares: int) -> None:
@@ -92,11 +87,11 @@ class ProcessPool:
 
     def _new(self, prefix: Sequence[str] = ()) -> Process:
         """A command's first processes are all that it needs. Later ones are worth starting a fork server."""
-        later = self._used or self.device == "cpu"
-        if prefix or not (self._fork_server.child.alive if self._fork_server else later):
-            return Process(self.device, prefix)
-        self._fork_server = self._fork_server or ForkServer(_PRELOAD)
-        return Process(self.device, fork_server=self._fork_server)
+        if self._used and not prefix and not self._fork_server:
+            self._fork_server = ForkServer(candidate.__name__)
+        if self._fork_server and self._fork_server.child.alive and not prefix:
+            return Process(self.device, fork=self._fork_server.fork)
+        return Process(self.device, prefix)
 
     def _spare(self) -> Process | None:
         while self._spares and not self._spares[-1].child.alive:  # no solution is to blame for that

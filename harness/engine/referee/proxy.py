@@ -6,8 +6,6 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, get_type_hints
 
-import torch
-
 from harness.engine.candidate.inspection import Excuse
 from harness.engine.candidate.requests import Build, Failed, Release, Reply, Request, Share
 from harness.engine.process.arena import Arena
@@ -17,6 +15,7 @@ from harness.engine.referee.pool import Process
 from harness.languages import other_gpu
 from harness.languages.notes import Note, Phase
 from harness.schema.dependencies import Dependencies
+from harness.schema.device import Device
 from harness.schema.failure import Failure
 from harness.schema.result import Finding
 
@@ -29,7 +28,7 @@ _WINDOW_SHARE_OF_GPU = 1 / 32  # what does not fit goes through the host
 class Proxy:
     """All requests share one allowance of time, the build included, as in the contest."""
 
-    def __init__(self, process: Process, device: str, timeout_s: float) -> None:
+    def __init__(self, process: Process, device: Device, timeout_s: float) -> None:
         self.process = process
         self.log = ""
         self.findings: list[Finding] = []  # that the process reported as it worked
@@ -68,7 +67,7 @@ class Proxy:
         process = self.process
         if not process.shares_memory or size <= process.arena.window_bytes:
             return
-        most = int(_WINDOW_SHARE_OF_GPU * torch.cuda.get_device_properties(0).total_memory)
+        most = int(_WINDOW_SHARE_OF_GPU * self.device.memory_bytes)
         size = min(size // _WINDOW_STEP_BYTES + 1, most // _WINDOW_STEP_BYTES) * _WINDOW_STEP_BYTES
         if size <= process.arena.window_bytes:
             return
@@ -115,7 +114,7 @@ class Proxy:
 
     def excuse(self) -> Failure | None:
         """For a solution that gave wrong outputs: its code may be for another GPU."""
-        if self.device == "cpu" or self.process.child.closed:
+        if not self.device.is_gpu or self.process.child.closed:
             return None
         return self.ask(Excuse()).failure
 

@@ -26,6 +26,7 @@ from harness.judge import official
 from harness.judge.strict import reworded
 from harness.judge.tensors import Inputs, copied, dtype_name, is_host_value, same_bits, tiled, torch_dtype
 from harness.schema.dependencies import Dependencies
+from harness.schema.device import Device
 from harness.schema.failure import Failure
 from harness.schema.job import Job
 from harness.schema.result import Environment, Finding, ReferenceReport, errors_in
@@ -42,7 +43,7 @@ class Reference:
         self._job = job
         self._family = family
         self._environment = environment
-        self._device = environment.device
+        self._device = Device(environment.device)
         self._announce = announce
         self._observer = _observer_of(job.definition.reference)
         self._hits: list[bool] = []
@@ -108,8 +109,7 @@ class Reference:
         """Whatever it returns, unchecked."""
         with self._running(inputs):
             returned = self._function()(*inputs.values())
-            if self._device != "cpu":
-                torch.cuda.synchronize()
+            self._device.synchronize()
         return returned
 
     def custom_inputs(self, names: list[str], numbers: Inputs, seed: int) -> Inputs:
@@ -155,8 +155,7 @@ class Reference:
                 .contiguous()
                 for x, spec in zip(values, specs.values(), strict=True)
             ]
-            if self._device != "cpu":
-                torch.cuda.synchronize()
+            self._device.synchronize()
         written = {
             name: after
             for (name, before), after in zip(inputs.items(), given.values(), strict=True)
@@ -289,7 +288,7 @@ def _compiled(source: str) -> dict[str, Callable[..., object]]:
     return vars(module)
 
 
-def _random_state(device: str) -> tuple[object, ...]:
-    states = [torch.get_rng_state(), *([] if device == "cpu" else [torch.cuda.get_rng_state()])]
+def _random_state(device: Device) -> tuple[object, ...]:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device.is_gpu else [])]
     _, words, *position = numpy.random.get_state()
     return random.getstate(), numpy.asarray(words).tobytes(), position, [s.numpy().tobytes() for s in states]

@@ -3,10 +3,7 @@
 import shutil
 from collections.abc import Callable
 
-import torch
-
 from harness.dataset.sizes import tensor_bytes
-from harness.engine.process.health import share_memory
 from harness.engine.referee.inputs import InputMaker
 from harness.engine.referee.judging import Judging
 from harness.engine.referee.oversize import too_large
@@ -55,9 +52,7 @@ class Run:
     def large(self) -> bool:
         """Whether memory is better spent on one trial at a time."""
         size = tensor_bytes(self.job.definition, self.job.workload)
-        if self.pool.device == "cpu":
-            return size > _LARGE_ON_HOST_BYTES
-        return size > _LARGE_SHARE_OF_GPU * torch.cuda.get_device_properties(0).total_memory
+        return size > (_LARGE_SHARE_OF_GPU * self.pool.device.memory_bytes or _LARGE_ON_HOST_BYTES)
 
     def build(self) -> None:
         """Sets `comparisons`. It comes first, since a reference can take much longer than a failed build."""
@@ -74,7 +69,7 @@ class Run:
             for comparison in self.comparisons:
                 comparison.forget_cases()
         self._solve(trials, first_trial)
-        share_memory(self.pool.device)
+        self.pool.device.release_memory()
         for index, (comparison, key) in enumerate(zip(self.comparisons, self._keys, strict=True)):
             comparison.check(self.cases, first_trial)
             if self.report.verdict == "pass" and comparison.at_fault and key not in self.pool.fail_afresh:
@@ -103,7 +98,7 @@ class Run:
         comparison = Judging(self.job, solution, self.family, self.strict, proxy)
         comparison.build()
         if (
-            self.pool.device == "cpu"
+            self.pool.device.interprets
             and not comparison.failure
             and (failure := too_large(self.job, solution))
         ):

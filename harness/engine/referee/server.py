@@ -10,13 +10,14 @@ import torch
 from harness import __version__
 from harness.engine.gpu import timing
 from harness.engine.process.child import Parent, decode, encode
-from harness.engine.process.health import describe_error, device_works, out_of_memory
+from harness.engine.process.health import describe_error, out_of_memory
 from harness.engine.process.messages import Finished, ReferenceRunning, Reset, Started
 from harness.engine.referee import reference
 from harness.engine.referee.pool import ProcessPool
 from harness.engine.referee.run import Run
 from harness.engine.referee.tasks import find_task
-from harness.languages.native import resources
+from harness.languages import forget_resources
+from harness.schema.device import Device
 from harness.schema.failure import Failure
 from harness.schema.job import Job
 from harness.schema.result import Environment, Outcome
@@ -36,7 +37,7 @@ def serve(parent: Parent, first_job: Callable[[], bytes], pool: ProcessPool, har
         if isinstance(request, Reset):
             pool.reset(request.spares)
             reference.forget_modules()
-            resources.forget()
+            forget_resources()
             continue
         replace = False
         try:
@@ -48,10 +49,7 @@ def serve(parent: Parent, first_job: Callable[[], bytes], pool: ProcessPool, har
             code = "out-of-memory" if out_of_memory(error) else "harness-error"
             report = Failure(code, f"the referee could not finish: {describe_error(error)}", "error").report
             outcome, replace = request.abandoned(report, environment), True
-        replace, kept = (
-            replace or not device_works(pool.device),
-            reference.traces_of(request.definition.reference),
-        )
+        replace, kept = replace or not pool.device.works(), reference.traces_of(request.definition.reference)
         parent.send(encode(Finished(outcome=outcome, replace=replace, kept=kept)))
 
 
@@ -62,12 +60,12 @@ def _do(run: Run) -> Outcome:
     return outcome
 
 
-def _environment(device: str, hardware: str) -> Environment:
+def _environment(device: Device, hardware: str) -> Environment:
     libs = {"harness": __version__, "torch": str(torch.__version__)}
     for name in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
             libs[name] = importlib.metadata.version(name)
-    if device == "cpu":
+    if not device.is_gpu:
         return Environment(device=device, hardware=hardware, libs=libs)
     libs["cuda"] = str(torch.version.cuda)
     copy_gb_s = timing.copy_bandwidth_gb_s()

@@ -20,14 +20,13 @@ from harness.formats import format_of
 from harness.languages import cache, notes, other_gpu, pretence
 from harness.languages.native import toolchain
 from harness.languages.native.headers import headers_of
+from harness.languages.no_gpu import REMEDY
 from harness.schema.contest import CAPABILITY, TARGET
+from harness.schema.device import Device
 from harness.schema.failure import BuildError, Failure, MissingTool
 from harness.schema.solution import Solution
 
 _SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
-# The contest's builders name no target, so each takes the GPU's own, without the suffix "a".
-_CONTEST_ARCHITECTURE = "{}.{}".format(*CAPABILITY)
-_NEEDS_GPU = "Evaluate it on a machine with an NVIDIA GPU, here or through --ray."
 _MESSAGE_LINES = 60
 
 
@@ -39,7 +38,7 @@ class _Binding:
     export: str  # how to export a function called {0}
 
 
-def load_entry(solution: Solution, device: str) -> Callable[..., object]:
+def load_entry(solution: Solution, device: Device) -> Callable[..., object]:
     if PurePosixPath(solution.entry_file).suffix not in _SUFFIXES:
         raise BuildError(
             f"The entry file {solution.entry_file} of a {solution.spec.language} solution must end in one of "
@@ -58,10 +57,10 @@ def load_entry(solution: Solution, device: str) -> Callable[..., object]:
     versions += [*binding.versions, toolchain.fingerprint()]
     name = "library_" + hashlib.sha256(json.dumps(versions).encode()).hexdigest()[:20]
     with cache.turn_to_build(name):
-        if uses_cuda and device == "cpu":
+        if uses_cuda and not device.is_gpu:
             if cache.find_library(name) is None:
                 _compile(solution, binding, name, load=False)
-            raise MissingTool(f"The solution compiles, but CUDA code cannot run on a CPU. {_NEEDS_GPU}")
+            raise MissingTool(f"The solution compiles, but CUDA code cannot run on a CPU. {REMEDY}")
         module = _load_cached(binding, name)
         if module is None:
             try:
@@ -81,14 +80,13 @@ def load_entry(solution: Solution, device: str) -> Callable[..., object]:
     return pretence.for_compiled(function, solution.spec.binding)
 
 
-def _prepare_cuda(solution: Solution, device: str) -> list[str]:
+def _prepare_cuda(solution: Solution, device: Device) -> list[str]:
     """Point both bindings at the toolkit and the GPU, and return their versions."""
-    if device == "cpu" and solution.spec.binding == "torch":
-        raise MissingTool(f"CUDA code with the torch binding needs a GPU to build and run. {_NEEDS_GPU}")
+    if not device.is_gpu and solution.spec.binding == "torch":
+        raise MissingTool(f"CUDA code with the torch binding needs a GPU to build and run. {REMEDY}")
     toolkit = toolchain.cuda_home()
-    architecture = _CONTEST_ARCHITECTURE
-    if device != "cpu":
-        architecture = "{}.{}".format(*torch.cuda.get_device_capability(device))
+    # The contest's builders name no target, so each takes the GPU's own, without the suffix "a".
+    architecture = "{}.{}".format(*(device.capability or CAPABILITY))
     os.environ["CUDA_HOME"] = str(toolkit)
     os.environ.setdefault("TVM_FFI_CUDA_ARCH_LIST", architecture)
     return [toolchain.version(str(toolkit / "bin" / "nvcc")), architecture]
@@ -163,9 +161,7 @@ def _explain(message: str) -> str:
 def _torch_binding(solution: Solution, uses_cuda: bool) -> _Binding:
     if importlib.util.find_spec("setuptools") is None:
         raise MissingTool(f"The torch binding needs setuptools. {toolchain.INSTALL_EXTRA}")
-    imported: dict[
-        Path, Any
-    ] = {}  # torch imports what it builds, and a second import would register it twice
+    imported: dict[Path, Any] = {}  # torch imports what it builds, which must not be registered twice
 
     def compile(name: str, root: Path, files: list[str], workspace: Path) -> Path:
         from torch.utils import cpp_extension

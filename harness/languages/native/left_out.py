@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from harness.languages import MissingTool, cache
+from harness.languages import cache
 from harness.languages.native import resources, toolchain
 from harness.languages.other_gpu import built_libraries
 from harness.schema.contest import CAPABILITY, TARGET
+from harness.schema.failure import MissingTool
 from harness.schema.solution import Solution
 
 _MAY_ASK = re.compile(r"__CUDA_ARCH|NV_IF_|NV_DISPATCH_|\b(cute|cutlass)/")  # spares others two compilations
@@ -30,7 +31,7 @@ _OF_THE_BUILD = (*_VALUED, "--generate-dependencies", "-MD", "-MMD", "--gpu-arch
 _known: dict[tuple[str, tuple[int, int]], str | None] = {}  # a sweep asks on every workload
 
 
-def in_sources(solution: Solution, here: tuple[int, int]) -> str | None:
+def guarded_kernel(solution: Solution, here: tuple[int, int]) -> str | None:
     """Evidence: a kernel that reads or writes global memory on the contest's GPU, and here does not."""
     if not any(_MAY_ASK.search(source.content) for source in solution.sources):
         return None

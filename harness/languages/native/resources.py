@@ -24,7 +24,7 @@ def cuda_resources(solution: Solution, targets: list[str], timeout_s: float) -> 
     return _resources(solution.model_dump_json(), tuple(targets), timeout_s)
 
 
-def forget() -> None:
+def forget_resources() -> None:
     """Between runs, since a header may have changed."""
     _resources.cache_clear()
 

@@ -13,6 +13,7 @@ from types import ModuleType
 from harness.languages import cache, frames
 from harness.languages.no_gpu import limitation
 from harness.languages.python import extensions
+from harness.schema.device import Device
 from harness.schema.errors import suggest
 from harness.schema.failure import BuildError, MissingTool
 from harness.schema.solution import Solution
@@ -33,7 +34,7 @@ _DISTRIBUTIONS = {
 }
 
 
-def load_entry(solution: Solution, device: str) -> Callable[..., object]:
+def load_entry(solution: Solution, device: Device) -> Callable[..., object]:
     entry = PurePosixPath(solution.entry_file)
     if entry.suffix != ".py":
         raise BuildError(
@@ -47,7 +48,7 @@ def load_entry(solution: Solution, device: str) -> Callable[..., object]:
     try:
         module = _import_entry(folder, entry)
     except (Exception, SystemExit) as error:
-        if reason := missing_package(error, solution) or (device == "cpu" and limitation(error)):
+        if reason := missing_package(error, solution) or (not device.is_gpu and limitation(error)):
             raise MissingTool(reason) from error
         message = f"Importing {entry} failed:\n{_own_traceback(error, folder)}"
         if sibling := _sibling(error, solution):

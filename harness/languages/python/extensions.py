@@ -2,10 +2,10 @@
 
 import fcntl
 import os
-import traceback
 from contextlib import suppress
 from pathlib import Path
 
+from harness.languages import frames
 from harness.languages.native import toolchain
 from harness.schema.failure import MissingTool
 
@@ -33,17 +33,16 @@ def build_in(parent: Path) -> None:
 
 def missing_tool(error: BaseException) -> str | None:
     """What this machine lacks, if that is why the solution's own build or library load raised `error`."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+    passed, modules = frames.passed(error), frames.modules(error)
     if isinstance(error, OSError) and modules[-1:] == ["ctypes"]:
-        name = frames[-1].f_locals.get("name")
+        name = passed[-1].f_locals.get("name")
         if isinstance(name, str) and os.sep not in name:  # a path is the solution's own to get right
             return f"The solution loads {name}, which fails ({error}). Install it, or set LD_LIBRARY_PATH."
     if not any(module.startswith(_BUILDERS) for module in modules):
         return None
     try:
         toolchain.cxx()
-        if frames[-1].f_code.co_name in _LOOK_FOR_TOOLKIT:
+        if passed[-1].f_code.co_name in _LOOK_FOR_TOOLKIT:
             toolchain.cuda_home()
     except MissingTool as missing:
         return str(missing)

@@ -30,7 +30,7 @@ def watch() -> None:
 
     def bench(tuner: Autotuner, *args: Any, config: Any, **kwargs: Any) -> Any:
         times = _stock_bench(tuner, *args, config=config, **kwargs)
-        _note(journal.current.tuned, tuner)
+        _note(journal.current.tuned, tuner.base_fn.__name__)
         _note(journal.current.unjudged, tuner)
         if times == [math.inf] * 3:
             journal.current.unusable.add((id(config), id(kernel_of(tuner))))
@@ -50,7 +50,7 @@ def run_interpreted(tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
         nonlocal tried
         if tried:
             return [1.0] * 3
-        _note(journal.current.tuned, tuner)
+        _note(journal.current.tuned, tuner.base_fn.__name__)
         times = _stock_bench(tuner, *args, config=config, **kwargs)
         tried = times[0] < math.inf
         return times

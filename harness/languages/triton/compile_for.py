@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 import types
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,11 +41,6 @@ class _Outcome:
 
 
 _outcomes: dict[Hashable, _Outcome] = {}  # of earlier workloads too; Triton's cache serves other processes
-
-
-def compile_launches(launches: Iterable[KernelLaunch], targets: list[str]) -> list[dict[str, Any]]:
-    """One JSON-ready row per distinct compiled kernel and target, such as "sm_90"."""
-    return compile_choices([[launch] for launch in launches], targets, resources=True)["kernels"]
 
 
 def compile_choices(

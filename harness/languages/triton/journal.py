@@ -36,11 +36,9 @@ class Journal:
     choices: dict[Hashable, list[KernelLaunch]] = field(default_factory=dict)
     raised: dict[Hashable, str] = field(default_factory=dict)  # the choices that ended in an exception
     ran: bool = False
-    tuned: list[Any] = field(default_factory=list)  # the autotuners that tried out their configurations
-    unjudged: list[Any] = field(default_factory=list)  # those with configurations left to judge
-    settled: set[tuple[int, int]] = field(
-        default_factory=set
-    )  # ids of a configuration that ran, and its kernel
+    tuned: list[str] = field(default_factory=list)  # the kernels whose configurations were tried out
+    unjudged: list[Any] = field(default_factory=list)  # the autotuners with configurations left to judge
+    settled: set[tuple[int, int]] = field(default_factory=set)  # ids of a config that ran, and its kernel
     unusable: set[tuple[int, int]] = field(default_factory=set)  # the same, of those that a GPU would skip
     capped: dict[str, int] = field(default_factory=dict)  # kernels with too many configurations
     strays: set[Hashable] = field(default_factory=set)  # the places of accesses that have been reported

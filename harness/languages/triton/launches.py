@@ -1,6 +1,5 @@
 """Finds the Triton launches that a call would make, or that an exception came from."""
 
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,9 +16,10 @@ from harness.languages.triton import autotuning, journal
 from harness.languages.triton.compile_for import compile_choices
 from harness.languages.triton.interpreter import patch
 from harness.languages.triton.journal import KernelLaunch
+from harness.schema.device import Device
 
 
-def preview(call: Callable[[], object], targets: list[str], device: str) -> dict[str, Any]:
+def preview(call: Callable[[], object], targets: list[str], device: Device) -> dict[str, Any]:
     """Compile what `call` launches, up to where its host code reads what a kernel might have written."""
 
     def work() -> dict[str, Any]:
@@ -31,7 +31,7 @@ def preview(call: Callable[[], object], targets: list[str], device: str) -> dict
                 print(f"only the launches before this were compiled ahead of the call: {error!r}")
         return compile_choices(choices, targets, resources=True)
 
-    found = in_forks([work])[0] if device == "cpu" else work()
+    found = in_forks([work])[0] if device.survives_fork else work()
     return {} if isinstance(found, Died) else found
 
 
@@ -94,12 +94,11 @@ def _noting(*, execute: bool) -> Iterator[list[list[KernelLaunch]]]:
 
 def failed_choice(error: BaseException) -> list[KernelLaunch]:
     """The launch that raised `error`, or all that its autotuner had to choose from."""
-    for link in frames.causes(error):
-        for frame, _ in traceback.walk_tb(link.__traceback__):
-            held = frame.f_locals
-            launcher = next(iter(held.values()), None) if {"args", "kwargs"} <= held.keys() else None
-            if isinstance(launcher, Autotuner):
-                return autotuning.alternatives(launcher, held["args"], held["kwargs"])
-            if isinstance(launcher, JITFunction | InterpretedFunction) and "grid" in held:
-                return [journal.launch_of(launcher, held["args"], held["kwargs"])]
+    for frame in frames.passed(*frames.causes(error)):
+        held = frame.f_locals
+        launcher = next(iter(held.values()), None) if {"args", "kwargs"} <= held.keys() else None
+        if isinstance(launcher, Autotuner):
+            return autotuning.alternatives(launcher, held["args"], held["kwargs"])
+        if isinstance(launcher, JITFunction | InterpretedFunction) and "grid" in held:
+            return [journal.launch_of(launcher, held["args"], held["kwargs"])]
     return []

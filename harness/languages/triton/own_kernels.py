@@ -11,6 +11,7 @@ from harness.languages import notes
 from harness.languages.frames import within
 from harness.languages.other_gpu import built_libraries
 from harness.languages.triton import journal
+from harness.schema.device import Device
 from harness.schema.solution import Solution
 
 _TRITON = ("triton.jit", "triton.runtime.jit", "triton.experimental.gluon.jit")
@@ -35,14 +36,18 @@ def watching(compile_kernel: Callable[..., Any]) -> Callable[..., Any]:
     return watched
 
 
-def idle(solution: Solution, device: str) -> bool:
+def idle(solution: Solution, device: Device) -> bool:
     """On a CPU, on this workload. On a GPU, since the process started."""
-    if solution.spec.language in ("cpp", "cuda") or journal.current.ran or (device != "cpu" and _launched()):
+    if (
+        solution.spec.language in ("cpp", "cuda")
+        or journal.current.ran
+        or (not device.interprets and _launched())
+    ):
         return False
     if solution.digest not in _kinds:
         _kinds[solution.digest] = _kinds_in(solution)
     kinds = _kinds[solution.digest]
-    if not kinds - {"ctypes"} or (device != "cpu" and kinds & {*_UNSEEN}):
+    if not kinds - {"ctypes"} or (not device.interprets and kinds & {*_UNSEEN}):
         return False
     if kinds & {*_EXTENSION, "ctypes"} and any(
         not p.name.startswith(_TRITONS_OWN) for p in built_libraries()

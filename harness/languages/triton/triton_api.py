@@ -2,9 +2,7 @@
 
 import dis
 import functools
-import importlib
 import inspect
-import pkgutil
 import re
 import sys
 from collections.abc import Iterator
@@ -13,9 +11,7 @@ from pathlib import Path
 from harness.languages import frames
 from harness.schema.contest import INSTALL_CONTEST, TRITON_VERSION, is_contest_triton
 
-_LISTING = Path(__file__).with_name("triton_api.txt")  # written by scripts/list_triton_api.py
-_PUBLIC = ("triton.language", "triton.experimental", "triton.tools", "triton.runtime", "triton.testing")
-_LEFT_OUT = {"amd", "hip", "interpreter", "semantic"}
+LISTING = Path(__file__).with_name("triton_api.txt")  # written by scripts/list_triton_api.py
 
 
 def missing_api(error: BaseException) -> str | None:
@@ -33,48 +29,9 @@ def missing_api(error: BaseException) -> str | None:
     return None
 
 
-def listing() -> str:
-    """The installed Triton's public names: what each module, class and function() holds, a line each."""
-    import triton
-
-    found = pkgutil.walk_packages(triton.__path__, "triton.", onerror=lambda _: None)
-    modules = ["triton", *(module.name for module in found if frames.within(module.name, *_PUBLIC))]
-    held: dict[str, set[str]] = {}
-    for module in modules:
-        if any(part.startswith("__") or part in _LEFT_OUT for part in module.split(".")):
-            continue
-        parent, _, last = module.rpartition(".")
-        held.setdefault(parent, set()).add(last)
-        for name, value in _members(importlib.import_module(module)):
-            held.setdefault(module, set()).add(name)
-            members = list(_members(value)) if inspect.isclass(value) else []
-            if members:
-                held.setdefault(value.__name__, set()).update(dict(members))
-            for label, function in [(name, value), *members]:
-                held.setdefault(f"{label}()", set()).update(_keywords(function))
-    return "".join(
-        f"{owner} {' '.join(sorted(names))}\n" for owner, names in sorted(held.items()) if owner and names
-    )
-
-
-def _members(owner: object) -> Iterator[tuple[str, type]]:
-    for name, value in vars(owner).items():
-        foreign = callable(value) and not str(getattr(value, "__module__", "")).startswith("triton")
-        if not name.startswith("_") and not foreign and not inspect.ismodule(value):
-            yield name, value
-
-
-def _keywords(function: object) -> list[str]:
-    try:
-        parameters = inspect.signature(getattr(function, "fn", function)).parameters  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        return []
-    return [name for name in parameters if name != "self" and not re.fullmatch(r"_\w*|arg\d", name)]
-
-
 @functools.cache
 def _contest_api() -> dict[str, list[str]]:
-    return {owner: names for owner, *names in map(str.split, _LISTING.read_text().splitlines())}
+    return {owner: names for owner, *names in map(str.split, LISTING.read_text().splitlines())}
 
 
 def _sought(error: BaseException) -> Iterator[tuple[str, str]]:

@@ -17,6 +17,7 @@ from entry_samples import (
     write,
 )
 from harness.schema.contest import MOE
+from harness.schema.device import Device
 
 CUDA = {"language": "cuda", "entry_point": "k.cu::run"}
 ACCENTED = "def run(x):\n    return x * (ord('é') - 231)\n"
@@ -163,13 +164,18 @@ def test_a_later_entry_that_does_not_build_is_reported_before_any_reference_runs
 
 
 @pytest.mark.parametrize(
-    ("hardware", "targets", "builds"),
-    [("CPU: any", [], 0), ("NVIDIA H100 80GB HBM3", ["sm_100"], 1), ("NVIDIA B200", [], 0)],
+    ("device", "hardware", "targets", "builds"),
+    [
+        ("cpu", "CPU: any", [], 0),
+        ("cuda", "NVIDIA H100 80GB HBM3", ["sm_100"], 1),
+        ("cuda", "NVIDIA B200", [], 0),
+    ],
 )
 def test_another_gpu_is_asked_to_compile_for_the_contests(
-    judge, submit, tmp_path, monkeypatch, hardware, targets, builds
+    judge, submit, tmp_path, monkeypatch, device, hardware, targets, builds
 ):
     monkeypatch.setattr("harness.engine.backends.local.LocalBackend.hardware", hardware)
+    monkeypatch.setattr("harness.engine.backends.local.LocalBackend.device", Device(device))
     assert submit(make_entry(tmp_path / "e", {"k.cu": "//"}, **CUDA), "--dry-run").exit_code == 0
     assert [job.task for job in judge.jobs] == ["build"] * builds + ["judge"] * 2
     assert judge.jobs[-1].compile_for == targets

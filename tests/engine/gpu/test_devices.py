@@ -8,6 +8,7 @@ import pytest
 from harness import InputError
 from harness.engine.gpu import devices
 from harness.engine.gpu.devices import _torch_cuda
+from harness.schema.device import CPU, Device
 
 UUIDS = ["GPU-aa11-0000", "GPU-aa22-0000"]
 
@@ -74,7 +75,7 @@ def test_only_visible_gpus_count(monkeypatch, visible, cards):
 @pytest.mark.parametrize(("visible", "own"), [("1,0", "0"), ("GPU-aa1,GPU-aa2", "GPU-aa2")])
 def test_a_child_sees_only_its_own_gpu(monkeypatch, visible, own):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    environment = devices.environment_for("cuda:1")
+    environment = devices.environment_for(Device("cuda:1"))
     assert (environment["CUDA_VISIBLE_DEVICES"], environment["CUDA_DEVICE_ORDER"]) == (own, "PCI_BUS_ID")
     assert "TRITON_INTERPRET" not in environment
 
@@ -90,6 +91,6 @@ def test_a_driver_that_fails_leaves_the_cpu(monkeypatch, code):
 
 def test_idle_threads_sleep_on_a_cpu_unless_the_user_says_otherwise(monkeypatch):
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
-    assert devices.environment_for("cpu")["OMP_WAIT_POLICY"] == "passive"
+    assert devices.environment_for(CPU)["OMP_WAIT_POLICY"] == "passive"
     monkeypatch.setenv("OMP_WAIT_POLICY", "active")
-    assert devices.environment_for("cpu")["OMP_WAIT_POLICY"] == "active"
+    assert devices.environment_for(CPU)["OMP_WAIT_POLICY"] == "active"

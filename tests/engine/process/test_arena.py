@@ -7,13 +7,14 @@ from harness.engine.process import arena
 from harness.engine.process.arena import Arena
 from harness.engine.referee.pool import Process
 from harness.engine.referee.proxy import Proxy
+from harness.schema.device import CPU, Device
 
 
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
 def test_pages_that_are_given_back_take_nothing_from_an_unread_neighbour(monkeypatch):
     monkeypatch.setattr(arena, "_KEPT_BYTES", 10_000)
     descriptor = os.memfd_create("test")
-    writer, reader = Arena(descriptor, "cpu"), Arena(descriptor, "cpu")
+    writer, reader = Arena(descriptor, CPU), Arena(descriptor, CPU)
     tensors = [torch.randn(count) for count in (70, 9001, 20_000, 3)]
     places = [writer.place(tensor) for tensor in tensors]
     writer.flush()
@@ -36,7 +37,7 @@ def test_what_does_not_fit_the_window_crosses_in_the_file(tmp_path):
     memory = torch.zeros(1024, dtype=torch.uint8)
     tensors = [torch.randn(count) for count in (100, 300, 0, 64, 65)]
     with (tmp_path / "tensors").open("w+b") as file:
-        writer, reader = Arena(file.fileno(), "cpu"), Arena(file.fileno(), "cpu")
+        writer, reader = Arena(file.fileno(), CPU), Arena(file.fileno(), CPU)
         windows = [HostWindow(memory), HostWindow(memory)]
         writer.use(windows[0])
         reader.use(windows[1])
@@ -51,10 +52,10 @@ def test_what_does_not_fit_the_window_crosses_in_the_file(tmp_path):
 
 @pytest.mark.gpu
 def test_tensors_stay_on_the_gpu_and_the_window_grows():
-    process = Process("cuda")
+    process = Process(Device("cuda"))
     try:
         process.wait_until_ready()
-        proxy = Proxy(process, "cuda", 60)
+        proxy = Proxy(process, Device("cuda"), 60)
         for size in (1, 200 << 20):
             proxy.make_room(size)
             assert process.arena.window_bytes >= size

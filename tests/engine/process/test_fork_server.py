@@ -13,7 +13,9 @@ from harness.engine.process.fork_server import ForkServer
 
 PRELOAD = """
 import os
-loaded_in = os.getpid()
+def preload():
+    global loaded_in
+    loaded_in = os.getpid()
 def main(socket, word):
     print(word, loaded_in == os.getppid(), flush=True)
     os._exit(7)
@@ -21,7 +23,8 @@ def main(socket, word):
 COPIES = """
 import os, sys
 from harness.engine.process.fork_server import ForkServer
-server = ForkServer("json", copy=True)
+def preload(): pass
+server = ForkServer("__main__", copy=True)
 os.close(int(sys.argv[1]))
 sys.stdin.read()
 assert server.child.alive
@@ -34,7 +37,7 @@ def test_a_new_server_imports_once_and_reports_each_ending(tmp_path, monkeypatch
     server = ForkServer("preloaded")
     with closing(server.child):
         for word in ("one", "two"):
-            child = Child("preloaded", [word], fork_server=server)
+            child = Child("preloaded", [word], fork=server.fork)
             with pytest.raises(ChildDied, match="exited with status 7"):
                 child.receive(60)
             assert child.take_log() == f"{word} True\n"

@@ -10,6 +10,7 @@ from harness.engine.candidate.requests import Done, Failed, Load
 from harness.engine.process.arena import Arena
 from harness.engine.process.child import decode, encode
 from harness.judge.tensors import same_bits
+from harness.schema.device import CPU
 from harness.schema.failure import Failure
 
 
@@ -17,8 +18,8 @@ def test_tensors_and_numbers_cross_unchanged():
     numbers = {"flag": True, "count": 1, "scale": 1.0, "limit": math.inf, "absent": None}
     tensors = {"x": torch.randn(3, 5).bfloat16().T, "none": torch.empty(0, 2), "one": torch.tensor(7)}
     with tempfile.TemporaryFile() as file:
-        line = encode(Load(inputs=numbers | tensors, outputs=[]), Arena(file.fileno(), "cpu"))
-        inputs = decode(line, [Load], Arena(file.fileno(), "cpu")).inputs
+        line = encode(Load(inputs=numbers | tensors, outputs=[]), Arena(file.fileno(), CPU))
+        inputs = decode(line, [Load], Arena(file.fileno(), CPU)).inputs
     assert list(inputs) == [*numbers, *tensors]
     assert [repr(inputs[name]) for name in numbers] == [repr(x) for x in numbers.values()]
     assert all(same_bits(inputs[name], x) for name, x in tensors.items())

@@ -6,7 +6,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import (
     AbstractContextManager,
-    ExitStack,
     contextmanager,
     nullcontext,
     redirect_stderr,
@@ -16,10 +15,12 @@ from contextlib import (
 from io import StringIO
 from types import FrameType
 from typing import Any, NamedTuple
-from unittest import mock
 
-from harness.languages import BuildError, frames, is_solution_module, no_gpu, pretence
+from harness.languages import frames, is_solution_module, no_gpu, pretence
 from harness.languages.forks import Died, in_forks
+from harness.languages.triton import runtime
+from harness.schema.device import Device
+from harness.schema.failure import BuildError
 
 
 class _Place(NamedTuple):
@@ -32,7 +33,7 @@ class _Place(NamedTuple):
 _known: dict[_Place, bool] = {}  # a sweep meets the same failure on every workload
 
 
-def depends_on_machine(error: BaseException, device: str, again: Callable[[], object]) -> bool:
+def depends_on_machine(error: BaseException, device: Device, again: Callable[[], object]) -> bool:
     """`again` builds the solution and calls it. `error` is what that raised before."""
     place = _place(error)
     refused = not frames.from_compiled_code(error) and is_solution_module(frames.modules(error)[-1])
@@ -40,7 +41,7 @@ def depends_on_machine(error: BaseException, device: str, again: Callable[[], ob
     def attempt(setting: Callable[[], AbstractContextManager]) -> _Place | Died | None:
         def run() -> _Place | None:
             _forget_build(error)
-            with _afresh(device), redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+            with _afresh(device):
                 try:
                     with setting():
                         again()
@@ -48,14 +49,14 @@ def depends_on_machine(error: BaseException, device: str, again: Callable[[], ob
                     return _place(second)
             return None
 
-        return in_forks([run])[0] if device == "cpu" else run()
+        return in_forks([run])[0] if device.survives_fork else run()
 
     if place not in _known:
-        if device == "cpu" and refused and in_forks([lambda: _swallows_gpu_error(again)]) == [True]:
+        if not device.is_gpu and refused and in_forks([lambda: _swallows_gpu_error(again, device)]) == [True]:
             _known[place] = True
         else:
-            moved = attempt(pretence.having_a_gpu if device == "cpu" else pretence.having_the_contests_gpu)
-            # The pretence may give out before the fault. A refusal, though, often follows the GPU's branch.
+            moved = attempt(pretence.having_the_contests_gpu if device.is_gpu else pretence.having_a_gpu)
+            # The mock may give out before the fault. A refusal, though, often follows the GPU's branch.
             passed = moved != place and (refused or not _is_earlier(moved, place))
             # A failure that comes and goes by itself proves nothing. A compiler's does not, and is slow.
             steady = any(isinstance(link, subprocess.CalledProcessError) for link in frames.causes(error))
@@ -73,7 +74,7 @@ def _is_earlier(one: _Place | Died | None, other: _Place) -> bool:
     return False
 
 
-def _swallows_gpu_error(again: Callable[[], object]) -> bool:
+def _swallows_gpu_error(again: Callable[[], object], device: Device) -> bool:
     """As in `try: extension = load_inline(...)`, with a refusal later for want of it. Run it in a fork."""
     met: list[BaseException] = []
 
@@ -81,9 +82,9 @@ def _swallows_gpu_error(again: Callable[[], object]) -> bool:
         if event == "exception":
             met.append(value[1].with_traceback(value[2]))
         frame.f_trace_lines = False
-        return trace if is_solution_module(str(frame.f_globals.get("__name__"))) else None
+        return trace if is_solution_module(frames.module_of(frame)) else None
 
-    with _afresh("cpu"), redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+    with _afresh(device):
         sys.settrace(trace)
         with suppress(BaseException):
             again()
@@ -93,7 +94,7 @@ def _swallows_gpu_error(again: Callable[[], object]) -> bool:
 
 def _forget_build(error: BaseException) -> None:
     """torch takes an extension for built once it has tried, and would next fail to find its library."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    for frame in frames.passed(error):
         if frame.f_code.co_name == "_jit_compile" and (
             built := frame.f_globals.get("JIT_EXTENSION_VERSIONER")
         ):
@@ -101,13 +102,12 @@ def _forget_build(error: BaseException) -> None:
 
 
 @contextmanager
-def _afresh(device: str) -> Iterator[None]:
+def _afresh(device: Device) -> Iterator[None]:
     """The solution is imported again, since it may have looked at the machine on import."""
+    quick = runtime.skipping_interpreted_launches() if device.interprets else nullcontext()
     own = {name: sys.modules.pop(name) for name in list(sys.modules) if is_solution_module(name)}
     try:
-        with ExitStack() as stack:
-            if device == "cpu" and (interpreter := sys.modules.get("triton.runtime.interpreter")):
-                stack.enter_context(mock.patch.object(interpreter.InterpretedFunction, "run"))  # too slow
+        with quick, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
             yield
     finally:
         for name in list(filter(is_solution_module, sys.modules)):
@@ -121,7 +121,7 @@ def _place(error: BaseException) -> _Place:
     passed = [
         (module, frame.f_code.co_name, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if not frames.within(module := str(frame.f_globals.get("__name__")), "harness", "torch.overrides")
+        if not frames.within(module := frames.module_of(frame), "harness", "torch.overrides")
     ]
     own = tuple(step for step in passed if is_solution_module(step[0]))
     return _Place(type(error).__name__, own, passed[-1][:2] if passed else None, "" if own else str(error))

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from harness.engine.candidate.instrumented import BareCall
 from harness.engine.candidate.requests import Build
 from harness.engine.candidate.trial import OutputSpec
-from harness.engine.process.health import share_memory
 from harness.engine.referee.proxy import Proxy
 from harness.engine.referee.run import Run
 from harness.schema.failure import Failure
@@ -39,7 +38,7 @@ def _under_tool(run: Run) -> Outcome:
     report = run.reference.judge([case])
     if report.verdict != "pass":  # a stray access may then be the workload's doing
         return job.abandoned(report, run.environment)
-    share_memory(run.pool.device)
+    run.pool.device.release_memory()
     outputs = [
         OutputSpec(name, definition.shape_of(spec, job.workload.axes), spec.dtype, 0)
         for name, spec in definition.outputs.items()

@@ -2,12 +2,13 @@
 
 import functools
 import importlib.util
+import os
+import sys
 
-from harness.languages.triton.interpreter.limits import NotInterpretable
+import torch
+
 from harness.schema.contest import INSTALL_CONTEST
-from harness.schema.failure import Failure
-
-__all__ = ["NotInterpretable", "patch"]
+from harness.schema.failure import Failure, MissingTool
 
 
 def patch() -> None:
@@ -21,6 +22,17 @@ def patch() -> None:
 
     if triton.knobs.runtime.interpret:
         _install()
+
+
+def require() -> None:
+    """In a user's own process, which no referee has started with the interpreter on."""
+    if "triton" not in sys.modules and not torch.cuda.is_available():
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    import triton
+
+    if not triton.knobs.runtime.interpret:
+        raise MissingTool("On a CPU, Triton needs TRITON_INTERPRET=1, set before it is imported.")
+    _install()
 
 
 @functools.cache

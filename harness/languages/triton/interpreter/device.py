@@ -11,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from harness.languages.cache import is_solution_module
+from harness.languages.frames import module_of
 from harness.languages.triton.interpreter.limits import StandIn
 from harness.schema.contest import CAPABILITY
 from harness.schema.targets import SHARED_KIB
@@ -69,7 +70,7 @@ def _answering(real: Callable[..., Any], answer: object) -> Callable[..., Any]:
     @functools.wraps(real)
     def asked(*args: Any, **kwargs: Any) -> Any:
         stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-        own = [frame for frame in stack if is_solution_module(str(frame.f_globals.get("__name__")))]
+        own = [frame for frame in stack if is_solution_module(module_of(frame))]
         importing = own[:1] == stack[:1] and any(frame.f_code.co_name == "<module>" for frame in own)
         return answer if importing else real(*args, **kwargs)
 

@@ -1,27 +1,18 @@
 """Number formats that NumPy lacks. The interpreter holds bf16 and fp8 values as unsigned bit patterns."""
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-
-def _fp8_values(mantissa_bits: int, bias: int, specials: list[float]) -> np.ndarray:
-    """The value of each of the 256 codes. `specials` are those of the highest positive codes."""
-    exponent, mantissa = np.divmod(np.arange(128), 1 << mantissa_bits)
-    values = np.ldexp((exponent > 0) + mantissa / (1 << mantissa_bits), np.maximum(exponent, 1) - bias)
-    values[-len(specials) :] = specials
-    return np.concatenate([values, -values]).astype(np.float32)
-
-
-_FP8 = {
-    "fp8e4nv": _fp8_values(3, 7, [np.nan]),
-    "fp8e5": _fp8_values(2, 15, [np.inf, np.nan, np.nan, np.nan]),
+_FP8 = {  # the value of each of the 256 codes
+    name: torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().numpy()
+    for name, dtype in (("fp8e4nv", torch.float8_e4m3fn), ("fp8e5", torch.float8_e5m2))
 }
 BIT_PATTERNS = frozenset({"bf16", *_FP8})
 NARROW = BIT_PATTERNS | {"fp16"}
-_STORAGE = {name: interpreter._get_np_dtype(tl.dtype(name)) for name in tl.dtype.SINT_TYPES}
-_STORAGE |= {name: interpreter._get_np_dtype(tl.dtype(name)) for name in tl.dtype.UINT_TYPES}
-_STORAGE |= {name: interpreter._get_np_dtype(tl.dtype(name)) for name in tl.dtype.FP_TYPES}
+_TYPES = (*tl.dtype.SINT_TYPES, *tl.dtype.UINT_TYPES, *tl.dtype.FP_TYPES)
+_STORAGE = {name: interpreter._get_np_dtype(tl.dtype(name)) for name in _TYPES}
 
 
 def storage_type(dtype: tl.dtype) -> np.dtype:

@@ -22,7 +22,7 @@ from triton.runtime.jit import KernelParam
 
 from harness.languages import notes
 from harness.languages.triton import autotuning, journal
-from harness.languages.triton.interpreter import memory, replay, shortcuts
+from harness.languages.triton.interpreter import memory, replay
 from harness.languages.triton.interpreter.floats import decode
 from harness.languages.triton.interpreter.limits import NotInterpretable
 
@@ -53,15 +53,15 @@ def _launch(kernel: InterpretedFunction, args: tuple[Any, ...], grid: Any, kwarg
     if any(side > limit for side, limit in zip(sides, _GRID_LIMITS, strict=True)):
         raise ValueError(f"the grid {tuple(sides)} is larger than CUDA's limit of {_GRID_LIMITS}")
     with notes.busy("interpreting"), _interpreted_language(), np.errstate(all="ignore"):
-        arguments = {}
+        memory.kernel, arguments = kernel.fn.__code__.co_name, {}
         for name, value in bound.arguments.items():
             memory.parameter = name
             arguments[name] = _argument(value, KernelParam(0, signature.parameters[name], False, False))
-        _run_programs(kernel.rewrite(), arguments, sides)
+        run_programs(kernel.rewrite(), arguments, sides)
     journal.current.ran |= min(sides) > 0
 
 
-def _run_programs(body: Any, arguments: dict[str, Any], sides: list[int]) -> None:
+def run_programs(body: Any, arguments: dict[str, Any], sides: list[int]) -> None:
     builder = interpreter.interpreter_builder
     builder.set_grid_dim(*sides)
     for z, y, x in itertools.product(*map(range, reversed(sides))):
@@ -127,8 +127,6 @@ def _language_patches() -> list[tuple[Any, str, Any]]:
     patches += [
         (tl.tensor, "__index__", lambda self: int(replay.data_of(self).item())),
         (tl.tensor, "__bool__", _truth),
-        (tl.tensor, "__init__", shortcuts.init_tensor),
-        (tl.block_type, "__init__", shortcuts.init_block_type),
     ]
     for language in (tl, tl.core):
         patches += [

@@ -9,7 +9,6 @@ import sys
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -44,7 +43,7 @@ class _Allocation:
 
 _tags: dict[tuple[int, int], int] = {}  # they last, since a kernel may store a pointer for a later one
 _allocations: dict[int, _Allocation] = {}
-parameter = ""  # the one being converted
+kernel = parameter = ""  # the one being launched, and the one being converted
 
 
 def install() -> None:
@@ -165,7 +164,8 @@ def _bounds(tag: int) -> tuple[int, int]:
 
 
 def _report(pointer: int, lanes: int, width: int, verb: str) -> None:
-    kernel, frame = _kernel_and_line()
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame = next(own for own in stack if not frames.within(frames.module_of(own), "harness", "triton"))
     file, line = Path(frame.f_code.co_filename).name, frame.f_lineno
     if (place := (file, line, verb)) in journal.current.strays:
         return
@@ -180,22 +180,9 @@ def _report(pointer: int, lanes: int, width: int, verb: str) -> None:
     program = tuple(interpreter.interpreter_builder.grid_idx)
     detail = f"in program {program}: {where}{f' (and {lanes - 1} more)' * (lanes > 1)}; mask the access"
     message = f"{kernel} {verb} out of bounds at {file}:{line}, {detail}"
-    site, element = (
-        Site(kernel=kernel, file=file, line=line, detail=detail),
-        None if offset is None else [offset],
-    )
+    site = Site(kernel=kernel, file=file, line=line, detail=detail)
+    element = None if offset is None else [offset]
     code = "out-of-bounds-read" if verb == "loads" else "out-of-bounds-write"
     if not notes.report(Finding(code=code, message=message, element=element, site=site)):
         raise StrayAccess(message)
     journal.current.strays.add(place)
-
-
-def _kernel_and_line() -> tuple[str, FrameType]:
-    """The kernel that was launched, and the innermost frame of the solution's."""
-    own = []
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "_run_programs":
-            break
-        if not frames.within(str(frame.f_globals.get("__name__")), "harness", "triton"):
-            own.append(frame)
-    return own[-1].f_code.co_name, own[0]
