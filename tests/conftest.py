@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,18 @@ def private_home(tmp_path, monkeypatch):
     """No test sees the user's store, caches or default dataset."""
     monkeypatch.setenv("HARNESS_HOME", str(tmp_path / "harness-home"))
     monkeypatch.delenv("FIB_DATASET_PATH", raising=False)
+
+
+@pytest.fixture
+def as_in_a_fresh_process():
+    """A build changes the environment and the import system, which a candidate's process may keep."""
+    environment, path = dict(os.environ), list(sys.path)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.path[:] = path
+    for name in [name for name in sys.modules if name.startswith("solution_")]:
+        del sys.modules[name]
 
 
 @pytest.fixture(scope="session")

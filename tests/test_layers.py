@@ -1,6 +1,7 @@
 """What each process loads, and when. Who may import whom is import-linter's to check."""
 
 import ast
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -66,6 +67,7 @@ def test_help_loads_no_command():
     [
         "from harness.frontends.cli.main import cli; cli(['evaluate', '-h'], standalone_mode=False)",
         "import harness.commands as c; [c.load(name) for name in ('debug', 'tune', 'sanitize', 'profile')]",
+        "from harness.schema.device import CPU; assert CPU.interprets and CPU.timer",
         "import harness.engine.backends.local",
         "import harness.engine.referee.main",
         "import harness.engine.candidate.main",
@@ -86,6 +88,18 @@ def test_a_type_name_has_one_meaning():
         if name[0].isupper() and not name.isupper()
     )
     assert [name for name, count in named.items() if count > 1] == []
+
+
+def test_only_tritons_folder_names_tritons_modules():
+    """import-linter sees imports, but not a module that a string names."""
+    named = [
+        (file.name, node.value)
+        for file in (ROOT / "harness").rglob("*.py")
+        if not file.is_relative_to(ROOT / "harness" / "languages" / "triton")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Constant) and re.match(r"triton\.(?!language\.)\w", str(node.value))
+    ]
+    assert named == []
 
 
 def test_importing_the_package_loads_nothing_else():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from harness.formats import by_position, format_of
 from harness.languages.cache import is_solution_module, package_folder
 from harness.languages.native import build as native
-from harness.languages.native.left_out import guarded_kernel
+from harness.languages.native.arch_guards import guarded_kernel
 from harness.languages.native.resources import cuda_resources, forget_resources
 from harness.languages.python import build as python
 from harness.languages.python.build import missing_package

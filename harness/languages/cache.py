@@ -14,7 +14,7 @@ from pathlib import Path
 
 from harness.files import home
 from harness.files.scratch import temporary_path
-from harness.languages.native.headers import is_system_header
+from harness.languages.headers import is_system_header
 from harness.schema.dependencies import Dependencies
 from harness.schema.failure import MissingTool
 from harness.schema.solution import Solution

@@ -8,7 +8,7 @@ import torch
 
 from harness.languages import frames
 from harness.languages.triton import DRIVER_MODULES
-from harness.languages.triton.interpreter.limits import StandIn, unsupported_feature
+from harness.languages.triton.interpreter.limits import MockGpuObject, unsupported_feature
 
 REMEDY = "Evaluate it on a machine with an NVIDIA GPU, here or through --ray."
 
@@ -55,7 +55,7 @@ def _needs_gpu(error: BaseException) -> bool:
     below, last = library_frames(error), frames.innermost(error)
     if any(frames.within(module, *_GPU_LIBRARIES) for module in below):
         return True
-    if isinstance(error, AttributeError) and isinstance(error.obj, StandIn):
+    if isinstance(error, AttributeError) and isinstance(error.obj, MockGpuObject):
         return True
     if last and below and (last.tb_frame.f_code.co_name in _CUDA_LOOKUPS or _builds_cuda(error)):
         return True

@@ -128,7 +128,7 @@ class _NoLabels:
         return lambda *_: 0
 
 
-class Instruments:
+class PatchDetector:
     """Notices when a function that timing or checking relies on has been replaced."""
 
     def __init__(self) -> None:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from harness import languages
 from harness.engine.candidate import guards
+from harness.engine.candidate.timed_outputs import TimedOutputs
 from harness.engine.candidate.trial import OutputSpec, Program, Trial
-from harness.engine.candidate.watch import Watch
 from harness.engine.gpu import timing
 from harness.engine.process.arena import Arena
-from harness.engine.process.window import open_window
+from harness.engine.process.ipc import open_ipc_buffer
 from harness.formats import format_of
 from harness.judge.tensors import Inputs, tiled
 from harness.languages.triton import journal
@@ -86,16 +86,16 @@ class Shared(Done):
 
 
 class Share(Request[Shared]):
-    """From now on, tensors cross in this window of the referee's, if it can be opened."""
+    """From now on, tensors cross in this IPC buffer of the referee's, if it can be opened."""
 
     handle: str
     size: int
 
     def answer(self, session: Session) -> Shared:
-        window = open_window(self.handle, self.size) if session.arena.device.is_gpu else None
-        if window:
-            session.arena.use(window)
-        return Shared(opened=bool(window))
+        buffer = open_ipc_buffer(self.handle, self.size) if session.arena.device.is_gpu else None
+        if buffer:
+            session.arena.use(buffer)
+        return Shared(opened=bool(buffer))
 
 
 class Load(Request[Done]):
@@ -155,14 +155,14 @@ class Time(Request[Timed]):
     def answer(self, session: Session) -> Timed:
         trial = session.trials[self.index]
         room_bytes = _WATCHED_BYTES if session.device.is_gpu else 0
-        watch = Watch(trial, self.sample, self.settings.iterations, room_bytes)
+        timed = TimedOutputs(trial, self.sample, self.settings.iterations, room_bytes)
         warmup = _UNTIMED_CALLS + self.settings.warmup if session.device.is_gpu else 0
-        measurement = trial.measure(warmup, self.settings.iterations, watch.look, _CPU_BUDGET_S)
-        watch.finish()
+        measurement = trial.measure(warmup, self.settings.iterations, timed.look, _CPU_BUDGET_S)
+        timed.finish()
         findings = trial.side_effects(trial.outputs(), self.writable) + _escapes(session, trial, measurement)
         trial.forget_outputs()
-        kept = list(dict(watch.kept.values()).items())
-        return Timed(measurement=measurement, differing=watch.differing, kept=kept, findings=findings)
+        kept = list(dict(timed.kept.values()).items())
+        return Timed(measurement=measurement, differing=timed.differing, kept=kept, findings=findings)
 
 
 class Audited(Done):

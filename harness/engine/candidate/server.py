@@ -6,7 +6,7 @@ import os
 import torch
 
 from harness.engine.candidate.blame.explain import explain
-from harness.engine.candidate.guards import Instruments
+from harness.engine.candidate.guards import PatchDetector
 from harness.engine.candidate.inspection import INSPECTIONS
 from harness.engine.candidate.instrumented import BareCall
 from harness.engine.candidate.requests import (
@@ -40,7 +40,7 @@ def serve(parent: Parent, descriptor: int, device: Device) -> None:
         open_tracer()
     else:
         device.synchronize()  # on a GPU it creates the context, as the warm-up would have
-    session, arena, instruments = Session(device), Arena(descriptor, own_device), Instruments()
+    session, arena, patches = Session(device), Arena(descriptor, own_device), PatchDetector()
     session.arena = arena
     parent.send(encode(Done()))
     notes.send_to(lambda note: parent.send(encode(note)))
@@ -59,7 +59,7 @@ def serve(parent: Parent, descriptor: int, device: Device) -> None:
                 solution = None if isinstance(request, Share | Load | Release | None) else session.solution
                 again = functools.partial(_again, build, session)
                 reply = encode(Failed(failure=explain(error, solution, device, again)))
-        if finding := instruments.tampering():
+        if finding := patches.tampering():
             reply = encode(Failed(failure=Failure(finding.code, finding.message, replace=True)))
         if reported != (reported := observer.dependencies()):
             parent.send(encode(notes.Note(activity="running", dependencies=reported)))

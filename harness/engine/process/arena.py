@@ -1,6 +1,6 @@
 """Tensors between two processes, as raw bytes. The two sides take turns.
 
-They cross in a window of GPU memory if there is one and they fit, and otherwise in a mapped file.
+They cross in a CUDA IPC buffer if there is one and they fit, and otherwise in a mapped file.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from harness.engine.gpu.devices import driver
-from harness.engine.process.window import Window
+from harness.engine.process.ipc import IpcBuffer
 from harness.judge.tensors import as_bytes, dtype_name, torch_dtype
 from harness.schema.device import Device
 
@@ -28,26 +28,26 @@ class Arena:
     def __init__(self, descriptor: int, device: Device) -> None:
         self._descriptor = descriptor
         self.device = device
-        self._bytes = self._shared = torch.empty(0, dtype=torch.uint8)  # the file's, and the window's
+        self._bytes = self._shared = torch.empty(0, dtype=torch.uint8)  # the file's, and the IPC buffer's
         self._pinned = False
-        self._window: Window | None = None
+        self._ipc_buffer: IpcBuffer | None = None
         self._placed: list[tuple[Tensor, int, bool]] = []
-        self._ends = [0, 0]  # in the file, and in the window
+        self._ends = [0, 0]  # in the file, and in the IPC buffer
 
     @property
-    def window_bytes(self) -> int:
+    def ipc_bytes(self) -> int:
         return len(self._shared)
 
-    def use(self, window: Window | None) -> None:
+    def use(self, buffer: IpcBuffer | None) -> None:
         """In place of the last one, which is closed. Both sides must do it between the same two messages."""
-        if self._window:
-            self._window.close()
-        self._window = window
-        self._shared = window.tensor() if window else torch.empty(0, dtype=torch.uint8)
+        if self._ipc_buffer:
+            self._ipc_buffer.close()
+        self._ipc_buffer = buffer
+        self._shared = buffer.tensor() if buffer else torch.empty(0, dtype=torch.uint8)
 
     def place(self, tensor: Tensor) -> dict[str, Any]:
         """Describe in JSON where `flush` will write it."""
-        offset, shared = None, 0 < tensor.nbytes <= self.window_bytes - self._ends[True]
+        offset, shared = None, 0 < tensor.nbytes <= self.ipc_bytes - self._ends[True]
         if not tensor.is_meta:
             offset = self._ends[shared]
             self._placed.append((tensor, offset, shared))

@@ -15,7 +15,7 @@ from pathlib import Path
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from harness.engine.process import scratch
+from harness.engine.process import sweeper
 
 if TYPE_CHECKING:  # processes start before these are loaded
     from pydantic import BaseModel
@@ -80,9 +80,9 @@ class Child:
         prefix: Sequence[str] = (),
         fork: "Fork | None" = None,
     ) -> None:
-        self._scratch = scratch.new_name()
-        self._sweeper = scratch.start_sweeper(self._scratch)
-        variables = scratch.create(self._scratch)
+        self._scratch = sweeper.new_name()
+        self._sweeper = sweeper.start_sweeper(self._scratch)
+        variables = sweeper.create(self._scratch)
         self._socket, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
         self._output, output = os.pipe()
@@ -198,7 +198,7 @@ class Child:
         self._read_log()
         self._socket.close()
         os.close(self._output)
-        scratch.sweep(self._scratch)
+        sweeper.sweep(self._scratch)
         if self._sweeper:
             self._sweeper.kill()
             self._sweeper.communicate()

@@ -19,13 +19,13 @@ from typing import Any
 
 import platformdirs
 
-from harness.engine.process import scratch
+from harness.engine.process import sweeper
 from harness.files import home
-from harness.languages.native.headers import headers_of, is_system_header
+from harness.languages.headers import headers_of, is_system_header
 from harness.schema.dependencies import Dependencies
 
 _RUNTIME = ("torch", "triton", "numpy")  # too large to walk, and loaded before anything is observed
-_CACHE_VARIABLES = (scratch.MARK, "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUTE_DSL_CACHE_DIR")
+_CACHE_VARIABLES = (sweeper.MARK, "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUTE_DSL_CACHE_DIR")
 _GETENV = re.compile(r'getenv\(\s*\\?"(\w+)')
 
 

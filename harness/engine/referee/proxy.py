@@ -10,7 +10,7 @@ from harness.engine.candidate.inspection import Excuse
 from harness.engine.candidate.requests import Build, Failed, Release, Reply, Request, Share
 from harness.engine.process.arena import Arena
 from harness.engine.process.child import LOG_BYTES, ChildDied, ChildTimeout
-from harness.engine.process.window import create_window
+from harness.engine.process.ipc import create_ipc_buffer
 from harness.engine.referee.pool import Process
 from harness.languages import other_gpu
 from harness.languages.notes import Note, Phase
@@ -21,8 +21,8 @@ from harness.schema.result import Finding
 
 _EXAMINING_S = 300
 _SLOW_S = 0.25
-_WINDOW_STEP_BYTES = 128 << 20
-_WINDOW_SHARE_OF_GPU = 1 / 32  # what does not fit goes through the host
+_IPC_STEP_BYTES = 128 << 20
+_IPC_SHARE_OF_GPU = 1 / 32  # what does not fit goes through the host
 
 
 class Proxy:
@@ -65,18 +65,18 @@ class Proxy:
     def make_room(self, size: int) -> None:
         """For messages of this many bytes to stay on the GPU."""
         process = self.process
-        if not process.shares_memory or size <= process.arena.window_bytes:
+        if not process.shares_memory or size <= process.arena.ipc_bytes:
             return
-        most = int(_WINDOW_SHARE_OF_GPU * self.device.memory_bytes)
-        size = min(size // _WINDOW_STEP_BYTES + 1, most // _WINDOW_STEP_BYTES) * _WINDOW_STEP_BYTES
-        if size <= process.arena.window_bytes:
+        most = int(_IPC_SHARE_OF_GPU * self.device.memory_bytes)
+        size = min(size // _IPC_STEP_BYTES + 1, most // _IPC_STEP_BYTES) * _IPC_STEP_BYTES
+        if size <= process.arena.ipc_bytes:
             return
         process.shares_memory = False
-        if window := create_window(size):
+        if buffer := create_ipc_buffer(size):
             try:
-                process.shares_memory = self.ask(Share(handle=window.handle, size=size)).opened
+                process.shares_memory = self.ask(Share(handle=buffer.handle, size=size)).opened
             finally:
-                process.arena.use(window) if process.shares_memory else window.close()
+                process.arena.use(buffer) if process.shares_memory else buffer.close()
 
     def ask(self, request: Request[Reply]) -> Reply:
         child, arena = self.process.child, self.process.arena

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from harness.formats import format_of
-from harness.languages import cache, notes, other_gpu, pretence
+from harness.languages import cache, mock_gpu, notes, other_gpu
+from harness.languages.headers import headers_of
 from harness.languages.native import toolchain
-from harness.languages.native.headers import headers_of
 from harness.languages.no_gpu import REMEDY
 from harness.schema.contest import CAPABILITY, TARGET
 from harness.schema.device import Device
@@ -77,7 +77,7 @@ def load_entry(solution: Solution, device: Device) -> Callable[..., object]:
     if not callable(function):
         export = binding.export.format(solution.entry_symbol)
         raise BuildError(f"The library exports no function `{solution.entry_symbol}`. Add {export}")
-    return pretence.for_compiled(function, solution.spec.binding)
+    return mock_gpu.for_compiled(function, solution.spec.binding)
 
 
 def _prepare_cuda(solution: Solution, device: Device) -> list[str]:
@@ -94,7 +94,7 @@ def _prepare_cuda(solution: Solution, device: Device) -> list[str]:
 
 def _compiles_for_contest(solution: Solution, binding: _Binding, name: str) -> bool:
     """Asked of CUDA code that does not compile for this GPU."""
-    with suppress(BuildError, MissingTool), pretence.having_the_contests_gpu():
+    with suppress(BuildError, MissingTool), mock_gpu.on_another_gpu():
         if cache.find_library(f"{name}_contest") is None:
             _compile(solution, binding, f"{name}_contest", load=True)
         return True

@@ -17,23 +17,9 @@ INSTALL_EXTRA = "Run `pip install 'kernel-harness[cuda]'`."
 _INSTALL_TOOLKIT = "Install the CUDA toolkit, and set CUDA_HOME to its folder."
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
 _STEERING_VARIABLES = (
-    *(
-        "CC",
-        "CXX",
-        "COMPILER_PATH",
-        "GCC_EXEC_PREFIX",
-        "LD_RUN_PATH",
-        "CUDA_HOME",
-        "CUDA_PATH",
-        "CUTLASS_DIR",
-    ),
-    *(
-        "NVCC_CCBIN",
-        "NVCC_PREPEND_FLAGS",
-        "NVCC_APPEND_FLAGS",
-        "TORCH_CUDA_ARCH_LIST",
-        "TVM_FFI_CUDA_ARCH_LIST",
-    ),
+    *("CC", "CXX", "COMPILER_PATH", "GCC_EXEC_PREFIX", "LD_RUN_PATH"),
+    *("CUDA_HOME", "CUDA_PATH", "CUTLASS_DIR", "NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"),
+    *("TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST"),
 )
 _MACHINE_FAULTS = {
     r"Python\.h: No such file": "Install Python's headers (python3-dev on Debian and Ubuntu).",

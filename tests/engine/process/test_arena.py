@@ -22,7 +22,7 @@ def test_pages_that_are_given_back_take_nothing_from_an_unread_neighbour(monkeyp
     os.close(descriptor)
 
 
-class HostWindow:
+class HostBuffer:
     def __init__(self, memory):
         self.memory, self.closed = memory, False
 
@@ -33,31 +33,31 @@ class HostWindow:
         self.closed = True
 
 
-def test_what_does_not_fit_the_window_crosses_in_the_file(tmp_path):
+def test_what_does_not_fit_the_ipc_buffer_crosses_in_the_file(tmp_path):
     memory = torch.zeros(1024, dtype=torch.uint8)
     tensors = [torch.randn(count) for count in (100, 300, 0, 64, 65)]
     with (tmp_path / "tensors").open("w+b") as file:
         writer, reader = Arena(file.fileno(), CPU), Arena(file.fileno(), CPU)
-        windows = [HostWindow(memory), HostWindow(memory)]
-        writer.use(windows[0])
-        reader.use(windows[1])
+        buffers = [HostBuffer(memory), HostBuffer(memory)]
+        writer.use(buffers[0])
+        reader.use(buffers[1])
         places = [writer.place(tensor) for tensor in tensors]
         writer.flush()
         assert all(reader.read(place).equal(tensor) for place, tensor in zip(places, tensors, strict=True))
         memory.zero_()
         assert [bool(reader.read(place).any()) for place in places] == [False, True, False, False, True]
         writer.close()
-        assert [window.closed for window in windows] == [True, False]
+        assert [buffer.closed for buffer in buffers] == [True, False]
 
 
 @pytest.mark.gpu
-def test_tensors_stay_on_the_gpu_and_the_window_grows():
+def test_tensors_stay_on_the_gpu_and_the_ipc_buffer_grows():
     process = Process(Device("cuda"))
     try:
         process.wait_until_ready()
         proxy = Proxy(process, Device("cuda"), 60)
         for size in (1, 200 << 20):
             proxy.make_room(size)
-            assert process.arena.window_bytes >= size
+            assert process.arena.ipc_bytes >= size
     finally:
         process.close()

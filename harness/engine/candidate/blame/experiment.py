@@ -16,7 +16,7 @@ from io import StringIO
 from types import FrameType
 from typing import Any, NamedTuple
 
-from harness.languages import frames, is_solution_module, no_gpu, pretence
+from harness.languages import frames, is_solution_module, mock_gpu, no_gpu
 from harness.languages.forks import Died, in_forks
 from harness.languages.triton import runtime
 from harness.schema.device import Device
@@ -55,7 +55,7 @@ def depends_on_machine(error: BaseException, device: Device, again: Callable[[],
         if not device.is_gpu and refused and in_forks([lambda: _swallows_gpu_error(again, device)]) == [True]:
             _known[place] = True
         else:
-            moved = attempt(pretence.having_the_contests_gpu if device.is_gpu else pretence.having_a_gpu)
+            moved = attempt(mock_gpu.on_another_gpu if device.is_gpu else mock_gpu.on_a_cpu)
             # The mock may give out before the fault. A refusal, though, often follows the GPU's branch.
             passed = moved != place and (refused or not _is_earlier(moved, place))
             # A failure that comes and goes by itself proves nothing. A compiler's does not, and is slow.

@@ -39,15 +39,15 @@ def require() -> None:
 def _install() -> None:
     try:
         from harness.languages.triton.interpreter import (
-            device,
             launch,
             memory,
+            mock_driver,
             operations,
             reductions,
             syntax,
         )
 
-        for part in (memory, operations, reductions, syntax, launch, device):
+        for part in (memory, operations, reductions, syntax, launch, mock_driver):
             part.install()
     except Exception as error:  # a half-patched interpreter gives wrong numbers, so it must run nothing
         _refuse_launches(error)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from harness.languages import frames
 
 
-class StandIn(SimpleNamespace):
+class MockGpuObject(SimpleNamespace):
     """For something that describes a GPU. What it lacks, the real one may have."""
 
 

@@ -12,12 +12,12 @@ from triton.backends.compiler import GPUTarget
 
 from harness.languages.cache import is_solution_module
 from harness.languages.frames import module_of
-from harness.languages.triton.interpreter.limits import StandIn
+from harness.languages.triton.interpreter.limits import MockGpuObject
 from harness.schema.contest import CAPABILITY
 from harness.schema.targets import SHARED_KIB
 
 _ARCHITECTURE = 10 * CAPABILITY[0] + CAPABILITY[1]
-_PROPERTIES = StandIn(
+_PROPERTIES = MockGpuObject(
     name="NVIDIA B200",
     major=CAPABILITY[0],
     minor=CAPABILITY[1],
@@ -39,12 +39,12 @@ _ANSWERS = {
     "current_device": 0,
     "is_bf16_supported": True,
 }
-_DRIVER = StandIn(
+_DRIVER = MockGpuObject(
     get_active_torch_device=lambda: torch.device("cpu"),  # where its tensors are
     get_current_device=lambda: 0,
     get_device_capability=lambda *_: CAPABILITY,
     get_current_target=lambda: GPUTarget("cuda", _ARCHITECTURE, _PROPERTIES.warp_size),
-    utils=StandIn(
+    utils=MockGpuObject(
         get_device_properties=lambda _: {
             "multiprocessor_count": _PROPERTIES.multi_processor_count,
             "max_shared_mem": _PROPERTIES.shared_memory_per_block_optin,

@@ -19,12 +19,12 @@ from harness.schema.contest import CAPABILITY
 
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
 _DLPACK_CUDA = 2
-_pretending = False
+_active = False
 
 
 @contextmanager
-def having_a_gpu() -> Iterator[None]:
-    """On a CPU. Tensors stay where they are, and libraries are told the truth."""
+def on_a_cpu() -> Iterator[None]:
+    """Tensors stay where they are, and libraries are told the truth."""
     with ExitStack() as stack:
         for owner in (torch.cuda, torch.accelerator):
             for name, answer in (("is_available", True), ("device_count", 1)):
@@ -32,14 +32,14 @@ def having_a_gpu() -> Iterator[None]:
         stack.enter_context(mock.patch.object(torch.version, "cuda", torch.version.cuda or "13.0"))
         stack.enter_context(mock.patch.object(torch, "Generator", _on_the_cpu(torch.Generator)))
         stack.enter_context(mock.patch.object(torch, "Stream", _on_the_cpu(torch.Stream)))
-        stack.enter_context(mock.patch(f"{__name__}._pretending", True))
+        stack.enter_context(mock.patch(f"{__name__}._active", True))
         stack.enter_context(_AsIfOnGpu())
         yield
 
 
 @contextmanager
-def having_the_contests_gpu() -> Iterator[None]:
-    """On another GPU. Whatever is built meanwhile is for the contest's, and will not load."""
+def on_another_gpu() -> Iterator[None]:
+    """Whatever is built meanwhile is for the contest's, and will not load."""
     real = torch.cuda.get_device_properties
 
     class Properties:
@@ -60,10 +60,10 @@ def having_the_contests_gpu() -> Iterator[None]:
 
 
 def for_compiled(function: Callable[..., object], binding: str | None) -> Callable[..., object]:
-    """C++ asks a tensor itself where it is, so while the pretence lasts it is given tensors that lie."""
-    if not _pretending:
+    """C++ asks a tensor itself where it is, so in `on_a_cpu` it is given tensors that say CUDA."""
+    if not _active:
         return function
-    disguise = _LyingTensor if binding == "torch" else _lying_dlpack
+    disguise = _MockCudaTensor if binding == "torch" else _mock_cuda_dlpack
 
     def call(*arguments: object) -> object:
         with torch._C.DisableTorchFunction():
@@ -72,13 +72,13 @@ def for_compiled(function: Callable[..., object], binding: str | None) -> Callab
     return call
 
 
-class _LyingTensor(torch.Tensor):
+class _MockCudaTensor(torch.Tensor):
     plain: torch.Tensor
 
-    def __new__(cls, plain: torch.Tensor) -> "_LyingTensor":
-        lying = torch.Tensor._make_subclass(cls, plain, dispatch_device=True)  # type: ignore[call-arg]
-        lying.plain = plain
-        return lying
+    def __new__(cls, plain: torch.Tensor) -> "_MockCudaTensor":
+        mocked = torch.Tensor._make_subclass(cls, plain, dispatch_device=True)  # type: ignore[call-arg]
+        mocked.plain = plain
+        return mocked
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -88,7 +88,7 @@ class _LyingTensor(torch.Tensor):
         return function(*args, **kwargs)
 
 
-def _lying_dlpack(plain: torch.Tensor) -> object:
+def _mock_cuda_dlpack(plain: torch.Tensor) -> object:
     import tvm_ffi
 
     capsule = torch.utils.dlpack.to_dlpack(plain)

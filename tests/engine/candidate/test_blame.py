@@ -17,7 +17,7 @@ from harness import languages as builders
 from harness.engine.candidate.blame.explain import explain
 from harness.engine.process.health import out_of_memory
 from harness.languages import other_gpu
-from harness.languages.native import left_out, toolchain
+from harness.languages.native import arch_guards, toolchain
 from harness.languages.triton import interpreter, triton_api
 from harness.schema.contest import is_contest_triton
 from harness.schema.device import CPU, Device
@@ -364,7 +364,9 @@ def guarded(body, launch=""):
 @pytest.mark.parametrize(("body", "verdict"), BODIES.items())
 def test_a_body_that_only_the_contests_gpu_gets_is_found(body, verdict):
     pytest.importorskip("tvm_ffi")
-    assert (left_out.guarded_kernel(guarded(body), HOPPER) or "").startswith("twice ") == (verdict == "error")
+    assert (arch_guards.guarded_kernel(guarded(body), HOPPER) or "").startswith("twice ") == (
+        verdict == "error"
+    )
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -376,8 +378,8 @@ def test_a_body_is_missed_in_an_extension_that_python_builds(tmp_path, monkeypat
     toolchain.reach_own_tools()
     (tmp_path / "k.cu").write_text(source)
     library = cpp.build("guarded", cuda_files=[str(tmp_path / "k.cu")], build_directory=str(tmp_path))
-    monkeypatch.setattr(left_out, "built_libraries", lambda: [tmp_path / library])
-    assert "twice reads and writes" in left_out.guarded_kernel(
+    monkeypatch.setattr(arch_guards, "built_libraries", lambda: [tmp_path / library])
+    assert "twice reads and writes" in arch_guards.guarded_kernel(
         make_solution({"main.py": repr(source)}), HOPPER
     )
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from harness.engine.candidate.timed_outputs import TimedOutputs
 from harness.engine.candidate.trial import OutputSpec, Program, Trial
-from harness.engine.candidate.watch import Watch
 from harness.schema.device import CPU
 
 
@@ -11,7 +11,7 @@ def watched(outputs_of, room_bytes, sample=7, calls=10):
     specs = [OutputSpec("y", [3, 4], "bfloat16", 99), OutputSpec("count", [], "int32", 99)]
     trial = Trial(Program(lambda: outputs_of(next(numbers)), False, CPU), {}, specs)
     trial.judged = outputs_of(0)
-    watch = Watch(trial, sample, calls, room_bytes)
+    watch = TimedOutputs(trial, sample, calls, room_bytes)
     for _ in range(calls):
         trial.call()
         watch.look()

@@ -12,7 +12,7 @@ from harness.judge.tensors import as_bits, as_numbers, as_rows, flat_slices, poi
 _FEWEST_SLOTS = 4  # with fewer, the copies cost more than they save
 
 
-class Watch:
+class TimedOutputs:
     """A call that repeats the judged outputs bit for bit needs no second judging.
 
     Of the others, the one that strays furthest is kept; so is call number `sample`, whatever it holds.

@@ -1,4 +1,4 @@
-"""Memory on the GPU that two processes both see, so that tensors need not cross the host."""
+"""CUDA IPC: memory on the GPU that two processes both see, so that tensors need not cross the host."""
 
 import ctypes
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class _Handle(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class Window:
+class IpcBuffer:
     """The referee owns it, so it outlives a crash of the other side. Not every driver can share one."""
 
     address: int
@@ -36,18 +36,18 @@ class Window:
         release(ctypes.c_uint64(self.address))
 
 
-def create_window(size: int) -> Window | None:
+def create_ipc_buffer(size: int) -> IpcBuffer | None:
     address, handle = ctypes.c_uint64(), _Handle()
     if driver().cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)):
         return None
     if driver().cuIpcGetMemHandle(ctypes.byref(handle), address):
         driver().cuMemFree_v2(address)
         return None
-    return Window(address.value, size, bytes(handle).hex(), owned=True)
+    return IpcBuffer(address.value, size, bytes(handle).hex(), owned=True)
 
 
-def open_window(handle: str, size: int) -> Window | None:
+def open_ipc_buffer(handle: str, size: int) -> IpcBuffer | None:
     address, named = ctypes.c_uint64(), _Handle.from_buffer_copy(bytes.fromhex(handle))
     if driver().cuIpcOpenMemHandle_v2(ctypes.byref(address), named, _ANY_PEER):
         return None
-    return Window(address.value, size, handle, owned=False)
+    return IpcBuffer(address.value, size, handle, owned=False)
