@@ -3,9 +3,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from markdown_it import MarkdownIt
 
-from toys import harness
+from harness.frontends.cli.main import cli
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
@@ -52,7 +53,7 @@ def test_a_link_to_a_missing_page_or_heading_is_noticed():
 def test_the_commands_that_the_pages_show_have_those_flags():
     text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", "")
     shown = re.findall(r"(?:^ {4}|^\$ |`)harness ((?:dataset |traces |cache )?[a-z]+)([^`#\n]*)", text, re.M)
-    helps = {command: harness(*command.split(), "--help") for command, _ in shown}
+    helps = {command: CliRunner().invoke(cli, [*command.split(), "--help"]) for command, _ in shown}
     assert len(helps) > 10 and [command for command in helps if helps[command].exit_code] == []
     flags = {(command, flag) for command, rest in shown for flag in FLAG.findall(rest)}
     assert {pair for pair in flags if pair[1] not in FLAG.findall(helps[pair[0]].stdout)} == set()
