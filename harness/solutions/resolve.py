@@ -55,7 +55,7 @@ def only_entry(entries: Sequence[Entry]) -> Entry:
     if len(entries) > 1:
         choices = ", ".join(f"{entry.argument} ({entry.solution.definition})" for entry in entries[:6])
         cause = f"that names {len(entries)} solutions, and this command takes one"
-        raise InputError(cause, remedy=f"Name one, or add --definition: {choices}.")
+        raise InputError(cause, remedy=f"Name one, or give --definition: {choices}.")
     return entries[0]
 
 

@@ -3,7 +3,7 @@
 import logging
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -80,9 +80,7 @@ def connect(path: Path | None) -> Iterator[sqlite3.Connection]:
     try:
         # The default journal, not WAL, which needs shared memory that network home folders lack.
         connection = sqlite3.connect(path or ":memory:", _TURN_S, isolation_level=None, factory=_Patient)
-        connection.text_factory = partial(
-            str, encoding="utf-8", errors="replace"
-        )  # not the whole query's loss
+        connection.text_factory = partial(str, encoding="utf-8", errors="replace")  # or one row fails a query
         try:
             _migrate(connection, path)
             yield connection
@@ -107,17 +105,6 @@ def transaction(connection: sqlite3.Connection, *, write: bool = True) -> Iterat
         connection.execute("COMMIT")  # as a statement, so that it waits its turn
     finally:
         connection.rollback()
-
-
-def fetch_many(connection: sqlite3.Connection, query: str) -> list[Any]:
-    """Decoding leniently adds a third to a long query, so it is left until a row needs it."""
-    lenient, connection.text_factory = connection.text_factory, str
-    try:
-        with suppress(sqlite3.OperationalError):
-            return connection.execute(query).fetchall()
-    finally:
-        connection.text_factory = lenient
-    return connection.execute(query).fetchall()
 
 
 def _migrate(connection: sqlite3.Connection, path: Path | None) -> None:

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from harness.files import home
 from harness.formats.flashinfer.trace import Trace
 from harness.results.store.convert import context_of, figures_of, identity_of
-from harness.results.store.database import connect, fetch_many, transaction
+from harness.results.store.database import connect, transaction
 from harness.results.store.records import Context, Snapshot, StoredResult, StoredSolution, StoredWorkload
 from harness.schema.dependencies import Dependencies
 from harness.schema.problem import Problem
@@ -27,12 +27,12 @@ T = TypeVar("T")
 _SOLUTION = TypeAdapter(StoredSolution)
 _WORKLOAD = TypeAdapter(StoredWorkload)
 # In SQL, since there are many. Text compares above every number, so it is out of range too.
-_UNSOUND_RESULTS = f"""SELECT id FROM results
+_DAMAGED_RESULTS = f"""SELECT id, 'a time or a verdict in it is not one' FROM results
     WHERE verdict NOT IN {get_args(Verdict)} OR official NOT IN {get_args(Status)}
        OR latency_ms NOT BETWEEN 0 AND 1e15 OR spread_ms NOT BETWEEN 0 AND 1e15
        OR floor_ms NOT BETWEEN 0 AND 1e15 OR reference_latency_ms NOT BETWEEN 0 AND 1e15
-       OR typeof(timestamp) != 'text' OR typeof(edge_case) = 'blob'"""
-_ORPHANED_RESULTS = """SELECT id FROM results
+       OR typeof(timestamp) != 'text' OR typeof(edge_case) = 'blob'
+    UNION ALL SELECT id, 'a row that it needs is gone' FROM results
     WHERE solution NOT IN (SELECT id FROM solutions) OR workload NOT IN (SELECT id FROM workloads)
        OR context NOT IN (SELECT id FROM contexts)"""
 
@@ -126,18 +126,14 @@ class Store:
             contexts = self._rows(
                 "contexts", ["body"], lambda row: Context.model_validate(json.loads(row[0]))
             )
-            rows = fetch_many(self._sql, f"SELECT {', '.join(StoredResult._fields)} FROM results ORDER BY id")
-            whole = [
-                row for row in rows if row[1] in solutions and row[2] in workloads and row[3] in contexts
-            ]
-            for (number,) in self._sql.execute(_ORPHANED_RESULTS) if len(whole) < len(rows) else ():
-                self._note("results", number, "a row that it needs is gone")
-            unsound = {number for (number,) in self._sql.execute(_UNSOUND_RESULTS)}
-        for number in sorted(unsound):
-            self._note("results", number, "a time or a verdict in it is not one")
-        sound = list(
-            map(StoredResult._make, (row for row in whole if row[0] not in unsound) if unsound else whole)
-        )
+            damaged = dict(self._sql.execute(_DAMAGED_RESULTS))
+            rows = self._sql.execute(f"SELECT {', '.join(StoredResult._fields)} FROM results ORDER BY id")
+            whole = [m for m in map(StoredResult._make, rows) if m.id not in damaged]
+        for number, cause in damaged.items():
+            self._note("results", number, cause)
+        sound = [
+            m for m in whole if m.solution in solutions and m.workload in workloads and m.context in contexts
+        ]
         return Snapshot(solutions, workloads, contexts, sound)
 
     def details(self, result_id: int) -> Result | Trace | None:
