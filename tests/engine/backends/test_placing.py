@@ -1,6 +1,7 @@
 """What the backend asks a cluster for. A stand-in plays Ray, since no test has GPUs or an autoscaler."""
 
 import os
+import subprocess
 import sys
 from contextlib import closing, nullcontext
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from harness.engine.backends import ray as backend
 from harness.engine.backends.ray_actor import Actor
 from harness.engine.engine import Engine
 from harness.engine.plan import plan
+from harness.files.scratch import clear_abandoned
 from harness.schema.errors import InputError
 from harness.schema.result import Outcome, ReferenceReport
 
@@ -109,3 +111,13 @@ def test_an_actor_shows_its_worker_only_the_gpu_that_it_was_given(monkeypatch):
     monkeypatch.setattr("harness.engine.backends.worker.Worker", worker := mock.Mock())
     assert Actor().start("cuda:0") is None
     worker.assert_called_once_with("2")
+
+
+def test_the_tensors_of_an_actor_that_was_killed_are_cleared(tmp_path):
+    program = (
+        f"import os; from {Actor.__module__} import Actor; (a := Actor()).receive('0', b'x'); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)}, check=True)
+    (tensor,) = tmp_path.glob("*/0")
+    clear_abandoned(tmp_path)
+    assert not tensor.parent.exists()
