@@ -127,6 +127,8 @@ class _Dispatcher:
                 found, self._draws[key] = "the function draws random numbers", self._draws[key] + 1
                 if self._draws[key] < _MOST_DRAWS:
                     return self._decline(found, answer)
+            elif unfollowed := first.constants.unfollowed:
+                found = f'the function reads "{unfollowed[0]}", which is no argument and could change unseen'
             else:
                 found, answer = self._check(name, call, first, passed, answer)
         answer = self._settle(key, found, answer)

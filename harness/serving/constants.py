@@ -1,51 +1,141 @@
-"""The numbers, flags and strings that a function reads from outside its arguments, as `SCALE` or `self.eps`.
+"""What a function and its helpers read from outside its arguments, as `SCALE` or `self.eps`.
 
-A solution agreed with the function at the values that they had then, and at no others.
+A solution agreed with the function at the values that these had then, and at no others.
 """
 
 import dis
 import inspect
-from collections.abc import Callable
+from argparse import Namespace
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from harness.solutions.fingerprint import LIBRARIES, code_within
+
+Read = Callable[[], Any]
+_MOST = 256  # each is read again at every call
 
 
 class ReadConstant(NamedTuple):
     name: str
-    read: Callable[[], Any]
+    read: Read
     value: Any
 
-
-def constants_of(given: Callable[..., Any]) -> list[ReadConstant]:
-    """Those that its own code names. A counter that it sets is none."""
-    method = given if inspect.ismethod(given) else None
-    function = inspect.unwrap(method.__func__ if method else given)
-    if not inspect.isfunction(function):
-        return []
-    code, scope = function.__code__, function.__globals__
-    roots: dict[str, Callable[[], Any]] = {name: partial(scope.get, name) for name in code.co_names}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        roots[name] = partial(getattr, cell, "cell_contents", None)
-    if method and code.co_argcount:
-        roots[code.co_varnames[0]] = lambda: method.__self__
-    steps, found = list(dis.get_instructions(code)), []
-    stored = {step.argval for step in steps if step.opname.startswith("STORE_")}
-    for start, step in enumerate(steps):
-        if step.opname.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")) and step.argval in roots:
-            last, read = _followed(step.argval, roots[step.argval], steps[start + 1 :])
-            with suppress(AttributeError, LookupError, TypeError):  # in a branch that cannot run yet
-                if last not in stored and isinstance(value := read(), int | float | str):
-                    found.append(ReadConstant(str(last), read, value))
-    return found
+    def changed(self) -> bool:
+        try:
+            now = self.read()
+        except (AttributeError, LookupError, TypeError):
+            return True
+        return now is not self.value and (type(now) is not type(self.value) or now != self.value)
 
 
-def _followed(
-    name: Any, read: Callable[[], Any], steps: list[dis.Instruction]
-) -> tuple[Any, Callable[[], Any]]:
+class Constants:
+    """`state` names what the function's own calls change, such as a counter or a cache. It is left out."""
+
+    def __init__(self, function: Callable[..., Any], state: Container[str] = ()) -> None:
+        self.found: list[ReadConstant] = []
+        self.unfollowed: list[str] = []  # a tensor can be written unseen, through `.data` or by a kernel
+        self._state = state
+        self._seen: dict[tuple[int, int], Any] = {}
+        self._open("", lambda: function, function)
+
+    def _add(self, name: str, read: Read) -> None:
+        with suppress(
+            AttributeError, LookupError, TypeError
+        ):  # a builtin, or in a branch that cannot run yet
+            if name not in self._state and not _is_library(value := read()):
+                self._open(name, read, value)
+
+    def _open(self, name: str, read: Read, value: Any) -> None:
+        if isinstance(value, torch.Tensor | numpy.ndarray) or len(self.found) > _MOST:
+            self.unfollowed.append(name)
+            self._note(name, lambda: (id(x := read()), x._version))
+        elif isinstance(value, Mapping | list | tuple):
+            keys = list if isinstance(value, Mapping) else lambda x: range(len(x))
+            self._note(name, lambda: keys(read()))
+            for key in keys(value) if self._is_new(value) else ():
+                self._add(f"{name}[{key!r}]", partial(_item, read, key))
+        elif isinstance(value, set):
+            self._note(name, lambda: frozenset(read()))
+        elif inspect.isbuiltin(value) or (inspect.ismethod(value) and _is_library(value.__func__)):
+            self._add(name.rpartition(".")[0], lambda: read().__self__)
+        else:
+            if name:
+                self._note(name, read)
+            for member, reader in _members(name, value) if self._is_new(value) else ():
+                self._add(member, reader)
+
+    def _note(self, name: str, read: Read) -> None:
+        with suppress(AttributeError, RuntimeError):  # an array or an inference tensor counts no writes
+            self.found.append(ReadConstant(name, read, read()))
+
+    def _is_new(self, value: Any) -> bool:
+        key = id(getattr(value, "__func__", value)), id(getattr(value, "__self__", None))
+        known, self._seen[key] = key in self._seen, value
+        return not known
+
+
+def _is_library(value: Any) -> bool:
+    """A library's class or plain function, which is taken to stay as it is."""
+    if inspect.isbuiltin(value):
+        return value.__self__ is None or isinstance(value.__self__, ModuleType | type)
+    if isinstance(value, FunctionType):
+        return inspect.unwrap(value).__code__.co_filename.startswith(LIBRARIES)
+    if isinstance(value, type):
+        module = inspect.getmodule(value)
+        return getattr(module, "__file__", LIBRARIES[0] * (value.__module__ != "__main__")).startswith(
+            LIBRARIES
+        )
+    return False
+
+
+def _members(name: str, value: Any) -> Iterator[tuple[str, Read]]:
+    if isinstance(value, partial):
+        yield from (
+            (f"{name}.{part}", partial(getattr, value, part)) for part in ("func", "args", "keywords")
+        )
+    elif isinstance(function := inspect.unwrap(getattr(value, "__func__", value)), FunctionType):
+        yield from _named_in(function, value.__self__ if inspect.ismethod(value) else None)
+        for part in ("__defaults__", "__kwdefaults__") if name else ():  # the function's own are inputs
+            yield f"{name}.{part}", partial(getattr, function, part)
+    elif isinstance(value, torch.nn.Module | Namespace | SimpleNamespace) or not _is_library(type(value)):
+        for member in (*getattr(value, "__dict__", ()), "forward", "__call__"):
+            if "hooks" not in member:
+                yield f"{name}.{member}", partial(getattr, value, member)
+
+
+def _named_in(function: FunctionType, owner: Any) -> Iterator[tuple[str, Read]]:
+    code = function.__code__
+    roots = {
+        name: partial(getattr, cell, "cell_contents", None)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
+    }
+    if owner is not None and code.co_argcount:
+        roots[code.co_varnames[0]] = partial(_item, lambda: [owner], 0)
+    for steps in (list(dis.get_instructions(inner)) for inner in code_within(code)):
+        for start, step in enumerate(steps):
+            if step.opname == "LOAD_GLOBAL":
+                yield _followed(
+                    step.argval, partial(function.__globals__.__getitem__, step.argval), steps[start + 1 :]
+                )
+            elif step.opname.startswith(("LOAD_DEREF", "LOAD_FAST")) and step.argval in roots:
+                yield _followed(step.argval, roots[step.argval], steps[start + 1 :])
+
+
+def _followed(name: str, read: Read, steps: list[dis.Instruction]) -> tuple[str, Read]:
     """Through the attributes and the literal keys that come next."""
-    if steps[0].opname == "LOAD_ATTR":
-        return _followed(steps[0].argval, lambda: getattr(read(), steps[0].argval), steps[1:])
+    key = steps[0].argval
+    if steps[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return _followed(f"{name}.{key}", lambda: getattr(read(), key), steps[1:])
     if steps[0].opname == "LOAD_CONST" and steps[1].opname == "BINARY_SUBSCR":
-        return _followed(steps[0].argval, lambda: read()[steps[0].argval], steps[2:])
+        return _followed(f"{name}[{key!r}]", partial(_item, read, key), steps[2:])
     return name, read
+
+
+def _item(read: Read, key: Any) -> Any:
+    return read()[key]

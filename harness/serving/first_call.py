@@ -14,7 +14,7 @@ from harness.judge.tensors import Inputs, all_finite, same_bits
 from harness.schema.result import errors_in
 from harness.schema.workload import RandomInput, Workload
 from harness.serving.calls import NUMBERS, TENSORS, OperatorCall
-from harness.serving.constants import constants_of
+from harness.serving.constants import Constants
 from harness.serving.global_state import preserved, random_state
 from harness.serving.operator import Operator
 from harness.serving.ownership import storage_of
@@ -43,8 +43,10 @@ class FirstCall:
     def run(self) -> Any:
         """The function's answer. Raises what it does."""
         inputs, state = self._call.inputs, random_state(self._call.device)
+        constants = Constants(self._function).found
         with _writes(inputs, self._before) as self._written:
             answer = self._function(*self._args, **self._kwargs)
+        self.constants = Constants(self._function, {x.name for x in constants if x.changed()})
         self.drew = random_state(self._call.device) != state
         self._outputs, self._structure = pytree.tree_flatten(answer)
         return answer
@@ -66,7 +68,7 @@ class FirstCall:
             others.append(y)
         strides = [y.stride() if isinstance(y, Tensor) else None for y in outputs]
         written = [place for place, name in enumerate(self._call.inputs) if name in self._written]
-        return Form(self._structure, strides, returned, written, constants_of(self._function))
+        return Form(self._structure, strides, returned, written, self.constants.found)
 
     def hold(self, route: Route, source: str, family: Family, workloads: list[Workload]) -> Any:
         """The solution's answer to the call, unless it raises Differs, Unsafe or an error of the solution's.

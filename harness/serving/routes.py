@@ -116,9 +116,9 @@ class Route:
                 return f"{self.name} launches on the default stream, and the call is on another"
         elif self._breaks_graphs and torch.cuda.is_current_stream_capturing():
             return f"{self.name} copies memory or waits for the GPU, which may break a CUDA graph"
-        for name, read, value in self._form.constants:
-            if (now := read()) is not value and (type(now) is not type(value) or now != value):
-                return f'the function\'s "{name}" has changed since {self.name} was checked'
+        for constant in self._form.constants:
+            if constant.changed():
+                return f'the function\'s "{constant.name}" has changed since {self.name} was checked'
         for written in self._form.written:
             inputs = self._inputs(args, kwargs)
             if any(i != written and overlap(inputs[i], inputs[written]) for i in self._tensors):

@@ -27,7 +27,7 @@ from typing import Any
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Steps = tuple[str, ...]  # from the function to a value: names, and labels such as ".size" and "['key']"
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen ")
+LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen ")
 _STATEFUL = ("torch._dynamo", "torch._inductor", "logging")  # their objects change with use
 _TUNING = ("configs", "keys", "values", "reset_to_zero", "restore_value")  # of Triton's decorators
 _MUTATORS = {
@@ -187,7 +187,7 @@ class Fingerprint:
                 ):
                     found[ast.unparse(node)] = value
                 if callable(value) and not self._is_own_module(module):
-                    file = getattr(getattr(value, "__code__", None), "co_filename", _LIBRARIES[0])
+                    file = getattr(getattr(value, "__code__", None), "co_filename", LIBRARIES[0])
                     self.patched |= getattr(value, "__name__", None) != node.attr or self._is_own(str(file))
                 return value
             return names.get(node.id) if isinstance(node, ast.Name) else None
@@ -198,7 +198,7 @@ class Fingerprint:
         return found
 
     def _is_own(self, file: str) -> bool:
-        return file in self.own_files or not file.startswith(_LIBRARIES)
+        return file in self.own_files or not file.startswith(LIBRARIES)
 
     def _is_own_module(self, module: ModuleType) -> bool:
         file = vars(module).get("__file__")
@@ -243,7 +243,7 @@ def _definitions(text: str, flags: int, rewritten: bool) -> dict[CodeType, list[
     found: dict[CodeType, list[FunctionNode]] = {}
     for statements in (compiled.body, *([statement] for statement in compiled.body)):
         options = flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        for code in _within(compile(ast.Module(statements, []), "", "exec", options, dont_inherit=True)):
+        for code in code_within(compile(ast.Module(statements, []), "", "exec", options, dont_inherit=True)):
             here = [n for n in nodes if (first_line(n), getattr(n, "name", "<lambda>")) == _place(code)]
             if len(here) > 1:  # lambdas on one line: the innermost around all of its instructions
                 spans = [(p[0], p[2]) for p in code.co_positions() if p[2] or p[3]]
@@ -261,11 +261,11 @@ def _start(node: Any) -> tuple[int, int]:
     return node.body.lineno, node.body.col_offset
 
 
-def _within(code: CodeType) -> Iterator[CodeType]:
+def code_within(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _within(constant)
+            yield from code_within(constant)
 
 
 def _placeless(code: CodeType) -> CodeType:
@@ -274,7 +274,7 @@ def _placeless(code: CodeType) -> CodeType:
 
 
 def _globals_read(code: CodeType) -> set[str]:
-    steps = (step for inner in _within(code) for step in dis.get_instructions(inner))
+    steps = (step for inner in code_within(code) for step in dis.get_instructions(inner))
     names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     return {name for name in names if name.isidentifier() and not name.startswith("__")}
 

@@ -1,6 +1,7 @@
 """`harness.apply` changes no answer, whatever a solution with a stored pass does."""
 
 import collections
+import functools
 import os
 import random
 import sys
@@ -134,6 +135,75 @@ def test_the_function_takes_its_calls_back_when_a_constant_that_it_reads_changes
             monkeypatch.setitem(globals(), "GAIN", gain)
             found.append(function(x))
     assert [y[0, 0] for y in found] == [2, 3, -2, 5, 2] and used.counts == {"kernel": 2}
+
+
+class Gains:
+    def __init__(self):
+        self.factor, self.table, self.items = 2.0, {"y": 2.0}, [2.0]
+
+    def times(self, x):
+        return x * self.factor
+
+
+def reading(gains):
+    def helper(x):
+        return x * gains.factor
+
+    def of(owner, key="y"):
+        return owner.table[key]
+
+    doubled = functools.partial(Gains.times, gains)
+    return {
+        "helper": lambda x: helper(x),
+        "method": lambda x: gains.times(x),
+        "whole object": lambda x: x * of(gains),
+        "library's method": lambda x: x * gains.table.get("y"),
+        "comprehension": lambda x: sum(x * gains.items[i] for i in range(1)),
+        "partial": lambda x: doubled(x),
+    }
+
+
+@pytest.mark.parametrize("way", reading(None))
+def test_a_constant_is_followed_wherever_it_is_read(applied, way):
+    gains, x = Gains(), torch.ones(4, 64)
+    function, found = marked(lambda x: read(x)), []
+    read = reading(gains)[way]
+    with applied(DOUBLE) as used:
+        for factor in (2.0, 2.0, 3.0, 2.0):
+            gains.factor = gains.table["y"] = gains.items[0] = factor
+            found.append(function(x)[0, 0])
+    assert found == [2, 2, 3, 2] and used.counts == {"kernel": 3}
+
+
+@pytest.mark.parametrize("way", ["tensor", "method", "module", "array"])
+def test_a_function_that_reads_a_tensor_of_its_own_keeps_its_calls(applied, way):
+    layer, x = torch.nn.Linear(64, 64, bias=False).requires_grad_(False), torch.ones(4, 64)
+    weight = layer.weight.copy_(2 * torch.eye(64))
+    array = weight.numpy()
+    function = {
+        "tensor": lambda x: x @ weight,
+        "method": lambda x: x @ weight.float(),
+        "module": lambda x: layer(x),
+        "array": lambda x: x @ torch.from_numpy(array),
+    }[way]
+    function = marked(function)
+    with applied(DOUBLE) as used:
+        first = function(x)
+        weight.data.mul_(1.5)
+        assert (first[0, 0], function(x)[0, 0]) == (2, 3)
+    assert not used.counts and "could change unseen" in str(used.fallbacks)
+
+
+def test_what_the_function_itself_changes_is_no_constant(applied):
+    seen, counts, act = [], {"calls": 0}, torch.nn.Identity()
+
+    def function(x):
+        seen.append(x)
+        counts["calls"] += 1
+        return act(torch.mul(x, 2))
+
+    function = marked(function)
+    assert served(applied(DOUBLE), lambda: [function(torch.ones(4, 64)) for _ in range(3)]) == 3
 
 
 def test_the_random_values_of_a_check_never_reach_the_functions_own_buffer(applied):
