@@ -2,6 +2,7 @@
 
 import os
 import py_compile
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 import toys
 from harness import Bench, InputError, Source
 from harness.engine import any_operator
+from harness.engine.process.observer import Observer
 
 SLOW = "import time\n{top}\ndef run(x):\n    time.sleep(0.01)\n    return x * {factor}\n"
 DOUBLE, TRIPLE = (
@@ -197,3 +199,11 @@ def test_only_a_reference_that_stands_alone_is_not_probed_again(bench, tmp_path,
         flags = {"reference": tmp_path / "ref.py", "input": "x:f32[4,64]", "definition": "toy"}
         assert verdicts(bench, DOUBLE, **flags) == ["pass"]
     assert counted.call_count == probes
+
+
+def test_importing_an_installed_package_reaches_nothing_outside(monkeypatch):
+    monkeypatch.setattr(sys, "path", [p for p in sys.path if p.startswith((sys.prefix, sys.base_prefix))])
+    with (observer := Observer()).watching():
+        exec(compile("try: import absent_package\nexcept ImportError: pass", "relative/reference.py", "exec"))
+    assert not any(path.endswith(".zip/absent_package") for path in observer.dependencies().stamps)
+    assert any(path.endswith("site-packages/absent_package") for path in observer.dependencies().stamps)

@@ -1,15 +1,18 @@
 """A script that fails as the solution did, and needs only torch and safetensors."""
 
+import re
 from pathlib import Path
 from string import Template
 
 from harness.families.spec import row_axes
+from harness.files.home import PACKAGE
 from harness.formats import format_of
 from harness.schema.device import Device
 from harness.schema.job import Job
 from harness.solutions.entry import Entry
+from harness.solutions.pack import COMPILED_SUFFIXES
 
-SCRIPT, TENSORS, SOURCES = "repro.py", "tensors.safetensors", "solution"
+SCRIPT, ARITHMETIC, TENSORS, SOURCES = "repro.py", "repro_arithmetic.py", "tensors.safetensors", "solution"
 
 _PYTHON = """\
     package = sys.modules["solution"] = types.ModuleType("solution")  # so that relative imports work
@@ -66,10 +69,17 @@ def repro_files(entry: Entry, job: Job, device: str) -> dict[str, str]:
     loader = _PYTHON
     if solution.spec.language in ("cpp", "cuda"):
         loader = _TORCH if solution.spec.binding == "torch" else _TVM_FFI
-        compiled = (".cu", ".cpp", ".cc", ".cxx", ".c")
-        values["COMPILED"] = [place.as_posix() for place in places if place.suffix in compiled]
+        values["COMPILED"] = [place.as_posix() for place in places if place.suffix in COMPILED_SUFFIXES]
     lines = [f"SOURCES = HERE / {str(folder.absolute()) if folder else SOURCES!a}"]
     lines += [f"{name} = {value!a}" for name, value in values.items()]
     template = Template(Path(__file__).with_name("repro.py.in").read_text(encoding="utf-8"))
     copies = {} if folder else {f"{SOURCES}/{name}": text for name, text in solution.contents.items()}
-    return copies | {SCRIPT: template.substitute(settings="\n".join(lines), loader=loader)}
+    script = template.substitute(settings="\n".join(lines), loader=loader)
+    return copies | {SCRIPT: script, ARITHMETIC: _arithmetic()}
+
+
+def _arithmetic() -> str:
+    """The judge's corrections to the numbers of Triton's interpreter, as one module that stands alone."""
+    folder = PACKAGE / "languages/triton/interpreter"
+    text = "\n\n".join((folder / name).read_text(encoding="utf-8") for name in ("floats.py", "operations.py"))
+    return re.sub(r"^from harness\S* import \([^)]*\)\n", "", text, flags=re.MULTILINE)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness.commands.debug import Debug
 from harness.commands.debug.attempts import Attempt, Attempts
-from harness.commands.debug.repro import SCRIPT, SOURCES, TENSORS, repro_files
+from harness.commands.debug.repro import ARITHMETIC, SCRIPT, SOURCES, TENSORS, repro_files
 from harness.commands.debug.shrink import shrink
 from harness.dataset.load import Dataset
 from harness.dataset.sizes import tensor_bytes
@@ -171,7 +171,9 @@ def _volume(workload: Workload) -> int:
 
 def _require_room(folder: Path) -> None:
     """Before the run too, so that it is not wasted."""
-    require_free([folder / name for name in (SCRIPT, TENSORS, PICTURE, SOURCES)], "Name another --out.")
+    require_free(
+        [folder / name for name in (SCRIPT, ARITHMETIC, TENSORS, PICTURE, SOURCES)], "Name another --out."
+    )
 
 
 def _write(entry: Entry, smallest: Attempt, out: Path | None) -> tuple[Path | None, Path | None]:

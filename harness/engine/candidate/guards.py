@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 
@@ -98,6 +99,7 @@ class OwnModes:
         self._set_aside()  # those from its import
 
     def __call__(self, *arguments: object) -> object:
+        callers = _get_current_function_mode_stack()
         for mode in self._function_modes:
             torch._C._push_on_torch_function_stack(mode)
         for mode in self._dispatch_modes:
@@ -106,6 +108,9 @@ class OwnModes:
             return self.__wrapped__(*arguments)
         finally:
             self._set_aside()
+            for mode in callers:  # such as a preview's, which must not outlast it
+                torch._C._push_on_torch_function_stack(mode)
+                self._function_modes = [own for own in self._function_modes if own is not mode]
 
     @property
     def unusual(self) -> bool:

@@ -44,7 +44,9 @@ _active: list["Observer"] = []
 class Observer:
     def __init__(self) -> None:
         self._sites = _folders(*site.getsitepackages(), site.getusersitepackages())
-        self._stdlib = _folders(sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
+        stdlib = Path(sysconfig.get_path("stdlib"))
+        zipped = stdlib.with_name(stdlib.name.replace(".", "") + ".zip")  # always on sys.path
+        self._stdlib = _folders(stdlib, zipped, sysconfig.get_path("platstdlib"))
         self._libraries = (*self._sites, *_folders(home.PACKAGE))
         runtime = [str(sys.modules[name].__file__) for name in _RUNTIME if name in sys.modules]
         # What is in a cache is keyed by what it came from, and a solution's own sources by its digest.

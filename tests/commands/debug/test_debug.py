@@ -113,6 +113,24 @@ def test_the_script_runs_a_source_saved_as_utf_16(bench, project, tmp_path):
     assert script(repro) == (0, "passed\n")
 
 
+def test_the_script_does_bf16_arithmetic_as_a_gpu_does(bench, tmp_path):
+    source = """import torch, triton, triton.language as tl
+@triton.jit
+def double(X, Y):
+    v = tl.load(X + tl.arange(0, 64))
+    tl.store(Y + tl.arange(0, 64), v {} v)
+def run(x):
+    double[(1,)](x, y := torch.empty_like(x))
+    return y
+"""
+    (reference := tmp_path / "reference.py").write_text("def run(x):\n    return x * 2\n")
+    (kernel := tmp_path / "kernel.py").write_text(source.format("*"))
+    report = bench.debug(kernel, reference=reference, input="x:bf16[64]", out=tmp_path / "out")
+    assert "outside the tolerances" in script(repro := report.to_dict()["repro"])[1]
+    kernel.write_text(source.format("+"))
+    assert script(repro) == (0, "passed\n")
+
+
 def test_a_cache_that_cannot_be_written_costs_only_the_files(bench, project, tmp_path, caplog):
     (tmp_path / "harness-home").mkdir()
     (tmp_path / "harness-home/cache").touch()
