@@ -52,6 +52,7 @@ def test_what_does_not_fit_the_ipc_buffer_crosses_in_the_file(tmp_path):
 
 @pytest.mark.gpu
 def test_tensors_stay_on_the_gpu_and_the_ipc_buffer_grows():
+    torch.zeros(1, device="cuda")  # the driver's calls need a context, which a referee has by then
     process = Process(Device("cuda"))
     try:
         process.wait_until_ready()
