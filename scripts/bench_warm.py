@@ -102,9 +102,7 @@ def pytest(_dataset: str, work: Path) -> None:
         return median_s(lambda: subprocess.run(command, cwd=work, check=True, stdout=subprocess.DEVNULL), 1)
 
     # So many, since one run's noise is larger than the difference.
-    added = [
-        run("harness.frontends.pytest_plugin") - run("no:harness.frontends.pytest_plugin") for _ in range(150)
-    ]
+    added = [run("harness.pytest_plugin") - run("no:harness.pytest_plugin") for _ in range(150)]
     print(f"the plugin adds {statistics.median(added) * 1e3:.0f} ms, the median of {len(added)} pairs")
 
 
