@@ -7,6 +7,7 @@ import shutil
 import struct
 import subprocess
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -51,10 +52,10 @@ def act_as(monkeypatch, capability, multiprocessors=None, seed=0):
     monkeypatch.setattr(gpus, "gpu_of", lambda device: gpu)
 
 
-def _launch(seed, build, gpu, grid, *arguments):
-    values = [_maps(value) if isinstance(value, list) else value for value in arguments]
-    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    for page in range(grid[1]):
+def _launch(seed, build, gpu, grid, *calls):
+    for arguments, page in product(calls, range(grid[1])):
+        values = [_maps(value) if isinstance(value, list) else value for value in arguments]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         fault = _built(build)(grid[0], page, pointers, seed)
         assert fault is None, fault
 

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bitset>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -19,6 +20,7 @@
 #include <utility>
 #include <vector>
 
+#define __host__
 #define __device__
 #define __forceinline__ inline
 #define __global__
@@ -62,6 +64,7 @@ struct Barrier { u32 expected, missing, phase = 0, bytes = 0, changes = 0; Defer
 constexpr u32 SHARED_BASE = 1024;
 struct Block {
   alignas(1024) u8 shared[SHARED_BASE + 227 * 1024];
+  std::bitset<sizeof shared / 16> unfenced;  // what cp.async has written, and wgmma may not read yet
   Gathering meetings[16];
   u32 alive;
 };
@@ -254,10 +257,13 @@ inline u64 evict_normal() { return 0; }
 inline void start_copy(Place place, const void* source, bool live = true) {
   Quad* target = &at<Quad>(place.offset);
   memset(target, 0xff, 16);
-  own_fibre->copies.open.push_back([=] { *target = live ? *static_cast<const Quad*>(source) : Quad{}; });
+  own_fibre->copies.open.push_back([=] {
+    *target = live ? *static_cast<const Quad*>(source) : Quad{};
+    own_block->unfenced[place.offset / 16] = true;
+  });
 }
 inline void await_copies() { own_fibre->copies.commit(), own_fibre->copies.drain(0); }
-inline void fence_async() {}
+inline void fence_async() { own_block->unfenced.reset(); }
 
 HOT inline Quad move_blocks(Place place, Quad words, bool transposed, bool store) {
   const Offer* offers = exchange({{place.offset}});

@@ -22,6 +22,7 @@ inline void await_cluster() {
   meet(whole_cluster, fibres.size());
 }
 
+inline void await_sent(u64* barrier, u32 parity) { await_barrier(barrier, parity); }
 template <class T> void send(u32 rank, T* target, T value, u64* barrier) {
   const auto found = barriers.find(blocks[rank].shared + Place(barrier).offset);
   if (found == barriers.end() || !blocks[rank].alive) fault = "a store to a block that is not ready", yield();

@@ -5,12 +5,8 @@ import torch
 
 import dsa_oracle as oracle
 import emulator
-from harness.candidate.compile_for import compile_choices
-from harness.candidate.launches import record_launches
-from harness_kernels.common import gpus, nvrtc
+from harness_kernels.common import nvrtc
 from harness_kernels.dsa import sparse_attention, topk_indexer
-from harness_kernels.dsa.attention import cuda_path as attention_cuda
-from harness_kernels.dsa.indexer import cuda_path as indexer_cuda
 
 
 def meta(tensor):
@@ -76,29 +72,24 @@ def test_the_indexer_feeds_attention_in_one_compiled_graph():
     oracle.assert_attends(x, output, lse)
 
 
-@pytest.mark.skipif(not gpus.has_nvrtc(), reason="needs cuda-bindings and NVRTC")
-@pytest.mark.parametrize("architecture", ["sm_90a", "sm_100a"])
-def test_the_cuda_kernels_compile(architecture):
-    wgmma = architecture == "sm_90a"
-    builds = [attention_cuda.build(16), attention_cuda.build(1)]
-    for build in (*builds, indexer_cuda.build(144, wgmma, 16), indexer_cuda.build(145, wgmma, 16)):
-        assert build.function.encode() in nvrtc.compile_cubin(*build.sources(), architecture)
+@pytest.mark.parametrize(("tokens", "size"), [(8, 16), (9, 8), (14, 8), (15, 4), (200, 1)])
+def test_attention_takes_clusters_that_the_device_can_hold(tokens, size, monkeypatch):
+    emulator.act_as(monkeypatch, (10, 0), multiprocessors=148)
+    launched = []
+    monkeypatch.setattr(nvrtc, "resident_clusters", lambda build, gpu: 7 * (18 // build.cluster))
+    monkeypatch.setattr(nvrtc, "launch", lambda build, *_: launched.append(build.cluster))
+    sparse_attention(**vars(oracle.attention_inputs([1] * tokens)))
+    assert launched == [size]
 
 
-def test_the_triton_kernels_compile_for_blackwell(monkeypatch):
-    emulator.act_as(monkeypatch, (8, 9))
-    with record_launches(execute=False) as launches:
-        sparse_attention(**vars(oracle.attention_inputs([3])))
-        for length in (5, 3000):
-            topk_indexer(**vars(oracle.indexer_inputs([length])))
-    rows = compile_choices([[launch] for launch in launches], ["sm_100"], resources=False)["kernels"]
-    built = {row["kernel"]: row["error"] for row in rows}
-    assert built == {"sparse_attention": None, "list_tokens": None, "top_k": None}
+@pytest.fixture(params=[(9, 0), (10, 0), (8, 9)], ids=str)
+def each_path(request, monkeypatch):
+    emulator.act_as(monkeypatch, request.param)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("columns", [20, 90, 200])
-def test_a_graph_follows_new_values_and_never_waits(columns):
+def test_a_graph_follows_new_values_and_never_waits(columns, each_path):
     x, y = oracle.attention_inputs([5, 900]), oracle.indexer_inputs([7, 64 * columns])
 
     def step():
@@ -119,7 +110,7 @@ def test_a_graph_follows_new_values_and_never_waits(columns):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("longest", [5000, 20_000])
-def test_two_streams_at_once_give_the_same_bits_every_time(longest):
+def test_two_streams_at_once_give_the_same_bits_every_time(longest, each_path):
     def step(x, y):
         return *sparse_attention(**vars(x)), topk_indexer(**vars(y))
 

@@ -1,12 +1,14 @@
 """Every DSA kernel against float64. On a CPU, Triton is interpreted and CUDA emulated."""
 
+import re
+
 import pytest
 import torch
 
 import dsa_oracle as oracle
 import emulator
 from harness_kernels.common import nvrtc
-from harness_kernels.dsa import sparse_attention, topk_indexer
+from harness_kernels.dsa import clusters, sparse_attention, topk_indexer
 
 ON_GPU = torch.cuda.is_available()
 TOP_K = oracle.TOP_K
@@ -18,10 +20,14 @@ def path(request, monkeypatch):
     if request.param == "triton":
         return emulator.act_as(monkeypatch, (8, 9))
     emulator.act_as(monkeypatch, (10, 0) if "mma" in request.param else (9, 0))
-    most, resident = int(request.param.split("-")[1]), nvrtc.resident_clusters
-    monkeypatch.setattr(
-        nvrtc, "resident_clusters", lambda b, gpu: min(2, resident(b, gpu)) * (b.cluster <= most)
-    )
+    if sizes := re.findall(r"\d+", request.param):
+        most, resident = int(sizes[0]), nvrtc.resident_clusters
+        monkeypatch.setattr(
+            nvrtc, "resident_clusters", lambda b, gpu: min(2, resident(b, gpu)) * (b.cluster <= most)
+        )
+        monkeypatch.setattr(
+            clusters, "largest", lambda *given, largest=clusters.largest, at_once=1: largest(*given)
+        )
 
 
 def paths(*always, on_gpu):
@@ -172,7 +178,8 @@ def test_long_rows_past_the_first_32(path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [9, 20, 40, 100, 700])
-def test_large_batches(batch):
+@paths("cuda", on_gpu=["cuda-mma", "triton"])
+def test_large_batches(batch, path):
     generator = torch.Generator().manual_seed(batch)
     attend(oracle.attention_inputs(torch.randint(TOP_K, (batch,), generator=generator).tolist(), pages=100))
     for longest in (4000, 8192, 12000):
@@ -180,12 +187,14 @@ def test_large_batches(batch):
 
 
 @pytest.mark.gpu
-def test_a_context_of_160k_tokens():
+@paths("cuda", on_gpu=["triton"])
+def test_a_context_of_160k_tokens(path):
     choose(oracle.indexer_inputs([163_840, 100_001]))
 
 
 @pytest.mark.gpu
-def test_rows_that_lie_past_4_gib():
+@paths("cuda", on_gpu=["triton"])
+def test_rows_that_lie_past_4_gib(path):
     x = oracle.attention_inputs([100, 2])
     skipped = 2**16
     x.ckv_cache, x.kpe_cache = (

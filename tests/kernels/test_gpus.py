@@ -20,7 +20,9 @@ def described(monkeypatch):
     monkeypatch.setattr(gpus, "has_nvrtc", lambda: True)
 
     def describe(major, minor, override=""):
-        properties = SimpleNamespace(major=major, minor=minor, multi_processor_count=100, name="this GPU")
+        properties = SimpleNamespace(
+            major=major, minor=minor, multi_processor_count=100, L2_cache_size=0, name="this GPU"
+        )
         monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: properties)
         monkeypatch.setenv("HARNESS_KERNELS_AS", override)
         return gpus.gpu_of(torch.device("cuda", 0))

@@ -120,8 +120,7 @@ def test_fp16_holds_a_zero_key_and_a_state_whose_output_it_cannot(packed, size):
     output = layer(x, cache, ints(0), cu_seqlens=ints(0, 3)) if packed else layer(x[None], cache, ints(0))[0]
     assert output.isfinite().all()
     assert oracle.relative_error(cache.state[0], state) < PREFILL_LIMIT
-    if not (packed and size == 128):  # After the CUDA kernel, the norm saturates.
-        assert oracle.relative_error(output, expected) < PREFILL_LIMIT
+    assert oracle.relative_error(output, expected) < PREFILL_LIMIT
 
 
 def test_prefill_in_parts_then_decode_equals_one_longer_prefill():

@@ -4,11 +4,7 @@ import pytest
 import torch
 
 import moe_oracle as oracle
-from harness.candidate.compile_for import compile_launches
-from harness.candidate.launches import record_launches
-from harness_kernels.common import gpus, nvrtc
-from harness_kernels.moe import cuda_path, fp8_block_scale_moe, slices, tiles
-from harness_kernels.moe.job import Job, Sizes
+from harness_kernels.moe import fp8_block_scale_moe
 
 
 @pytest.mark.parametrize(
@@ -49,23 +45,3 @@ def test_it_compiles_as_one_graph():
     x = oracle.inputs(3)
     step = torch.compile(lambda given: fp8_block_scale_moe(**given), fullgraph=True, backend="aot_eager")
     oracle.assert_right(x, step(vars(x)))
-
-
-@pytest.mark.skipif(not gpus.has_nvrtc(), reason="needs cuda-bindings and NVRTC")
-@pytest.mark.parametrize("path", [slices, tiles])
-def test_the_cuda_kernels_compile_at_their_largest_sizes(path):
-    """They assert that their shared memory fits."""
-    widest, most = cuda_path.MOST_CHANNELS, cuda_path.MOST_LOCAL_EXPERTS
-    tensors = [torch.empty(0)] * 9
-    job = Job(*tensors, 0, 1.0, Sizes(widest, widest, most, most, 8, 4, 8))
-    build = slices.build(job, 132) if path is slices else tiles.build(job)
-    assert build.function.encode() in nvrtc.compile_cubin(*build.sources(), "sm_90a")
-
-
-def test_the_triton_kernels_compile_for_blackwell(monkeypatch):
-    monkeypatch.setattr(cuda_path, "supports", lambda job: False)
-    with record_launches(execute=False) as launches:
-        for tokens in (1, 300):
-            fp8_block_scale_moe(**vars(oracle.inputs(tokens, intermediate=256, experts=256)))
-    built = [(row["kernel"], row["error"]) for row in compile_launches(launches, ["sm_100"])]
-    assert set(built) == {(name, None) for name in ("route", "project_up", "project_down", "add_shares")}

@@ -7,12 +7,18 @@ import torch
 
 import emulator
 import moe_oracle as oracle
-from harness_kernels.moe import cuda_path, fp8_block_scale_moe
+from harness_kernels.moe import fp8_block_scale_moe
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("capability")]
 
 MEDIUM = {"hidden": 1024, "intermediate": 512, "experts": 64, "local": 16}
 EACH_KERNEL = pytest.mark.parametrize("tokens", [60, 3000])
+
+
+@pytest.fixture(params=[(9, 0), (10, 0), (8, 9)], ids=str)
+def capability(request, monkeypatch):
+    emulator.act_as(monkeypatch, request.param)
+    return request.param
 
 
 def run(x):
@@ -36,7 +42,7 @@ def first_tokens(whole, tokens):
 
 
 @pytest.mark.parametrize("routing", ["even", "one takes all", "heavy tail", "all local", "none local"])
-@pytest.mark.parametrize("tokens", [1, 16, 64, 65, 901, 14107])
+@pytest.mark.parametrize("tokens", [1, 16, 64, 80, 96, 901, 14107])
 def test_the_contests_sizes_match_with_room_to_spare(contest, tokens, routing):
     x = first_tokens(contest, tokens)
     bias = oracle.local_bias(x)
@@ -52,10 +58,10 @@ def test_the_contests_sizes_match_with_room_to_spare(contest, tokens, routing):
     assert torch.equal(output, run(x))
 
 
-@pytest.mark.parametrize(("tokens", "megabytes"), [(64, 2.2), (14107, 260)])
-def test_scratch_memory_is_as_documented(contest, tokens, megabytes, monkeypatch):
+@pytest.mark.parametrize("tokens", [64, 14107])
+def test_scratch_memory_is_as_documented(contest, tokens, capability):
     x = first_tokens(contest, tokens)
-    emulator.act_as(monkeypatch, (9, 0))
+    megabytes = {((9, 0), 64): 2.2, ((10, 0), 64): 2.2, ((9, 0), 14107): 260}.get((capability, tokens), 85)
     output = run(x)
     torch.cuda.reset_peak_memory_stats()
     fp8_block_scale_moe(**vars(x), output=output)
@@ -84,13 +90,6 @@ def test_torch_compile_may_record_it_as_a_graph():
         oracle.assert_right(x, step(vars(x)))
 
 
-@pytest.mark.parametrize("tokens", [16, 901])
-def test_the_triton_path_at_the_contests_sizes(contest, tokens, monkeypatch):
-    monkeypatch.setattr(cuda_path, "supports", lambda job: False)
-    x = first_tokens(contest, tokens)
-    oracle.assert_right(x, run(x))
-
-
 def test_streams_and_a_graph_at_once_give_the_same_bits_every_time():
     inputs = [oracle.inputs(tokens, **MEDIUM, seed=tokens) for tokens in (50, 3000, 7, 500, 60)]
     alone, streams, results = list(map(run, inputs)), [torch.cuda.Stream() for _ in range(3)], []
@@ -111,10 +110,10 @@ def test_streams_and_a_graph_at_once_give_the_same_bits_every_time():
 
 @EACH_KERNEL
 @pytest.mark.parametrize("blocks", [1, 1000])
-def test_any_number_of_blocks_may_be_resident(tokens, blocks, monkeypatch):
+def test_any_number_of_blocks_may_be_resident(tokens, blocks, capability, monkeypatch):
     """One block must do all by itself; of a thousand, most start only when others have ended."""
     x = oracle.inputs(tokens, **MEDIUM)
-    emulator.act_as(monkeypatch, (9, 0), blocks)
+    emulator.act_as(monkeypatch, capability, blocks)
     for _ in range(2):  # the second needs the counters that the first left
         oracle.assert_right(x, run(x))
 
@@ -129,4 +128,6 @@ def test_all_experts_local_and_half_precision_routing(tokens):
 def test_unaligned_tensors():
     x = oracle.inputs(9)
     x.routing_bias = torch.cat([x.routing_bias[:1], x.routing_bias])[1:]
+    shifted = x.gemm2_weights.new_empty(x.gemm2_weights.numel() + 1)[1:]
+    x.gemm2_weights = shifted.view_as(x.gemm2_weights).copy_(x.gemm2_weights)
     oracle.assert_right(x, run(x))

@@ -1,4 +1,4 @@
-"""Both prefill paths compile for Hopper and for the contest's Blackwell, which needs no GPU."""
+"""How prefill's kernels are built. test_builds.py compiles them for every GPU."""
 
 from contextlib import ExitStack
 
@@ -9,7 +9,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import gdn_oracle as oracle
-from harness.candidate.interpreter.twins import Twins
+from harness.languages.triton.interpreter.twins import Twins
 from harness_kernels.common import gpus, nvrtc, tma
 from harness_kernels.gdn.prefill import cuda_path, triton_path
 from harness_kernels.gdn.prefill.job import Checkpoints, Prefill
@@ -18,24 +18,13 @@ needs_nvrtc = pytest.mark.skipif(not gpus.has_nvrtc(), reason="needs cuda-bindin
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(
-    ("architecture", "build"),
-    [
-        ("sm_90a", "short_batch"),
-        ("sm_100a", "short_batch"),
-        ("sm_100a", "half_head"),
-        ("sm_90a", "whole_head"),
-    ],
-)
-def test_cuda_kernel_compiles_once(architecture, build, tmp_path, monkeypatch):
+def test_a_kernel_compiles_once_and_names_its_lines(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    x = oracle.make_prefill_inputs([40])
-    job = Prefill(x.q, x.k, x.v, x.v, x.cu_seqlens, 1.0, x.a, x.b, x.A_log, x.dt_bias, x.state, x.state)
-    sources = cuda_path.build(cuda_path.settings(job, architecture == "sm_90a", build)).sources()
-    cubin = nvrtc.compile_cubin(*sources, architecture)
-    assert cubin.startswith(b"\x7fELF") and b"gdn_prefill" in cubin
+    source = 'extern "C" __global__ void one(int* x) { *x = 1; }', {}, "sm_90a", "named.cu"
+    cubin = nvrtc.compile_cubin(*source)
+    assert cubin.startswith(b"\x7fELF") and b".debug_line" in cubin and b"named.cu" in cubin
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcCreateProgram", None)
-    assert nvrtc.compile_cubin(*sources, architecture) == cubin
+    assert nvrtc.compile_cubin(*source) == cubin
 
 
 @needs_nvrtc

@@ -32,7 +32,7 @@ GRIDS = {
     "whole": lambda n, heads, relay: long_grid(n, heads, 3 * heads, 0, relay),
     "segments": lambda n, heads, _: segmented_grid(n, heads, min(max(3 * n, 7), 32)),
 }
-PATHS = ["triton", *GRIDS, "short-mma", "half-mma", "whole-mma"]
+PATHS = ["triton", *GRIDS, *(f"{name}-mma" for name in GRIDS)]
 
 
 def on(*emulated):
@@ -112,7 +112,7 @@ def test_ragged_batches(launch, lengths, decay):
     check(launch, oracle.make_prefill_inputs(lengths, heads=HEADS, decay=decay))
 
 
-@on("short", "narrow", "short-mma")
+@on("short", "narrow", "short-mma", "narrow-mma")
 def test_batch_that_fills_the_stages(launch):
     check(launch, oracle.make_prefill_inputs([SHORT_TOKENS], heads=HEADS, decay="weak"))
 
@@ -277,6 +277,18 @@ def test_half_precision_limits_neither_state_nor_updates(launch, case):
         x.k *= 2000
         x.state *= 0
     check_pool(launch, x, reads=[2, -1], writes=[0, -1], atol=100 if case == "large state" else 0.01)
+
+
+@on("triton", "short", "segments")
+def test_fp32_outputs_may_pass_the_range_of_fp16_inputs(launch):
+    x = oracle.make_prefill_inputs([70, 0, 3], heads=HEADS, decay="weak")
+    x.q, x.k, x.v, x.state = x.q.half(), x.k.half(), x.v.half(), x.state * 2**24
+    guarded = torch.full((75, *x.v.shape[1:]), 7.0, device=oracle.DEVICE)
+    job = contest_job(x)._replace(out=guarded[1:-1])
+    launch(job)
+    output, _ = oracle.prefill(**vars(x))
+    assert output.abs().max() > 65504 and oracle.relative_error(job.out, output) < 0.002
+    assert (guarded[0] == 7).all() and (guarded[-1] == 7).all()
 
 
 def test_result_depends_on_neither_the_teams_nor_the_order_of_warps():

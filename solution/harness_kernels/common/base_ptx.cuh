@@ -119,12 +119,13 @@ template <class Place> DEVICE void await_barrier(Place barrier, u32 parity) {
                "@!done bra AGAIN;}" ::"r"(address_of(barrier)), "r"(parity) : "memory");
 }
 
-// Named barriers, which need no setting up: `threads` in all pass or wait at the same `id`.
+// Named barriers, which need no setting up: `threads` in all arrive or wait at the same `id`.
 DEVICE void bar_arrive(u32 id, u32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
+// Not bar.sync, which would promise that all who wait do so at the same place in the code.
 DEVICE void bar_sync(u32 id, u32 threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 template <int COUNT> DEVICE void shrink_registers() {

@@ -21,3 +21,5 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 
 constexpr u32 ALL_LANES = 0xffffffff;
+
+__host__ __device__ constexpr u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }

@@ -4,6 +4,8 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 COUNT = 2**14
@@ -28,3 +30,32 @@ def _of_stream(stream: torch.cuda.Stream) -> Tensor:
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(allocate).result().zero_()
+
+
+@triton.jit
+def draw(counter):
+    """The next ticket."""
+    return tl.atomic_add(counter, 1, sem="relaxed")
+
+
+@triton.jit
+def count_up(counter):
+    """Whoever awaits the new count sees what this program has written."""
+    tl.debug_barrier()
+    tl.atomic_add(counter, 1, sem="release")
+
+
+@triton.jit
+def arrives_last(counter, programs):
+    """Whether this is the last of so many programs. It sees what all have written, and clears the count."""
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
+    if last:
+        tl.store(counter, 0)
+    return last
+
+
+@triton.jit
+def await_count(counter, count):
+    while tl.atomic_add(counter, 0, sem="acquire") < count:
+        pass

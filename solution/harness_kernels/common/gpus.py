@@ -37,6 +37,7 @@ class Gpu(NamedTuple):
     capability: Capability  # what it is, and so what kernels are built for
     multiprocessors: int
     paths: Paths
+    l2_bytes: int = 0
 
     @property
     def architecture(self) -> str:
@@ -95,4 +96,4 @@ def _describe(number: int, override: str) -> Gpu:
             RuntimeWarning,
             stacklevel=1,
         )
-    return Gpu(number, capability, properties.multi_processor_count, paths)
+    return Gpu(number, capability, properties.multi_processor_count, paths, properties.L2_cache_size)

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -102,22 +102,22 @@ def compile_cubin(source: str, headers: dict[str, str], architecture: str, name:
     return bytes(cubin)
 
 
-def launch(build: Build, gpu: Gpu, grid: tuple[int, int], *arguments: Argument) -> None:
-    """Queue `grid` blocks on torch's current stream."""
+def launch(build: Build, gpu: Gpu, grid: tuple[int, int], *calls: Sequence[Argument]) -> None:
+    """Queue `grid` blocks on torch's current stream for each list of arguments, with no host work between."""
     from cuda.bindings import driver
 
-    function = _load(build, gpu)
+    function, shape = _load(build, gpu), (*grid, 1, build.threads, 1, 1, build.shared_bytes)
     stream = driver.CUstream(torch.cuda.current_stream(gpu.number).cuda_stream)
     with _context_of(gpu):
-        values = [
-            ctypes.create_string_buffer(b"".join(map(tensor_map, value)))
-            if isinstance(value, list)
-            else value
-            for value in arguments
-        ]
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        shape = (*grid, 1, build.threads, 1, 1, build.shared_bytes)
-        checked(*driver.cuLaunchKernel(function, *shape, stream, ctypes.addressof(pointers), 0))
+        values = [list(map(_encoded, arguments)) for arguments in calls]
+        for pointers in [(ctypes.c_void_p * len(each))(*map(ctypes.addressof, each)) for each in values]:
+            checked(*driver.cuLaunchKernel(function, *shape, stream, ctypes.addressof(pointers), 0))
+
+
+def _encoded(argument: Argument) -> Any:
+    if isinstance(argument, list):
+        return ctypes.create_string_buffer(b"".join(map(tensor_map, argument)))
+    return argument
 
 
 @functools.cache

@@ -42,3 +42,10 @@ def loop_bound(count):
         return count.handle.data.item()
     else:
         return count
+
+
+@triton.jit
+def fence_async():
+    """Orders ordinary writes to global memory before TMA's reads, on a GPU that has TMA."""
+    if not interpreted() and tl.target_info.cuda_capability_geq(9, 0):
+        tl.inline_asm_elementwise("fence.proxy.async.global;", "=r", [], tl.int32, is_pure=False, pack=1)

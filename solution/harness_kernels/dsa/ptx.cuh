@@ -35,6 +35,11 @@ DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.clust
 DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 DEVICE void release_to_cluster() { asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory"); }
 DEVICE void await_cluster() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
+// As `await_barrier`, for one that other blocks of the cluster complete.
+DEVICE void await_sent(u64* barrier, u32 parity) {
+  asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
+               "@!done bra AGAIN;}" ::"r"(address_of(barrier)), "r"(parity) : "memory");
+}
 
 DEVICE u32 offset_in(u32 rank, const void* place) {
   u32 address;

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..common.checks import FLOATS, check_runnable, expect, expect_contiguous
+from ..common.checks import FLOATS, aligned, check_runnable, expect, expect_contiguous
 from ..common.gpus import require_fp8
 from ..common.ops import mutating_op
 from . import slices, tiles, triton_path
@@ -11,6 +11,7 @@ from .job import BLOCK, Job, Sizes
 
 _FP8, _FP32, _BF16 = (torch.float8_e4m3fn,), (torch.float32,), (torch.bfloat16,)
 _MOST_EXPERTS = 1024
+_MOST_CHANNELS = 2**18  # the Triton path has a counter for each column of the output
 _MOST_CHOICES = 2**30  # of all tokens together; they are counted in 32 bits
 
 
@@ -36,6 +37,7 @@ def _run(
     if len(x):
         local_experts, hidden, intermediate = w2.shape
         sizes = Sizes(hidden, intermediate, len(bias), local_experts, groups, kept_groups, top_k)
+        w1, w2 = (w if aligned(w) else w.clone() for w in (w1, w2))  # for TMA
         tensors = map(Tensor.contiguous, (logits, bias, x, x_scale, w1, w1_scale, w2, w2_scale))
         job = Job._make((*tensors, output, first_expert, factor, sizes))
         (slices if slices.supports(job) else tiles if tiles.supports(job) else triton_path).launch(job)
@@ -88,10 +90,11 @@ def fp8_block_scale_moe(
     """
     expect("gemm2_weights", gemm2_weights, ("local experts", "hidden", "intermediate"), _FP8)
     (local, hidden, intermediate), device = gemm2_weights.shape, gemm2_weights.device
-    if not gemm2_weights.numel() or hidden % BLOCK or intermediate % BLOCK or local > _MOST_EXPERTS:
+    sizes_fit = all(0 < size <= _MOST_CHANNELS and size % BLOCK == 0 for size in (hidden, intermediate))
+    if not sizes_fit or not 0 < local <= _MOST_EXPERTS:
         raise ValueError(
             f"gemm2_weights has shape {list(gemm2_weights.shape)}; it must hold 1 to {_MOST_EXPERTS} "
-            f"experts, whose sizes are positive multiples of {BLOCK}"
+            f"experts, whose sizes are multiples of {BLOCK} up to {_MOST_CHANNELS}"
         )
     across, inner = hidden // BLOCK, intermediate // BLOCK
     expect("hidden_states", hidden_states, ("tokens", hidden), _FP8, device)

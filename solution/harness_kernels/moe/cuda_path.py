@@ -34,12 +34,12 @@ class Call(ctypes.Structure):
 def supports(job: Job) -> bool:
     """Aligned tensors, and groups that divide evenly among a warp's lanes."""
     return (
-        gpus.gpu_of(job.x.device).paths.wgmma
+        gpus.gpu_of(job.x.device).paths.cuda
         and job.sizes.experts % 32 == 0
         and 32 % job.sizes.groups == 0
         and job.sizes.local_experts <= MOST_LOCAL_EXPERTS
         and max(job.sizes.hidden, job.sizes.intermediate) <= MOST_CHANNELS
-        and aligned(job.logits, job.bias, job.x, job.w1, job.w2, job.output)
+        and aligned(job.logits, job.bias, job.x, job.output)
     )
 
 
@@ -65,4 +65,4 @@ def launch(
     tensors = (job.logits, job.bias, job.x, job.x_scale, job.w1_scale, job.w2_scale, job.output, counters)
     call = Call(*map(Tensor.data_ptr, tensors), job.tokens, job.first_expert, job.factor)
     maps = [_boxes(job.w1, w1_box), _boxes(job.w2, w2_box)]
-    nvrtc.launch(built, gpu, (gpu.multiprocessors, 1), call, maps, scratch)
+    nvrtc.launch(built, gpu, (gpu.multiprocessors, 1), [call, maps, scratch])

@@ -1,5 +1,6 @@
 // The instructions that only these kernels use.
-#pragma once
+#ifndef MOE_PTX
+#define MOE_PTX
 #include "../common/base_ptx.cuh"
 #include "types.cuh"
 
@@ -103,3 +104,5 @@ template <bool ADD> DEVICE void wgmma(float (&sum)[64], u32 a, u32 b) {
                : SIXTEEN(sum, 0), SIXTEEN(sum, 16), SIXTEEN(sum, 32), SIXTEEN(sum, 48)
                : "l"(complete(a)), "l"(complete(b)), "n"(int(ADD)));
 }
+
+#endif

@@ -3,9 +3,14 @@
 // The weights are cut into about as many thin slices of whole rows as the GPU has multiprocessors, so a single
 // expert fills it. Blocks draw slices by ticket. A block waits only for tickets that are already drawn, which
 // running blocks hold, so any number of blocks may be resident.
+//
+// Eight warps multiply, one draws the block's slices and fetches their weights, two fetch tokens, and one reports.
 #include "slices_feed.cuh"
 #include "slices_plan.cuh"
 #include "slices_products.cuh"
+#include "slices_schedule.cuh"
+
+static_assert(THREADS == 32 * (PRODUCT_WARPS + FEEDING_WARPS + 2));
 
 // Memory would idle during the routing, so it fetches the first expert on a guess: a stage for each round of that.
 DEVICE void prefetch_first_expert(const Call& call, const Weights& weights) {
@@ -31,8 +36,9 @@ moe_slices(const __grid_constant__ Call call, const __grid_constant__ Weights we
     prefetch_map(weights.w1);
     prefetch_map(weights.w2);
     shared.stage_ring.init(1, PRODUCT_WARPS);
-    shared.batch_ring.init(32, PRODUCT_WARPS);
-    shared.task_ring.init(1, PRODUCT_WARPS);
+    shared.batch_ring.init(32 * FEEDING_WARPS, PRODUCT_WARPS);
+    shared.task_ring.init(1, THREADS / 32 - 1);
+    for (u64& barrier : shared.finished) init_barrier(&barrier, PRODUCT_WARPS);
     prefetch_first_expert(call, weights);
     fence_async();
   }
@@ -40,6 +46,13 @@ moe_slices(const __grid_constant__ Call call, const __grid_constant__ Weights we
     prefetch(call.logits + blockIdx.x * EXPERTS + lane() * RUN);
   make_plan(shared, call, logits, bias);
 
-  if (rank < PRODUCT_WARPS) Multiplier{shared, call, inner, rank}.run();
-  else if (rank == PRODUCT_WARPS) Feeder{shared, call, weights, inner}.run(uniform(ticket), uniform(slice));
+  if (rank < PRODUCT_WARPS) {
+    grow_registers<224>();
+    Multiplier{shared, call, inner, rank}.run();
+  } else {
+    shrink_registers<56>();
+    if (rank == PRODUCT_WARPS) Scheduler{shared, call, weights}.run(uniform(ticket), uniform(slice));
+    else if (rank == PRODUCT_WARPS + 1) report_slices(shared, call);
+    else Feeder{shared, call, inner, rank - PRODUCT_WARPS - 2}.run();
+  }
 }

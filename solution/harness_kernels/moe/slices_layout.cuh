@@ -3,11 +3,12 @@
 #include "ring.cuh"
 
 constexpr u32 PRODUCT_WARPS = 8;  // each multiplies 32 rows by one block of each stage
+constexpr u32 FEEDING_WARPS = 2;
 constexpr u32 STAGES = 4, STAGE_BYTES = PRODUCT_WARPS * 32 * BLOCK;
 constexpr u32 BATCH = 8, BATCHES = 6;  // tokens in one product, and buffers for such
 constexpr u32 BATCH_ROW_BYTES = 1024;
 constexpr u32 TASKS = 4;
-constexpr u32 PASS_BATCHES = 4, PASS = PASS_BATCHES * BATCH;
+constexpr u32 PASS_BATCHES = 10, PASS = PASS_BATCHES * BATCH;
 constexpr u32 MOST_PASSES = LOCAL_EXPERTS + MOST_PAIRS / PASS;
 
 // The first product: a slice is 16 channels, so 16 rows of the up projection and 16 of the gate.
@@ -22,10 +23,9 @@ struct Down {
   static constexpr u32 ROWS = DOWN_ROWS, SLICES = divide_up(HIDDEN, ROWS);
   static constexpr u32 BLOCKS = INNER_BLOCKS, STAGE_BLOCKS = 4, ROW_BYTES = 2 * INTERMEDIATE;
 };
-constexpr u32 INNER_WRITERS = Up::ROWS * BATCH / 32;  // warps that write a slice of `inner`
 
-// In call.counters: the tickets of each product, the blocks that have left, and for each pass how many warps have
-// written their part of `inner`.
+// In call.counters: the tickets of each product, the blocks that have left, and for each pass the slices of
+// `inner` that are written.
 constexpr u32 UP_TICKETS = 0, DOWN_TICKETS = 1, LEFT = 2, WRITTEN = 32;
 
 // One reading of an expert's weights, for at most PASS of its pairs.
@@ -49,7 +49,7 @@ struct Draft {
 
 enum class Kind : u16 { up, down, store, stop };
 
-// What the feeding warp tells the others to do.
+// What the scheduling warp tells the others to do.
 struct alignas(8) Task {
   Kind kind;
   u16 pass;
@@ -66,16 +66,17 @@ struct alignas(16) Batch {
 struct Shared {
   u8 stages[STAGES][STAGE_BYTES];
   Batch batches[BATCHES];
+  alignas(8) float sums[PRODUCT_WARPS][BATCH][32 + 4];  // each warp's, by token and row
   union {
     Draft draft;
-    alignas(8) float sums[2][PRODUCT_WARPS][BATCH][32 + 4];  // each warp's, by token and row
+    Pair totals[MOST_TOKENS][32];  // of the block's Down slice, over the passes so far
   };
-  Pair totals[MOST_TOKENS][32];  // of the block's Down slice, over the passes so far
   Plan plan;
   Task tasks[TASKS];
   Ring<STAGES> stage_ring;
   Ring<BATCHES> batch_ring;
   Ring<TASKS> task_ring;
+  u64 finished[TASKS];
 };
 
 struct Turns {
@@ -84,3 +85,10 @@ struct Turns {
   Turn<TASKS> task;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+DEVICE Task next_task(Shared& shared, Turn<TASKS>& turn) {
+  shared.task_ring.await_full(turn);
+  const Task task = shared.tasks[turn.slot];
+  shared.task_ring.release(turn);
+  return task;
+}

@@ -6,13 +6,13 @@
 #include "slices_layout.cuh"
 
 // A warp's block of BATCH tokens, as an operand, and the scales of this lane's two columns.
-struct Operand {
+struct Columns {
   Twin values[8];
   Pair scales;
 };
 
-DEVICE Operand load_tokens(const Batch& batch, u32 block) {
-  Operand tokens;
+DEVICE Columns load_tokens(const Batch& batch, u32 block) {
+  Columns tokens;
 #pragma unroll
   for (u32 half = 0; half < 2; ++half) {
     const Quad words = load_blocks(&batch.values[lane() % 8][block * BLOCK + 64 * half + lane() / 8 * 16]);
@@ -24,8 +24,8 @@ DEVICE Operand load_tokens(const Batch& batch, u32 block) {
 }
 
 // `inner` is bf16 and may far exceed f16, so each token's block is scaled by a power of two.
-DEVICE Operand load_inner(const Batch& batch, u32 block) {
-  Operand tokens;
+DEVICE Columns load_inner(const Batch& batch, u32 block) {
+  Columns tokens;
   u32 largest = 0;
 #pragma unroll
   for (u32 i = 0; i < 8; ++i) {
@@ -51,10 +51,8 @@ struct Multiplier {
   bf16* inner;
   const u32 rank;  // of this warp
   Turns turns = {};
-  u32 side = 0;  // of shared.sums
 
   struct Sums { float at[8]; };  // in lane 4g + c, element 2j + n is row 8j + g of token 2c + n
-  using Gathered = float[PRODUCT_WARPS][BATCH][32 + 4];
 
   template <class Product> DEVICE void take_weights(Quad (&rows)[2][8]) {
     shared.stage_ring.await_full(turns.stage);
@@ -75,55 +73,57 @@ struct Multiplier {
     shared.stage_ring.release(turns.stage);
   }
 
-  template <class Product> DEVICE Sums multiply_batch(const Quad (&rows)[2][8], u32 first_block) {
+  template <class Product> DEVICE void multiply_batch(Sums& sums, const Quad (&rows)[2][8], u32 first_block) {
     shared.batch_ring.await_full(turns.batch);
     const Batch& batch = shared.batches[turns.batch.slot];
     const u32 block = rank % Product::STAGE_BLOCKS;
-    Sums product = {};
-    if (Product::BLOCKS % Product::STAGE_BLOCKS == 0 || first_block + block < Product::BLOCKS) {
-      const Operand tokens = Product::FIRST ? load_tokens(batch, block) : load_inner(batch, block);
-#pragma unroll
-      for (u32 i = 0; i < 16; ++i) {
-        const Twin values = tokens.values[i / 2];
-        mma<f16>(product.at + i % 2 * 4, rows[i % 2][i / 2], values.word[0], values.word[1]);
-      }
-#pragma unroll
-      for (u32 i = 0; i < 8; ++i)
-        product.at[i] *= batch.weight_scales[rank][i / 2] * (i % 2 ? tokens.scales.y : tokens.scales.x);
-    }
+    if (Product::BLOCKS % Product::STAGE_BLOCKS != 0 && first_block + block >= Product::BLOCKS)
+      return shared.batch_ring.release(turns.batch);
+    const Columns tokens = Product::FIRST ? load_tokens(batch, block) : load_inner(batch, block);
+    const Quad weight_scales = *reinterpret_cast<const Quad*>(batch.weight_scales[rank]);
     shared.batch_ring.release(turns.batch);
-    return product;
+
+    Sums product = {};
+#pragma unroll
+    for (u32 i = 0; i < 16; ++i) {
+      const Twin values = tokens.values[i / 2];
+      mma<f16>(product.at + i % 2 * 4, rows[i % 2][i / 2], values.word[0], values.word[1]);
+    }
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) {
+      const float scale = i % 2 ? tokens.scales.y : tokens.scales.x;
+      sums.at[i] += product.at[i] * (__uint_as_float(weight_scales.word[i / 2]) * scale);
+    }
   }
 
-  // All warps' sums. They alternate between two buffers, so that one barrier is enough.
-  DEVICE const Gathered& gather(const Sums& sums) {
-    Gathered& all = shared.sums[side ^= 1];
-#pragma unroll
-    for (u32 i = 0; i < 8; ++i) all[rank][lane() % 4 * 2 + i % 2][i / 2 * 8 + lane() / 4] = sums.at[i];
+  // Puts all warps' sums in shared.sums, once the last have been read.
+  DEVICE void gather(const Sums& sums) {
     bar_sync(1, 32 * PRODUCT_WARPS);
-    return all;
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) shared.sums[rank][lane() % 4 * 2 + i % 2][i / 2 * 8 + lane() / 4] = sums.at[i];
+    bar_sync(1, 32 * PRODUCT_WARPS);
   }
 
   // inner = routing weight * up * silu(gate)
-  DEVICE void write_inner(const Gathered& all, u32 slice, u32 first_pair, u32 pairs) {
+  DEVICE void write_inner(u32 slice, u32 first_pair, u32 pairs) {
     const u32 token = threadIdx.x / Up::ROWS, row = threadIdx.x % Up::ROWS, pair = first_pair + token;
     if (token >= pairs) return;
     float up = 0.0f, gate = 0.0f;
 #pragma unroll
-    for (u32 i = 0; i < PRODUCT_WARPS; ++i) up += all[i][token][row], gate += all[i][token][16 + row];
+    for (u32 i = 0; i < PRODUCT_WARPS; ++i) up += shared.sums[i][token][row], gate += shared.sums[i][token][16 + row];
     const float value = up * silu(gate) * shared.plan.weights[pair];
     inner[pair * INTERMEDIATE + slice * Up::ROWS + row] = {u16(pack<bf16>(value, 0.0f))};
   }
 
   // A barrier parts each pass from the next, so the order of the sum is fixed.
-  DEVICE void add_to_totals(const Gathered& all, u32 first_pair, u32 pairs) {
+  DEVICE void add_to_totals(u32 first_pair, u32 pairs) {
     const u32 token = rank, row = 2 * lane();
     if (token >= pairs) return;
     Pair& total = shared.totals[shared.plan.tokens[first_pair + token]][lane()];
     Pair sum = total;
 #pragma unroll
     for (u32 i = 0; i < Down::STAGE_BLOCKS; ++i) {
-      const Pair part = reinterpret_cast<const Pair&>(all[row / 32 * Down::STAGE_BLOCKS + i][token][row % 32]);
+      const Pair part = reinterpret_cast<const Pair&>(shared.sums[row / 32 * Down::STAGE_BLOCKS + i][token][row % 32]);
       sum.x += part.x, sum.y += part.y;
     }
     total = sum;
@@ -143,43 +143,45 @@ struct Multiplier {
     clear_totals();
   }
 
-  template <class Product> DEVICE void multiply_pass(u32 number, u32 slice) {
-    const Pass pass = shared.plan.passes[number];
-    Sums sums[PASS_BATCHES] = {};
+  // For a pass of at most COUNT batches. The loops over them are unrolled, so that sums stay in registers.
+  template <class Product, u32 COUNT> DEVICE void multiply_batches(Pass pass, u32 slice) {
+    Sums sums[COUNT] = {};
 #pragma unroll 1
     for (u32 block = 0; block < Product::BLOCKS; block += Product::STAGE_BLOCKS) {
       Quad rows[2][8];
       take_weights<Product>(rows);
-#pragma unroll 1
-      for (u32 done = 0; done < pass.pairs; done += BATCH) {
-        const Sums product = multiply_batch<Product>(rows, block);
 #pragma unroll
-        for (u32 i = 0; i < 8 * PASS_BATCHES; ++i)  // registers take no index that varies
-          if (i / 8 * BATCH == done) sums[i / 8].at[i % 8] += product.at[i % 8];
+      for (u32 n = 0; n < COUNT; ++n) {
+        if (n > 0 && n * BATCH >= pass.pairs) break;
+        multiply_batch<Product>(sums[n], rows, block);
       }
     }
-#pragma unroll 1
-    for (u32 done = 0; done < pass.pairs; done += BATCH) {
-      const u32 first_pair = pass.first_pair + done, pairs = min(pass.pairs - done, BATCH);
-      if constexpr (Product::FIRST) write_inner(gather(sums[0]), slice, first_pair, pairs);
-      else add_to_totals(gather(sums[0]), first_pair, pairs);
 #pragma unroll
-      for (u32 i = 1; i < PASS_BATCHES; ++i) sums[i - 1] = sums[i];
+    for (u32 n = 0; n < COUNT; ++n) {
+      if (n > 0 && n * BATCH >= pass.pairs) break;
+      const u32 first_pair = pass.first_pair + n * BATCH, pairs = pass.pairs - n * BATCH;
+      gather(sums[n]);
+      if constexpr (Product::FIRST) write_inner(slice, first_pair, min(pairs, BATCH));
+      else add_to_totals(first_pair, pairs);
     }
-    __syncwarp();
-    if (Product::FIRST && rank < INNER_WRITERS && lane() == 0) count_release(call.counters + WRITTEN + number);
+  }
+
+  template <class Product> DEVICE void multiply_pass(Task task) {
+    const Pass pass = shared.plan.passes[task.pass];
+    if (pass.pairs <= BATCH) multiply_batches<Product, 1>(pass, task.slice);
+    else multiply_batches<Product, PASS_BATCHES>(pass, task.slice);
   }
 
   DEVICE void run() {
     clear_totals();
     for (;;) {
-      shared.task_ring.await_full(turns.task);
-      const Task task = shared.tasks[turns.task.slot];
-      shared.task_ring.release(turns.task);
-      if (task.kind == Kind::up) multiply_pass<Up>(task.pass, task.slice);
-      else if (task.kind == Kind::down) multiply_pass<Down>(task.pass, task.slice);
+      u64& finished = shared.finished[turns.task.slot];
+      const Task task = next_task(shared, turns.task);
+      if (task.kind == Kind::up) multiply_pass<Up>(task);
+      else if (task.kind == Kind::down) multiply_pass<Down>(task);
       else if (task.kind == Kind::store) store_totals(task.slice);
       else return;
+      arrive_as_warp(finished);
     }
   }
 };

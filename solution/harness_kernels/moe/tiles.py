@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import triton
 
-from ..common import nvrtc
+from ..common import gpus, nvrtc
 from . import cuda_path
 from .job import BLOCK, Job
 
@@ -28,7 +28,11 @@ class Scratch(ctypes.Structure):
 
 
 def supports(job: Job) -> bool:
-    return job.sizes.hidden % (2 * BLOCK) == 0 and cuda_path.supports(job)
+    return (
+        gpus.gpu_of(job.x.device).paths.wgmma
+        and job.sizes.hidden % (2 * BLOCK) == 0
+        and cuda_path.supports(job)
+    )
 
 
 def build(job: Job) -> nvrtc.Build:

@@ -7,6 +7,7 @@
 constexpr u32 UP_COLUMNS = INNER_BLOCKS, DOWN_COLUMNS = HIDDEN_BLOCKS / 2;
 constexpr u32 PRODUCT_WARPS = TILE_ROWS / 16, FEEDERS = 64;
 constexpr u32 STAGES = 4;
+static_assert(TILE_ROWS == 1 << 7);
 
 // A row's scales are padded to whole 16 bytes.
 constexpr u32 X_SCALES = 4 * divide_up(HIDDEN_BLOCKS, 4), INNER_SCALES = 4 * divide_up(INNER_BLOCKS, 4);
@@ -68,10 +69,13 @@ struct Shared {
   float scales[STAGES][TILE_ROWS][4];
   Tile tiles[2];
   u32 loads[LOCAL_EXPERTS];  // the lists' lengths
+  u32 height_log2;           // of the pairs to a row tile
   u32 chunk;
   Ring<STAGES> stage_ring;
   Ring<2> tile_ring;
   u64 may_write[2], finished[2];  // for each of `tiles`
   u64 next_wanted;
+
+  DEVICE u32 row_tiles(u32 expert) const { return (loads[expert] + (1 << height_log2) - 1) >> height_log2; }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);

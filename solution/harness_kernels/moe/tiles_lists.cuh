@@ -66,7 +66,12 @@ DEVICE void make_lists(Shared& shared, const Call& call, const Scratch& scratch)
   }
   if (warp() == 0) {
     await_count(call.counters + CHUNKS_DONE, chunks);
-    for (u32 expert = lane(); expert < LOCAL_EXPERTS; expert += 32) shared.loads[expert] = *list_length(call, expert);
+    u32 halves = 0;
+    for (u32 expert = lane(); expert < LOCAL_EXPERTS; expert += 32)
+      halves += divide_up(shared.loads[expert] = *list_length(call, expert), TILE_ROWS / 2);
+    // Tiles of half the height take less time, if each finds a block of its own.
+    const bool few = __reduce_add_sync(ALL_LANES, halves) <= min(gridDim.x / UP_COLUMNS, scratch.most_tiles);
+    if (lane() == 0) shared.height_log2 = few ? 6 : 7;
   }
   __syncthreads();
 }

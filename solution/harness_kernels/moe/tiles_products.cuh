@@ -28,7 +28,8 @@ template <u32 HALVES> struct Share {
     bool arrived = false;
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step) {
-      if (!arrived) shared.stage_ring.await_full(turn);
+      // cp.async has written the rows, so each sight of a full stage needs a fence before wgmma reads it.
+      if (!arrived) shared.stage_ring.await_full(turn), fence_async();
       const u32 slot = turn.slot;
 #pragma unroll
       for (u32 half = 0; half < HALVES; ++half) {
@@ -47,6 +48,7 @@ template <u32 HALVES> struct Share {
           turn.advance();
           offset = turn.slot * (sizeof(Stage) / 16);
           arrived = has_completed(&shared.stage_ring.full[turn.slot], turn.parity);
+          fence_async();
         }
         await_wgmma(product);
         if (half == HALVES - 1) arrive_as_warp(shared.stage_ring.empty[slot]);

@@ -14,11 +14,11 @@ struct Schedule {
   u32 first_ticket = 0;  // of the next expert of either
 
   // Moves on to the product and the expert that hold `ticket`.
-  DEVICE Kind seek(const u32* loads, u32 ticket) {
+  DEVICE Kind seek(const Shared& shared, u32 ticket) {
     while (down.expert < LOCAL_EXPERTS) {
-      const u32 down_tiles = divide_up(loads[down.expert], TILE_ROWS);
+      const u32 down_tiles = shared.row_tiles(down.expert);
       if (up.expert < LOCAL_EXPERTS && up.row_tile < down.row_tile + down_tiles + LAG) {
-        if (!pass(up, divide_up(loads[up.expert], TILE_ROWS), UP_COLUMNS, ticket)) return Kind::up;
+        if (!pass(up, shared.row_tiles(up.expert), UP_COLUMNS, ticket)) return Kind::up;
       } else if (!pass(down, down_tiles, DOWN_COLUMNS, ticket)) {
         return Kind::down;
       }
@@ -57,7 +57,7 @@ DEVICE void draw_tiles(Shared& shared, const Call& call, const Scratch& scratch)
   for (u32 parity = 1;; parity ^= 1, turn.advance()) {
     await_barrier(&shared.next_wanted, parity);
     const u32 ticket = uniform(draw(&progress.tickets));
-    const Kind kind = schedule.seek(shared.loads, ticket);
+    const Kind kind = schedule.seek(shared, ticket);
     Tile& tile = shared.tiles[turn.slot];
     shared.tile_ring.await_empty(turn);
     if (lane() == 0) tile.kind = kind;
@@ -67,15 +67,15 @@ DEVICE void draw_tiles(Shared& shared, const Call& call, const Scratch& scratch)
     const u32 expert = is_up ? schedule.up.expert : schedule.down.expert, load = shared.loads[expert];
     const u32 earlier_tiles = is_up ? schedule.up.row_tile : schedule.down.row_tile;
     const u32 band_tickets = BAND * (is_up ? UP_COLUMNS : DOWN_COLUMNS), index = ticket - schedule.first_ticket;
-    const u32 band = index / band_tickets * BAND, height = min(divide_up(load, TILE_ROWS) - band, BAND);
+    const u32 band = index / band_tickets * BAND, height = min(shared.row_tiles(expert) - band, BAND);
     const u32 column = index % band_tickets / height, own_tile = band + index % band_tickets % height;
-    const u32 rows = min(load - own_tile * TILE_ROWS, TILE_ROWS);
+    const u32 first = own_tile << shared.height_log2, rows = min(load - first, 1u << shared.height_log2);
     if (lane() == 0) {
       tile.expert = expert, tile.column = column, tile.row_tile = earlier_tiles + own_tile;
-      tile.rows = rows, tile.alone = load <= TILE_ROWS;
+      tile.rows = rows, tile.alone = rows == load;
     }
     copy_weight_scales(tile, call, is_up, expert, column);
-    copy_entries(tile, scratch.lists + u64(expert) * call.tokens + own_tile * TILE_ROWS, rows);
+    copy_entries(tile, scratch.lists + u64(expert) * call.tokens + first, rows);
     await_copies();
     if (!is_up) await_count(progress.written + earlier_tiles + own_tile, UP_COLUMNS);
     arrive_as_warp(shared.tile_ring.full[turn.slot]);
@@ -102,7 +102,7 @@ DEVICE void clear_unserved(const Call& call, const Scratch& scratch, u32& next, 
 DEVICE void report_tiles(Shared& shared, const Call& call, const Scratch& scratch) {
   u32 row_tiles = 0, next_token = blockIdx.x;
   for (u32 expert = lane(); expert < LOCAL_EXPERTS; expert += 32)
-    row_tiles += divide_up(shared.loads[expert], TILE_ROWS);
+    row_tiles += shared.row_tiles(expert);
   const u32 tiles = __reduce_add_sync(ALL_LANES, row_tiles) * (UP_COLUMNS + DOWN_COLUMNS);
   const u32 tokens_per_tile = min(call.tokens / max(tiles, 1u) + 2, 32u);
 

@@ -26,7 +26,6 @@ struct Call {
 // Each expert's rows follow the last one's. The axes are a block's 128 values, rows, and blocks along a row.
 struct Weights { TensorMap w1, w2; };
 
-__host__ __device__ constexpr u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
 DEVICE u32 lane() { return threadIdx.x % 32; }
 // For a value that all lanes share: tells the compiler so.
 DEVICE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }

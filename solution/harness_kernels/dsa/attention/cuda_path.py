@@ -56,5 +56,6 @@ def launch(
     pointers = map(Tensor.data_ptr, (indices, q_nope, q_pe, ckv, kpe, output, lse))
     rows = min(ckv.shape[0] * ckv.shape[1], 2**31)  # As unsigned numbers, negative indices lie above this.
     arguments = Arguments(*pointers, rows, 2 * ckv.stride(1), 2 * kpe.stride(1), log2_scale)
-    built = clusters.largest(build, gpu.multiprocessors // tokens, gpu)
-    nvrtc.launch(built, gpu, (tokens * built.cluster, 1), arguments)
+    # In a small batch some row is short as a rule, and its cluster soon makes room for one that waits.
+    built = clusters.largest(build, gpu.multiprocessors // tokens, gpu, at_once=tokens - (1 < tokens <= 8))
+    nvrtc.launch(built, gpu, (tokens * built.cluster, 1), [arguments])

@@ -68,7 +68,7 @@ DEVICE void send_part(Shared& shared, const Sums& sums) {
 DEVICE void merge(Shared& shared, const Arguments& args, u32 senders) {
   const u32 head = threadIdx.x / 16, pair = threadIdx.x % 4 * 4 + threadIdx.x / 4 % 4;
   const u64 row = u64(token()) * HEADS + head;
-  await_barrier(&shared.got_notes, 0);
+  await_sent(&shared.got_notes, 0);
 #pragma unroll 1
   for (u32 strip = 0; strip < STRIPS; ++strip) {
     // Each of a head's 16 threads reads one sender's note.
@@ -87,7 +87,7 @@ DEVICE void merge(Shared& shared, const Arguments& args, u32 senders) {
     const float inverse = fast_inverse(weight);
     if (rank() == 0 && strip == 0 && pair == 0) args.lse[row] = most + fast_log2(weight);
 
-    await_barrier(&shared.got_parts, 0);
+    await_sent(&shared.got_parts, 0);
     Pair sum = {};
 #pragma unroll
     for (u32 sender = 0; sender < CLUSTER; ++sender) {

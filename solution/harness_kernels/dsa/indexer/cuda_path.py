@@ -57,4 +57,4 @@ def launch(lengths: Tensor, table: Tensor, chosen: Tensor, q: Tensor, cache: Ten
     scores = 0 if _capacity(columns, built.cluster) else count * columns * PAGE_SIZE
     scratch = table.new_empty(scores, dtype=torch.float32)
     pointers = map(Tensor.data_ptr, (lengths, table, chosen, q, cache, weights, scratch))
-    nvrtc.launch(built, gpu, (count * built.cluster, 1), Arguments(*pointers, batch, columns, len(cache)))
+    nvrtc.launch(built, gpu, (count * built.cluster, 1), [Arguments(*pointers, batch, columns, len(cache))])

@@ -220,7 +220,7 @@ DEVICE void rank_row(Shared& shared, const Arguments& args, u32 row, u32 length,
 
   i32* chosen = args.chosen + u64(row) * TOP_K;
   if constexpr (IN_SHARED) {
-    await_barrier(&shared.received, turn % 2);
+    await_sent(&shared.received, turn % 2);
     select<CAPACITY * PAGE / THREADS, true>(shared.selection, scores, length, shared.pages, chosen);
   } else {
     select<16, false>(shared.selection, scores, length, table, chosen);

@@ -5,11 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...common import gpus
+from ...common.counters import arrives_last, counters_on
 from ...common.portable import loop_bound
 from ..sizes import INDEX_HEADS, INDEX_SIZE, PAGE_SIZE, TOP_K
 
 _LISTED_PAGES = 16  # by one program
-_SCORES_AT_ONCE = 4096
+_PROGRAMS_PER_MULTIPROCESSOR = 8  # most belong to short rows, and end at once
+_LOWEST = tl.constexpr(-(2**31))
 
 
 @triton.jit
@@ -35,33 +38,58 @@ def list_tokens(
 
 
 @triton.jit
-def _count_from(ranks, length, least, BLOCK: tl.constexpr):
-    count = tl.zeros([], tl.int32)
-    for start in range(0, loop_bound(length), BLOCK):
-        token = start + tl.arange(0, BLOCK)
-        reached = (token < length) & (tl.load(ranks + token, token < length, 0) >= least)
-        count += tl.sum(reached.to(tl.int32))
-    return count
+def _load_ranks(ranks, token, length, PAGE: tl.constexpr):
+    """The last page is filled up with the lowest rank, so that loads are wide."""
+    return tl.load(ranks + token, token < (length + PAGE - 1) // PAGE * PAGE, _LOWEST)
 
 
 @triton.jit
-def _select(ranks, table, chosen, length, PAGE: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
-    """Find the cut bit by bit, then write what lies above it, and the earliest tokens that lie on it."""
-    cut, step = tl.full([], -(2**31), tl.int64), tl.full([], 2**31, tl.int64)
-    for _ in range(32):
-        cut += tl.where(_count_from(ranks, length, cut + step, BLOCK) >= TOP_K, step, 0)
-        step //= 2
-    ties_wanted = TOP_K - _count_from(ranks, length, cut + 1, BLOCK)
-    written = tl.zeros([], tl.int32)
+def _find_cut(ranks, length, PAGE: tl.constexpr, TOP_K: tl.constexpr, HELD: tl.constexpr):
+    """A rank that TOP_K tokens or more reach, and how many beat it, which is TOP_K or fewer.
+
+    It is found by halving. The first HELD ranks stay in registers meanwhile.
+    """
+    held = _load_ranks(ranks, tl.arange(0, HELD), length, PAGE)
+    cut, step = tl.full([], _LOWEST, tl.int64), tl.full([], 2**31, tl.int64)
+    above = tl.zeros([], tl.int32)
+    while step > 0:
+        least = (cut + step).to(tl.int32)
+        count = tl.sum((held >= least).to(tl.int32))
+        for start in range(HELD, loop_bound(length), HELD):
+            count += tl.sum(
+                (_load_ranks(ranks, start + tl.arange(0, HELD), length, PAGE) >= least).to(tl.int32)
+            )
+        # With exactly enough, the cut lies just below them.
+        cut += tl.where(count > TOP_K, step, tl.where(count == TOP_K, step - 1, 0))
+        above = tl.where(count <= TOP_K, count, above)
+        step = tl.where(count == TOP_K, 0, step // 2)
+    return cut.to(tl.int32), above
+
+
+@triton.jit
+def _select(
+    ranks,
+    table,
+    chosen,
+    length,
+    PAGE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HELD: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Write what lies above the cut, and then the earliest tokens that lie on it."""
+    cut, above = _find_cut(ranks, length, PAGE, TOP_K, HELD)
+    written, tied = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for start in range(0, loop_bound(length), BLOCK):
         token = start + tl.arange(0, BLOCK)
-        rank = tl.load(ranks + token, token < length, 0)
-        ties = ((token < length) & (rank == cut)).to(tl.int32)
-        wins = (token < length) & ((rank > cut) | ((rank == cut) & (tl.cumsum(ties, 0) <= ties_wanted)))
-        rows = tl.load(table + token // PAGE, wins, 0) * PAGE + token % PAGE
-        tl.store(chosen + written + tl.cumsum(wins.to(tl.int32), 0) - 1, rows, wins)
-        written += tl.sum(wins.to(tl.int32))
-        ties_wanted -= tl.sum(ties)
+        rank = _load_ranks(ranks, token, length, PAGE)
+        rows = tl.load(table + token // PAGE, token < length, 0) * PAGE + token % PAGE
+        wins, ties = rank > cut, (rank == cut) & (token < length)
+        both = wins.to(tl.int32) + (ties.to(tl.int32) << 16)  # two counts in one sum
+        before, total = tl.cumsum(both, 0) - both, tl.sum(both)
+        place = tl.where(wins, written + (before & 0xFFFF), above + tied + (before >> 16))
+        tl.store(chosen + place, rows, (wins | ties) & (place < TOP_K))
+        written, tied = written + (total & 0xFFFF), tied + (total >> 16)
 
 
 @triton.jit(do_not_specialize=["columns", "pages"])
@@ -72,32 +100,42 @@ def top_k(
     keys, scales,  # the cache as e4m3 and as fp32
     weights,  # [B, HEADS] fp32
     ranks,  # [B, columns * PAGE] int32, scratch: integers that are ordered as the scores are
+    counters,  # [B]; unused if a row has one program
     columns, pages,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, TOP_K: tl.constexpr,
+    HELD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program chooses a row's TOP_K best by score[t] = sum(weights * relu(q @ key[t] * scale[t]))."""
-    row = tl.program_id(0).to(tl.int64)
+    """Choose a row's TOP_K best by score[t] = sum(weights * relu(q @ key[t] * scale[t])).
+
+    The row's programs take its pages in turn, and the last to finish selects.
+    """
+    row, own, programs = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     length = tl.minimum(tl.load(lengths + row), columns * PAGE)
     table += row * columns
     chosen += row * TOP_K
     ranks += row * columns * PAGE
     if length <= TOP_K:
-        _list_pages(table, chosen, length, columns, 0, TOP_K // PAGE, PAGE)
+        if own == 0:
+            _list_pages(table, chosen, length, columns, 0, TOP_K // PAGE, PAGE)
     else:
         heads, channels, offsets = row * HEADS + tl.arange(0, HEADS), tl.arange(0, SIZE), tl.arange(0, PAGE)
         # Hopper's FP8 products keep too few bits for a cut near zero, so both operands become fp16.
         queries = tl.load(q + heads[None, :] * SIZE + channels[:, None]).to(tl.float16)
         weight = tl.load(weights + heads)
-        for column in range(loop_bound(tl.cdiv(length, PAGE))):
+        for column in range(loop_bound(own), loop_bound(tl.cdiv(length, PAGE)), loop_bound(programs)):
             page = tl.minimum(tl.maximum(tl.load(table + column), 0), pages - 1)
             start = page.to(tl.int64) * (PAGE * (SIZE + 4))
             key = tl.load(keys + start + offsets[:, None] * SIZE + channels[None, :]).to(tl.float16)
             scale = tl.load(scales + (start + PAGE * SIZE) // 4 + offsets)
             score = tl.sum(tl.maximum(tl.dot(key, queries) * scale[:, None], 0.0) * weight[None, :], 1)
-            bits = (score + 0.0).to(tl.int32, bitcast=True)  # -0 + 0 is 0
-            tl.store(ranks + column * PAGE + offsets, bits ^ ((bits >> 31) & 0x7FFFFFFF))
+            bits, token = (score + 0.0).to(tl.int32, bitcast=True), column * PAGE + offsets  # -0 + 0 is 0
+            tl.store(ranks + token, tl.where(token < length, bits ^ ((bits >> 31) & 0x7FFFFFFF), _LOWEST))
         tl.debug_barrier()
-        _select(ranks, table, chosen, length, PAGE, TOP_K, BLOCK)
+        last = programs == 1
+        if programs > 1:
+            last = arrives_last(counters + row, programs)
+        if last:
+            _select(ranks, table, chosen, length, PAGE, TOP_K, HELD, BLOCK)
 
 
 def launch_listing(lengths: Tensor, table: Tensor, chosen: Tensor) -> None:
@@ -112,8 +150,12 @@ def launch(lengths: Tensor, table: Tensor, chosen: Tensor, q: Tensor, cache: Ten
     batch, columns = table.shape
     keys, scales = cache.view(torch.float8_e4m3fn), cache.view(torch.float32)
     ranks = table.new_empty((batch, columns * PAGE_SIZE))
+    programs = min(
+        triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * gpus.gpu_of(table.device).multiprocessors, batch), columns
+    )
+    counters = counters_on(table.device)
     with torch.cuda.device_of(table):
-        top_k[(batch,)](
-            lengths, table, chosen, q, keys, scales, weights, ranks, columns, len(cache),
-            INDEX_HEADS, INDEX_SIZE, PAGE_SIZE, TOP_K, _SCORES_AT_ONCE, num_warps=4, num_stages=1,
+        top_k[batch, programs](
+            lengths, table, chosen, q, keys, scales, weights, ranks, counters, columns, len(cache),
+            INDEX_HEADS, INDEX_SIZE, PAGE_SIZE, TOP_K, HELD=8192, BLOCK=2048, num_warps=8, num_stages=2,
         )  # fmt: skip

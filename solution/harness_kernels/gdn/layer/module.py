@@ -10,7 +10,7 @@ from ...common.checks import INDICES, check_runnable, expect
 from ...common.ops import mutating_op
 from ..decode.recurrent import advance
 from ..limits import STATES, check_heads, check_slots
-from ..prefill import cuda_path, dispatch
+from ..prefill import dispatch
 from ..prefill.job import Prefill
 from .convolution import convolve
 from .norm import gated_norm
@@ -235,8 +235,7 @@ def _mix(
     else:
         beta = 2 * b.float().sigmoid() if double_beta else b
         gates_and_pool = (a, beta, A_log, dt_bias, state, state, reads, writes)
-        job = Prefill(q, k, v, out, cu_seqlens, scale, *gates_and_pool, beta_is_logit=not double_beta)
-        if y is not out and cuda_path.supports(job):
-            y = out  # That kernel writes only the inputs' type, so there the norm saturates what overflows.
-        dispatch.launch(job._replace(out=y))
+        dispatch.launch(
+            Prefill(q, k, v, y, cu_seqlens, scale, *gates_and_pool, beta_is_logit=not double_beta)
+        )
     gated_norm(y, out, z, norm_weight, eps, silu)

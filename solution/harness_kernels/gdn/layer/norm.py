@@ -23,8 +23,6 @@ def gate_heads(
     channels = tl.arange(0, padded(D))[None, :]
     real = (heads < count) & within(channels, D)
     values = tl.load(y + heads * D + channels, real, 0.0).to(tl.float32)
-    if y.dtype.element_ty == tl.float16:  # One infinity would make the whole token NaN.
-        values = tl.clamp(values, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
     logits = tl.load(z + heads // HV * Z + heads % HV * D + channels, real, 0.0).to(tl.float32)
     gate = logits * tl.sigmoid(logits) if SILU else tl.sigmoid(logits)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / D + eps)

@@ -113,6 +113,8 @@ DEVICE void deal_sequences(const Arguments& args, List& list, u32 team, const Sp
 
 // The last segment joins all before it in turn, so more would cost more than they save.
 constexpr u32 MOST_SEGMENTS = 8;
+// The first segment's length, in 16ths of the others'. It writes outputs while the middle ones run silently.
+constexpr u32 FIRST_SEGMENT = 11;
 
 // Cuts a few long sequences into segments, as short as there are teams for, and scans those side by side.
 // In phase 1 a team scans each first segment, and two find what each middle one does to a state. In phase 2,
@@ -120,10 +122,12 @@ constexpr u32 MOST_SEGMENTS = 8;
 DEVICE void cut_sequences(const Arguments& args, List& list, u32 team, Span span, u32 lane) {
   const u32 chunks = chunks_in(span.length), longest = max(__reduce_max_sync(ALL_LANES, chunks), 1u);
   const u32 teams = args.teams;
-  u32 size, segments, early, late;
+  u32 size, first, segments, early, late;
 #pragma unroll 1
   for (u32 most = min((teams + 3) / 2, MOST_SEGMENTS);; --most) {
-    size = (longest + most - 1) / most, segments = (chunks + size - 1) / size;
+    size = divide_up(16 * longest, 16 * (most - 1) + FIRST_SEGMENT);
+    first = chunks > size ? divide_up(FIRST_SEGMENT * size, 16) : chunks;
+    segments = 1 + divide_up(chunks - first, size);
     early = segments > 1 ? 2 * segments - 3 : 0;
     late = segments > 1 ? segments - 1 : lane < u32(args.sequences);
     if (__reduce_add_sync(ALL_LANES, early) <= teams && __reduce_add_sync(ALL_LANES, late) <= teams) break;
@@ -134,8 +138,9 @@ DEVICE void cut_sequences(const Arguments& args, List& list, u32 team, Span span
   if (__reduce_max_sync(ALL_LANES, u32(knows)) == 0) return;
 
   const u32 segment = !knows || segments < 2 ? 0 : args.phase == 1 ? (place + 1) / 2 : place + 1;
-  Item item = {after_chunks(span, segment * size), 0, u8(lane), u8(team), 0, Origin::source, Ending::target};
-  item.tokens.length = min(item.tokens.length, int(size * CHUNK));
+  const u32 before = segment == 0 ? 0 : first + (segment - 1) * size;
+  Item item = {after_chunks(span, before), 0, u8(lane), u8(team), 0, Origin::source, Ending::target};
+  item.tokens.length = min(item.tokens.length, int((segment == 0 ? first : size) * CHUNK));
   if (args.phase == 1) {
     item.ending = place > 0 && place % 2 == 0 ? Ending::transfer : Ending::summary;
     if (place > 0) item.origin = place % 2 ? Origin::zero : Origin::identity, item.silent_chunks = size;

@@ -90,6 +90,7 @@ template <class Value> DEVICE void store_mixer(u32 tile, u32 lane, Value value) 
   for (int i = 0; i < 4; ++i)
 #pragma unroll
     for (int j = 0; j < 4; j += 2) {
+      if (!WGMMA && j > i) continue;  // `mix` reads none of these
       Quad words;
 #pragma unroll
       for (int n = 0; n < 4; ++n)
@@ -113,20 +114,27 @@ enum class Part { state, outputs, both };
 // keys and their queries, and otherwise sixteen tokens.
 template <Part PART> struct Gram {
   static constexpr bool BOTH = PART == Part::both;
+  // Without wgmma the scan keeps shared memory busy, so moves between registers are cheaper than loads.
+  static constexpr bool KEYS_FROM_ROWS = !WGMMA && PART != Part::outputs;
   float sums[4][4][4] = {};
   DEVICE Gram(u32 tiles, u32 lane) {
     const u32 top = piece_at(tiles + (PART == Part::outputs ? QUERIES : KEYS), lane % 8, lane / 16);
     const u32 place = lane / 8 % 2 == 0 ? top : BOTH ? top + QUERIES : top - 8 * 128;
 #pragma unroll
     for (int step = 0; step < HEAD_SIZE / 16; ++step) {
-      const Quad keys[2] = {load_blocks(beyond(column_place(tiles + KEYS, lane), 0, 2 * step)),
-                            load_blocks(beyond(column_place(tiles + KEYS, lane), 16, 2 * step))};
+      Quad keys[2], rows[4];
+      if constexpr (!KEYS_FROM_ROWS)
+#pragma unroll
+        for (int i = 0; i < 2; ++i) keys[i] = load_blocks(beyond(column_place(tiles + KEYS, lane), 16 * i, 2 * step));
+      auto key = [&](int j, int half) {
+        if constexpr (!KEYS_FROM_ROWS) return keys[j / 2].word[j % 2 * 2 + half];
+        else return BOTH || j % 2 ? rows[j].word[2 * half] : rows[j + 1].word[2 * half + 1];
+      };
 #pragma unroll
       for (int i = BOTH ? 0 : 1; i < 4; i += BOTH ? 1 : 2) {
-        const Quad rows = load_blocks(beyond(place, 8 * i, 2 * step));
+        rows[i] = load_blocks(beyond(place, 8 * i, 2 * step));
 #pragma unroll
-        for (int j = 0; j <= i; ++j)
-          mma<Element>(sums[i][j], rows, keys[j / 2].word[j % 2 * 2], keys[j / 2].word[j % 2 * 2 + 1]);
+        for (int j = 0; j <= i; ++j) mma<Element>(sums[i][j], rows[i], key(j, 0), key(j, 1));
       }
     }
   }

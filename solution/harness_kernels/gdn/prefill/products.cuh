@@ -59,6 +59,24 @@ template <class T, int N> DEVICE void project(float (&sum)[16], u32 (&a)[N], u32
   commit();
 }
 
+// As `project`, for one of the mixers. They are lower triangular, and warp-level products skip the zeros.
+DEVICE void mix(float (&sum)[16], u32 (&a)[16], u32 tiles, u32 tile, u32 lane) {
+  if constexpr (WGMMA) return project<float>(sum, a, tiles, tile, lane);
+#pragma unroll
+  for (int i = 0; i < 16; ++i) sum[i] = 0.0f;
+  auto add = [&](int j, int step, const u32* b) {
+    mma<float>(sum + 4 * j, {a[4 * step], a[4 * step + 1], a[4 * step + 2], a[4 * step + 3]}, b[0], b[1]);
+  };
+  auto add_two = [&](int j, int step) {
+    const Quad b = load_blocks(beyond(column_place(tiles, lane), 8 * j, 2 * step) + tile);
+    add(j, step, b.word), add(j + 1, step, b.word + 2);
+  };
+  add_two(0, 0), add_two(2, 0), add_two(2, 1);
+  const u32 odd = lane / 16 * 2 + 1;
+  const Quad diagonal = load_blocks(piece_at(tiles + tile, 8 * odd + lane % 8, 2 * odd + lane / 8 % 2));
+  add(1, 1, diagonal.word), add_two(2, 2), add(3, 3, diagonal.word + 2);
+}
+
 // Sixteen columns of a fragment as an operand of type T, less what `taken` holds of them.
 template <class T> DEVICE Quad term_of(const float* columns, Quad taken = {}) {
   Quad term;

@@ -172,6 +172,7 @@ DEVICE void scan_leg(const Arguments& args, Share share, u32 team, u32 warp, u32
     token = later;
   }
   grow_registers<200>();
+  if (!WGMMA && !rows.exist) return;
   State state;
   read_source(args, state, rows, read);
 
