@@ -50,8 +50,8 @@ def workloads_of(stage):
 
 
 def make_dataset(*arguments):
-    command = [sys.executable, ROOT / "scripts/make_dataset.py", *arguments]
-    return subprocess.run(command, capture_output=True, text=True)
+    command = [sys.executable, "-m", "scripts.dataset.make_dataset", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
 def test_the_script_reproduces_the_bundled_files_and_overwrites_no_other_dataset(tmp_path):

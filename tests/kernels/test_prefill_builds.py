@@ -9,7 +9,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import gdn_oracle as oracle
-from harness.languages.triton.interpreter.twins import Twins
+from harness.languages.triton.interpreter.jit_functions import JitFunctions
 from harness_kernels.common import gpus, nvrtc, tma
 from harness_kernels.gdn.prefill import cuda_path, triton_path
 from harness_kernels.gdn.prefill.job import Checkpoints, Prefill
@@ -55,9 +55,9 @@ def test_triton_path_fits_the_largest_head_and_avoids_instructions_known_to_race
     job = job._replace(checkpoints=Checkpoints(x.state, 64, *[x.cu_seqlens] * 3))
     target = GPUTarget("cuda", 100, 32)
     with ExitStack() as stack:
-        twins = Twins(stack)
+        jitted = JitFunctions(stack)
         for kernel, _, arguments, options in triton_path.plan(job, triton_path.gpu_tiling(256, 2)):
-            kernel, backend = twins.of(kernel), make_backend(target)
+            kernel, backend = jitted.of(kernel), make_backend(target)
             bind = create_function_from_signature(kernel.signature, kernel.params, backend)
             options, *source = kernel._pack_args(backend, options, *bind(*arguments, **options))
             unoptimised = vars(options) | {"ptx_options": "--opt-level 0"}

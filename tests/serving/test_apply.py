@@ -148,7 +148,7 @@ def test_blocks_nest_and_a_misfit_is_told_once(folder, record):
 
 def test_the_whole_round_on_a_small_model(bench, tmp_path):
     transformers = pytest.importorskip("transformers")
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "model_round.py"))
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts/checks/model_round.py"))
     torch.manual_seed(0)
     sizes = {"hidden_size": 48, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(vocab_size=99, eos_token_id=None, **sizes)

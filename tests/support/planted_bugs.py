@@ -1,6 +1,6 @@
 """Right Triton kernels of three families at tiny sizes, and one-line bugs to plant in them.
 
-`scripts/check_debug.py` runs `debug` on each, from start to finish.
+`scripts/checks/debug.py` runs `debug` on each, from start to finish.
 """
 
 from dataclasses import dataclass

@@ -96,6 +96,8 @@ class OwnModes:
 
     def __init__(self, function: Callable[..., object]) -> None:
         self.__wrapped__ = function
+        self._function_modes: list[Any] = []
+        self._dispatch_modes: list[Any] = []
         self._set_aside()  # those from its import
 
     def __call__(self, *arguments: object) -> object:

@@ -22,7 +22,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from harness.languages.forks import Died, in_forks
 from harness.languages.triton import autotuning, journal
-from harness.languages.triton.interpreter.twins import Twins
+from harness.languages.triton.interpreter.jit_functions import JitFunctions
 from harness.languages.triton.journal import KernelLaunch
 from harness.languages.triton.triton_api import missing_api
 from harness.schema.contest import TARGET
@@ -49,10 +49,10 @@ def compile_choices(
     """The fields of `Compiled`. Registers and spills cost another run of the assembler."""
     pairs = [(choice, target) for choice in choices for target in targets]
     with ExitStack() as stack:
-        twins = Twins(stack)
+        jitted = JitFunctions(stack)
         work: dict[Hashable, Callable[[], _Outcome]] = {}
         keys = [
-            [_plan(launch, target, resources, twins, work) for launch in choice] for choice, target in pairs
+            [_plan(launch, target, resources, jitted, work) for launch in choice] for choice, target in pairs
         ]
         for key, outcome in zip(work, in_forks(list(work.values())), strict=True):
             if not isinstance(outcome, Died):
@@ -86,14 +86,14 @@ def error_for(source: ASTSource, options: Any, target: str) -> str | None:
 
 
 def _plan(
-    launch: KernelLaunch, target: str, resources: bool, twins: Twins, work: dict[Hashable, Any]
+    launch: KernelLaunch, target: str, resources: bool, jitted: JitFunctions, work: dict[Hashable, Any]
 ) -> Hashable:
     """The key of its outcome. If that is not known, the work to find it is added."""
     row = {"kernel": launch.kernel.__name__, "target": target, "constants": {}}
     row |= dict.fromkeys(("num_warps", "registers", "spill_bytes", "shared_bytes", "error"))
     try:
         gpu = _gpu(target)
-        source, options = _specialise(launch, gpu, twins)
+        source, options = _specialise(launch, gpu, jitted)
         row |= {"num_warps": options.num_warps, "constants": _constants(source)}
         key = (
             launch.kernel.fn,
@@ -149,13 +149,16 @@ def _gpu(target: str) -> GPUTarget:
     return GPUTarget("cuda", int(match[1]), 32)
 
 
-def _specialise(launch: KernelLaunch, gpu: GPUTarget, twins: Twins) -> tuple[ASTSource, Any]:
+def _specialise(launch: KernelLaunch, gpu: GPUTarget, jitted: JitFunctions) -> tuple[ASTSource, Any]:
     """What a launch on that GPU would hand to the compiler."""
-    kernel, backend = twins.of(launch.kernel), make_backend(gpu)
-    kwargs = {"debug": bool(kernel.debug), **{name: twins.of(value) for name, value in launch.kwargs.items()}}
+    kernel, backend = jitted.of(launch.kernel), make_backend(gpu)
+    kwargs = {
+        "debug": bool(kernel.debug),
+        **{name: jitted.of(value) for name, value in launch.kwargs.items()},
+    }
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     options, *specialisation = kernel._pack_args(
-        backend, kwargs, *bind(*map(twins.of, launch.args), **kwargs)
+        backend, kwargs, *bind(*map(jitted.of, launch.args), **kwargs)
     )
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource

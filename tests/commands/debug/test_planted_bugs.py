@@ -1,4 +1,4 @@
-"""The patterns of bugs in Triton kernels, from one job each. scripts/check_debug.py runs all of it."""
+"""The patterns of bugs in Triton kernels, from one job each. scripts/checks/debug.py runs all of it."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The open libraries' FP8 MoE, each at its best, for bench_moe.py.
+"""The open libraries' FP8 MoE, each at its best, for moe.py.
 
 A peer takes each local expert's load and the definition's inputs, and returns the call. Knowing the loads
 lets it size its buffers and its grid exactly, which a server could not. FlashInfer's kernel routes for all
@@ -9,12 +9,13 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
-import moe_glue
 import torch
 import triton
 import triton.language as tl
-from dsa_peers import Call, Peer
 from torch import Tensor
+
+from scripts.bench import moe_glue
+from scripts.bench.dsa_peers import Call, Peer
 
 TOP_K, GROUPS, KEPT_GROUPS, BLOCK = 8, 8, 4, 128
 

@@ -1,6 +1,6 @@
 """Run `debug` on every planted bug, from start to finish, and count the patterns that it names.
 
-python scripts/check_debug.py [--device DEVICE] [WORD...]
+python -m scripts.checks.debug [--device DEVICE] [WORD...]
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import harness
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "support"))
 
 import planted_bugs
 import toys

@@ -1,6 +1,6 @@
 """Compare our timer with FlashInfer's `bench_gpu_time_with_cupti`, given the same flush.
 
-    python scripts/check_timer.py        needs a GPU, flashinfer-python and cupti-python
+    python -m scripts.checks.timer        needs a GPU, flashinfer-python and cupti-python
 
 Exits 1 if a case differs by more than both 3% and 0.1 µs. Each timer gets a process of its own,
 since each takes over CUPTI.

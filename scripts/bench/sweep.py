@@ -1,6 +1,6 @@
 """Time whole runs of `harness evaluate`, as a user waits for them.
 
-    python scripts/bench_sweep.py DATASET [sweep] [dsa] [tie] [repeat] [official] [defaults] [warm] [scaling]
+    python -m scripts.bench.sweep DATASET [sweep] [dsa] [tie] [repeat] [official] [defaults] [warm] [scaling]
 
 sweep     our Gated DeltaNet entries with an empty reference cache, with a full one, and with --quick
 dsa       the same for the indexer, and for sparse attention
@@ -30,11 +30,11 @@ from time import monotonic, sleep
 from typing import Any
 
 import psutil
-from dsa_definitions import ATTENTION, INDEXER
-from gdn_definitions import DECODE, PREFILL
 
 import harness
 from harness.dataset.load import open_dataset
+from scripts.dataset.dsa_definitions import ATTENTION, INDEXER
+from scripts.dataset.gdn_definitions import DECODE, PREFILL
 
 GDN = ("--definition", DECODE, "--definition", PREFILL)
 CONTEST_FLAGS = ["--warmup-runs", "1", "--iterations", "5", "--use-isolated-runner"]
@@ -123,7 +123,7 @@ def write_ten(dataset: Path, work: Path) -> Path:
     (work / "blob").symlink_to(opened.root / "blob")
     packed = work / "solutions" / "ours.json"
     packed.parent.mkdir()
-    entry = Path(__file__).parents[1] / "solution" / "gdn_prefill.toml"
+    entry = Path(__file__).parents[2] / "solution" / "gdn_prefill.toml"
     subprocess.run([*HARNESS, "pack", entry, "--out", packed], check=True, stdout=subprocess.DEVNULL)
     print(f"tokens {[w.axes['total_seq_len'] for w in chosen]}")
     return packed

@@ -5,7 +5,8 @@ from itertools import accumulate
 
 import numpy as np
 import torch
-from gdn_definitions import DECODE, HEAD_SIZE, KEY_HEADS, MTP, PREFILL, VALUE_HEADS
+
+from scripts.dataset.gdn_definitions import DECODE, HEAD_SIZE, KEY_HEADS, MTP, PREFILL, VALUE_HEADS
 
 SCALARS = {"scale": HEAD_SIZE**-0.5}
 

@@ -1,6 +1,6 @@
 """Make a dataset in which every definition's reference is entered as a solution to it.
 
-    python scripts/self_check.py DATASET OUT
+    python -m scripts.checks.self_check DATASET OUT
     harness evaluate OUT/solutions/*.json --dataset OUT --iterations 3 --warmup 0
 
 Each definition gets one small workload of two sequences, with valid page tables and lengths. A judge

@@ -1,7 +1,7 @@
 """Time sparse attention and the top-k indexer beside the open libraries, on a Hopper GPU.
 
     pip install flashinfer-python vllm sglang
-    python scripts/bench_dsa.py DATASET [--csv FILE]
+    python -m scripts.bench.dsa DATASET [--csv FILE]
 
 vLLM brings FlashAttention-3, FlashMLA and DeepGEMM; a library that is not installed is left out, and named.
 Each peer plans and rearranges its inputs untimed, and replays a CUDA graph. Ours is called plainly. Times are
@@ -23,10 +23,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import dsa_peers
 import torch
-from bench_prefill import graphed, meets, on_each_path, time_in_turns
-from dsa_definitions import ATTENTION, INDEXER
 from safetensors import safe_open
 from torch import Tensor
 
@@ -38,6 +35,9 @@ from harness.judge.tensors import torch_dtype
 from harness.schema.errors import InputError
 from harness.schema.workload import SafetensorsInput, ScalarInput
 from harness_kernels.dsa import sparse_attention, topk_indexer
+from scripts.bench import dsa_peers
+from scripts.bench.prefill import graphed, meets, on_each_path, time_in_turns
+from scripts.dataset.dsa_definitions import ATTENTION, INDEXER
 
 
 def outputs_agree(ours: Tensor, theirs: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """The whole round on a pretrained model: capture its RMSNorm, judge two kernels, apply the one that passes.
 
-    python scripts/model_round.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--tokens 24]
+    python -m scripts.checks.model_round [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--tokens 24]
 
 It runs on a GPU if there is one, and otherwise in Triton's interpreter. The exit status is 0 if only the
 right kernel passes, it answers every call, and the text is the same.

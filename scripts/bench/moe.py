@@ -1,7 +1,7 @@
 """Time the FP8 MoE beside the open libraries on a Hopper GPU, and compare each with the reference.
 
     pip install flashinfer-python vllm
-    python scripts/bench_moe.py DATASET
+    python -m scripts.bench.moe DATASET
 
 vLLM brings DeepGEMM; a library that is not installed is left out, and named. Each peer plans untimed and
 replays a CUDA graph, routing included. Ours is called plainly. Times are medians by the contest's timer (cold
@@ -18,10 +18,6 @@ from functools import partial
 from importlib.util import find_spec
 
 import torch
-from bench_dsa import workloads
-from bench_prefill import graphed, meets, on_each_path, time_in_turns
-from dsa_peers import Peer
-from moe_peers import PEERS, Inputs, route
 from torch import Tensor
 
 from harness.dataset.load import open_dataset
@@ -32,6 +28,10 @@ from harness.schema.contest import MOE
 from harness.schema.errors import InputError
 from harness.schema.settings import Settings
 from harness_kernels.moe import fp8_block_scale_moe
+from scripts.bench.dsa import workloads
+from scripts.bench.dsa_peers import Peer
+from scripts.bench.moe_peers import PEERS, Inputs, route
+from scripts.bench.prefill import graphed, meets, on_each_path, time_in_turns
 
 TARGETS = {"ours": (1.12, 0.95), "as 10.0": (1.10, 0.65), "as 8.9": (0, 0)}  # the mean and the lowest speedup
 

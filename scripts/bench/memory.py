@@ -1,6 +1,6 @@
 """Peak memory, over all processes, of `harness evaluate` on y = 2x on a CPU. Linux only.
 
-python scripts/bench_memory.py [--megabytes 102 1020] [--trials 3]
+python -m scripts.bench.memory [--megabytes 102 1020] [--trials 3]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Time `harness dataset list`, start-up included, on a dataset whose workloads are repeated.
 
-python scripts/bench_dataset.py DATASET [--times 10]
+python -m scripts.bench.dataset DATASET [--times 10]
 """
 
 import argparse

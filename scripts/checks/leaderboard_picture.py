@@ -1,6 +1,6 @@
 """Draw the README's picture from stored results: the ranking and chart of one definition's page.
 
-python scripts/leaderboard_picture.py DEFINITION [--dataset D]     # needs chromium on PATH
+python -m scripts.checks.leaderboard_picture DEFINITION [--dataset D]     # needs chromium on PATH
 """
 
 import argparse
@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 
 import harness
 
-PICTURE = Path(__file__).resolve().parents[1] / "docs" / "leaderboard.png"
+PICTURE = Path(__file__).resolve().parents[2] / "docs" / "leaderboard.png"
 _ONLY_THE_RANKING = ".board h3, .board .failure { display: none }"
 
 

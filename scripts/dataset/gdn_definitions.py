@@ -3,7 +3,7 @@
 Names, axes, argument order and behaviour are FlashInfer-Bench's, so a solution runs on either dataset.
 """
 
-from definition_parts import Json, const, tensor, var
+from scripts.dataset.definition_parts import Json, const, tensor, var
 
 DECODE = "gdn_decode_qk4_v8_d128_k_last"
 PREFILL = "gdn_prefill_qk4_v8_d128_k_last"

@@ -3,7 +3,7 @@
 Names, axes, argument order and behaviour are FlashInfer-Bench's, so a solution runs on either dataset.
 """
 
-from definition_parts import Json, const, tensor, var
+from scripts.dataset.definition_parts import Json, const, tensor, var
 
 ATTENTION = "dsa_sparse_attention_h16_ckv512_kpe64_topk2048_ps64"
 INDEXER = "dsa_topk_indexer_fp8_h64_d128_topk2048_ps64"

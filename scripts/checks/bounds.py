@@ -1,6 +1,6 @@
 """Run the tests with every dependency at the lowest version that pyproject.toml allows.
 
-    python scripts/check_bounds.py [--torch REQUIREMENT] [--venv FOLDER] [-- PYTEST ARGUMENTS]
+    python -m scripts.checks.bounds [--torch REQUIREMENT] [--venv FOLDER] [-- PYTEST ARGUMENTS]
 
 PyPI's torch for Linux is a CUDA build of several GB. Where that is not wanted, --torch names a CPU build that
 pip can find, such as torch==2.13.0. It then stands in for torch's bound, which stays unchecked, and the last
@@ -17,7 +17,7 @@ import tomllib
 import venv
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 # What the tests need besides. cuda-bindings 12 loads the NVRTC that a cu12 torch brings.
 TOOLS = ["pytest", "pytest-timeout", "hypothesis", "markdown-it-py", "nvidia-cuda-nvrtc-cu12"]
 # These go in afterwards, since they need later versions of others: each with those, and what then runs.

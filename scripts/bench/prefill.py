@@ -1,6 +1,6 @@
 """Time prefill beside FlashInfer's best, on a GPU.
 
-    python scripts/bench_prefill.py DATASET [--csv FILE] [--plot FILE]
+    python -m scripts.bench.prefill DATASET [--csv FILE] [--plot FILE]
 
 FlashInfer's best is the faster of its one-kernel path and its automatic path under a CUDA graph, with the
 gates computed beforehand. Ours starts from raw gates. Times are medians by the contest's timer (cold L2).
@@ -35,7 +35,7 @@ from harness.schema.workload import SafetensorsInput
 from harness_kernels.common import gpus
 from harness_kernels.gdn import prefill_entry
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/support"))
 import gdn_oracle as oracle
 
 PREFILL = "gdn_prefill_qk4_v8_d128_k_last"

@@ -1,4 +1,4 @@
-"""The open libraries' sparse attention and indexer, each at its best, for bench_dsa.py.
+"""The open libraries' sparse attention and indexer, each at its best, for dsa.py.
 
 A peer takes a definition's inputs, does all that a server would have done beforehand, and returns the call.
 Written against flashinfer-python 0.7.8, vllm 0.24.0 and sglang 0.5.15.
@@ -24,7 +24,7 @@ class Peer(NamedTuple):
 @cache
 def _baseline() -> dict[str, Any]:
     return runpy.run_path(
-        str(Path(__file__).parents[1] / "solution/baselines/wrappers/flashinfer_attention.py")
+        str(Path(__file__).parents[2] / "solution/baselines/wrappers/flashinfer_attention.py")
     )
 
 

@@ -1,6 +1,6 @@
 """What `harness.operator` adds to a call, outside the blocks and inside `harness.apply`.
 
-    python scripts/bench_dispatch.py [--tensors 2]
+    python -m scripts.bench.dispatch [--tensors 2]
 
 The function and the solution take some tensors and a number, and return a copy of the first.
 Each figure is the best of 5,000 runs of 100 calls, less that of the plain function.

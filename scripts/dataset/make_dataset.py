@@ -1,7 +1,7 @@
 """Write the bundled dataset, or a full-size suite of the same operators.
 
-python scripts/make_dataset.py                 # definitions/, workloads/ and blob/ of this checkout
-python scripts/make_dataset.py --full FOLDER   # sizes worth timing on a GPU, about 190 MB
+python -m scripts.dataset.make_dataset                 # definitions/, workloads/ and blob/ of this checkout
+python -m scripts.dataset.make_dataset --full FOLDER   # sizes worth timing on a GPU, about 190 MB
 """
 
 import argparse
@@ -10,17 +10,20 @@ import uuid
 from pathlib import Path
 from types import ModuleType
 
-import dsa_definitions
-import dsa_workloads
-import gdn_definitions
-import gdn_workloads
-import moe_definitions
-import moe_workloads
 import numpy as np
-from definition_parts import Json
 from safetensors.torch import save_file
 
-CHECKOUT = Path(__file__).resolve().parents[1]
+from scripts.dataset import (
+    dsa_definitions,
+    dsa_workloads,
+    gdn_definitions,
+    gdn_workloads,
+    moe_definitions,
+    moe_workloads,
+)
+from scripts.dataset.definition_parts import Json
+
+CHECKOUT = Path(__file__).resolve().parents[2]
 
 FAMILIES = (
     (gdn_definitions, gdn_workloads),

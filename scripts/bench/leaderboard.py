@@ -1,6 +1,6 @@
 """Time `harness leaderboard` on a store of made-up results, in a folder that is then deleted.
 
-python scripts/bench_leaderboard.py [--results 100000]
+python -m scripts.bench.leaderboard [--results 100000]
 """
 
 import argparse

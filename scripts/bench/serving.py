@@ -1,6 +1,6 @@
 """Time the serving kernels beside FlashInfer, flash-linear-attention (FLA) and transformers, on a GPU.
 
-    python scripts/bench_serving.py [decode] [pool] [verify] [layer]
+    python -m scripts.bench.serving [decode] [pool] [verify] [layer]
 
 Times are medians by the contest's timer (cold L2). The floor is a plain copy that moves as many bytes.
 The error is the worst relative L2 error of a request's output or state against a float64 recurrence.
@@ -26,7 +26,7 @@ import gdn_kernels
 from harness.engine.gpu.timing import measure
 from harness_kernels.gdn import decode_entry
 
-CHECKOUT = Path(__file__).resolve().parents[1]
+CHECKOUT = Path(__file__).resolve().parents[2]
 ROUNDS = 3
 # How many of the contest's 54 decode workloads have each batch size.
 CONTEST_BATCHES = {1: 10, 4: 8, 8: 7, 16: 7, 32: 7, 48: 7, 64: 8}
@@ -263,7 +263,7 @@ def main() -> int:
         parser.error(f"no section is named {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
     if not torch.cuda.is_available():
         parser.error("timing needs a CUDA device, and PyTorch sees none")
-    sys.path += [str(CHECKOUT / "tests"), str(CHECKOUT / "solution/baselines")]
+    sys.path += [str(CHECKOUT / "tests/support"), str(CHECKOUT / "solution/baselines")]
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     print(f"{torch.cuda.get_device_name()}, timer {measure(torch.ones(1, device='cuda').neg_).timer}")

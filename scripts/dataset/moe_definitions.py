@@ -3,9 +3,8 @@
 Names, axes, argument order and behaviour are FlashInfer-Bench's, so a solution runs on either dataset.
 """
 
-from definition_parts import Json, const, tensor, var
-
 from harness.schema.contest import MOE, SMALL_MOE
+from scripts.dataset.definition_parts import Json, const, tensor, var
 
 EXPERTS, BLOCK = 256, 128
 SIZES = {MOE: (32, 7168, 2048), SMALL_MOE: (4, 256, 128)}  # local experts, hidden, intermediate

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from moe_definitions import EXPERTS
 
 from harness.schema.contest import MOE, SMALL_MOE
+from scripts.dataset.moe_definitions import EXPERTS
 
 _OFFSET = 64
 SCALARS = {"local_expert_offset": _OFFSET, "routed_scaling_factor": 2.5}  # the factor is DeepSeek-V3's

@@ -1,6 +1,6 @@
 """Time an edit through an open Bench, beside the same through the command.
 
-    python scripts/bench_warm.py [DATASET] [edit] [growth] [pytest]
+    python -m scripts.bench.warm [DATASET] [edit] [growth] [pytest]
 
 edit    our decode entry on its smallest workload, edited anew for every run. Its kernel is the same, so it is
         compiled once. Edits come after a pause, as a person's or an agent's do, and then back to back

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from dsa_definitions import ATTENTION, INDEXER, PAGE_SIZE, TOP_K
+
+from scripts.dataset.dsa_definitions import ATTENTION, INDEXER, PAGE_SIZE, TOP_K
 
 SCALARS = {"sm_scale": 0.1352337788608801}  # DeepSeek-V3.2's
 

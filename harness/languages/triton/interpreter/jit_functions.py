@@ -13,8 +13,8 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 
-class Twins:
-    """Compilable twins of interpreted functions. Until `stack` closes, their names refer to the twins."""
+class JitFunctions:
+    """A JITFunction for each interpreted function. Until `stack` closes, their names refer to these."""
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
@@ -50,9 +50,9 @@ class Twins:
                 value = scope[name]
                 if inspect.ismodule(value) and not any(vars(value) is seen for seen in scopes):
                     scopes.append(vars(value))
-                elif (twin := self.of(value)) is not value and scope[name] is value:
+                elif (jitted := self.of(value)) is not value and scope[name] is value:
                     self._stack.callback(scope.__setitem__, name, value)
-                    scope[name] = twin
+                    scope[name] = jitted
 
 
 @functools.cache
