@@ -7,6 +7,7 @@ import torch
 
 import dsa_oracle
 import gdn_oracle
+import moe_oracle
 from gdn_kernels import GatedDeltaNet, gated_delta_rule_mtp
 from harness.languages.triton.compile_for import compile_choices
 from harness.languages.triton.launches import record_launches
@@ -90,6 +91,16 @@ def test_the_triton_kernels(capability, monkeypatch):
     assert [(row["kernel"], row["error"]) for row in rows if row["error"]] == []
     assert max(row["shared_bytes"] for row in rows) <= 1024 * paths.shared_kib
     assert len({row["kernel"] for row in rows}) == (11 if paths.fp8 else 8)
+
+
+def test_the_moe_with_one_choice_among_few_experts(monkeypatch):
+    paths = gpus.TABLE[9, 0]._replace(cuda=False, wgmma=False)
+    monkeypatch.setattr(gpus, "gpu_of", lambda device: gpus.Gpu(0, (9, 0), 132, paths))
+    x = moe_oracle.inputs(6, experts=4, n_group=2, topk_group=1, top_k=1, local=4, offset=0)
+    with record_launches(execute=False) as launches:
+        fp8_block_scale_moe(**vars(x))
+    (row,) = compile_choices([launches], ["sm_90"], resources=False)["kernels"]
+    assert not row["error"]
 
 
 @needs_nvrtc

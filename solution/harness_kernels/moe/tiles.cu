@@ -21,7 +21,7 @@ moe_tiles(const __grid_constant__ Call call, const __grid_constant__ Weights wei
     prefetch_map(weights.w1);
     prefetch_map(weights.w2);
     shared.stage_ring.init(FEEDERS + 2, PRODUCT_WARPS);
-    shared.tile_ring.init(1, 1);
+    shared.tile_ring.init(1, THREADS / 32 - 1);
     for (u64& barrier : shared.may_write) init_barrier(&barrier, 1);
     for (u64& barrier : shared.finished) init_barrier(&barrier, PRODUCT_WARPS);
     init_barrier(&shared.next_wanted, 1);

@@ -51,5 +51,7 @@ def launch(job: Job) -> None:
         most_tiles * TILE_ROWS * 16 * triton.cdiv(sizes.intermediate, 4 * BLOCK),
     )
     buffers = [job.x.new_empty(count, dtype=torch.uint8) for count in byte_counts]
+    if sizes.intermediate % (4 * BLOCK):  # scales are copied in fours, those past a row's last included
+        buffers[-1].zero_()
     scratch = Scratch(*map(torch.Tensor.data_ptr, buffers), most_tiles)
     cuda_path.launch(build(job), job, (BLOCK // 2, 1), (BLOCK, 1), scratch)

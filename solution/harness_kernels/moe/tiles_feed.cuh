@@ -60,7 +60,7 @@ DEVICE void feed_tile(Shared& shared, const Call& call, const Weights& weights, 
 
 DEVICE void feed_tiles(Shared& shared, const Call& call, const Weights& weights, const Scratch& scratch, u32 rank) {
   Turns turns;
-  for (Turn<2> turn;; turn.advance()) {
+  for (Turn<2> turn;; shared.tile_ring.release(turn)) {
     shared.tile_ring.await_full(turn);
     const Tile& tile = shared.tiles[turn.slot];
     const Kind kind = Kind(uniform(u32(tile.kind)));

@@ -151,7 +151,7 @@ template <u32 HALVES> struct Share {
 
 DEVICE void multiply_tiles(Shared& shared, const Call& call, const Scratch& scratch, u32 rank) {
   Turns turns;
-  for (Turn<2> turn;; turn.advance()) {
+  for (Turn<2> turn;; shared.tile_ring.release(turn)) {
     shared.tile_ring.await_full(turn);
     Tile& tile = shared.tiles[turn.slot];
     const Kind kind = Kind(uniform(u32(tile.kind)));

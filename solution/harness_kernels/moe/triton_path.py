@@ -41,8 +41,9 @@ def _list_pairs(
     """An entry is twice the token, plus one unless this is its first expert. Tokens with none get zeros."""
     live = (token < tokens)[:, None] & (tl.arange(0, experts.shape[1]) < TOP_K)[None, :]
     local = live & (experts >= 0) & (experts < LOCAL)
-    first = tl.min(tl.where(local, experts, LOCAL), 1, keep_dims=True)
     position = tl.atomic_add(counters + _LENGTHS + experts * _SPACING, 1, local, sem="relaxed")
+    # After the atomic, or Triton 3.6 may reuse that one's change of layout before it is made.
+    first = tl.min(tl.where(local, experts, LOCAL), 1, keep_dims=True)
     place = experts.to(tl.int64) * tokens + position
     tl.store(lists + place, 2 * token[:, None] + (experts != first), local)
     tl.store(list_weights + place, weights, local)

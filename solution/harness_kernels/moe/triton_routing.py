@@ -45,7 +45,7 @@ def route(
     PLACES: tl.constexpr = padded(GROUPS) * padded(GROUP)
     keys = tl.where(scores == _GONE, keys, _GONE).reshape(token.shape[0], PLACES)
 
-    RANKS: tl.constexpr = max(padded(TOP_K), 2)  # Triton 3.6 fails to compile the caller for one
+    RANKS: tl.constexpr = padded(TOP_K)
     place, rank = tl.arange(0, PLACES)[None, :], tl.arange(0, RANKS)[None, :]
     chosen = tl.zeros([token.shape[0], RANKS], tl.int32)
     for turn in range(TOP_K):
