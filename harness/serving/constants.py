@@ -18,6 +18,7 @@ import torch
 from harness.solutions.fingerprint import LIBRARIES, code_within
 
 Read = Callable[[], Any]
+_ABSENT = (AttributeError, LookupError, TypeError)
 _MOST = 256  # each is read again at every call
 
 
@@ -29,7 +30,7 @@ class ReadConstant(NamedTuple):
     def changed(self) -> bool:
         try:
             now = self.read()
-        except (AttributeError, LookupError, TypeError):
+        except _ABSENT:
             return True
         return now is not self.value and (type(now) is not type(self.value) or now != self.value)
 
@@ -45,9 +46,7 @@ class Constants:
         self._open("", lambda: function, function)
 
     def _add(self, name: str, read: Read) -> None:
-        with suppress(
-            AttributeError, LookupError, TypeError
-        ):  # a builtin, or in a branch that cannot run yet
+        with suppress(*_ABSENT):  # a builtin, or in a branch that cannot run yet
             if name not in self._state and not _is_library(value := read()):
                 self._open(name, read, value)
 
@@ -86,19 +85,15 @@ def _is_library(value: Any) -> bool:
         return value.__self__ is None or isinstance(value.__self__, ModuleType | type)
     if isinstance(value, FunctionType):
         return inspect.unwrap(value).__code__.co_filename.startswith(LIBRARIES)
-    if isinstance(value, type):
-        module = inspect.getmodule(value)
-        return getattr(module, "__file__", LIBRARIES[0] * (value.__module__ != "__main__")).startswith(
-            LIBRARIES
-        )
+    if isinstance(value, type) and value.__module__ != "__main__":  # which has no file in a notebook
+        return getattr(inspect.getmodule(value), "__file__", LIBRARIES[0]).startswith(LIBRARIES)
     return False
 
 
 def _members(name: str, value: Any) -> Iterator[tuple[str, Read]]:
     if isinstance(value, partial):
-        yield from (
-            (f"{name}.{part}", partial(getattr, value, part)) for part in ("func", "args", "keywords")
-        )
+        for part in ("func", "args", "keywords"):
+            yield f"{name}.{part}", partial(getattr, value, part)
     elif isinstance(function := inspect.unwrap(getattr(value, "__func__", value)), FunctionType):
         yield from _named_in(function, value.__self__ if inspect.ismethod(value) else None)
         for part in ("__defaults__", "__kwdefaults__") if name else ():  # the function's own are inputs

@@ -151,7 +151,7 @@ def test_an_import_inside_the_call_is_told_apart_too():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_asking_for_the_gpu_on_import_is_no_fault_on_a_cpu():
     with pytest.raises(MissingTool, match="needs a GPU"):
-        built("import torch\nSMS = torch.cuda.get_device_properties(0).multi_processor_count\n" + RUN)
+        built("import torch\nFREE, _ = torch.cuda.mem_get_info()\n" + RUN)
 
 
 def test_sources_keep_their_path_and_are_restored_when_damaged():
