@@ -18,7 +18,6 @@ import torch
 from harness.solutions.fingerprint import LIBRARIES, code_within
 
 Read = Callable[[], Any]
-_ABSENT = (AttributeError, LookupError, TypeError)
 _MOST = 256  # each is read again at every call
 
 
@@ -30,9 +29,9 @@ class ReadConstant(NamedTuple):
     def changed(self) -> bool:
         try:
             now = self.read()
-        except _ABSENT:
+            return now is not self.value and (type(now) is not type(self.value) or bool(now != self.value))
+        except Exception:  # it is gone, or is now something that cannot be compared
             return True
-        return now is not self.value and (type(now) is not type(self.value) or now != self.value)
 
 
 class Constants:
@@ -46,7 +45,7 @@ class Constants:
         self._open("", lambda: function, function)
 
     def _add(self, name: str, read: Read) -> None:
-        with suppress(*_ABSENT):  # a builtin, or in a branch that cannot run yet
+        with suppress(AttributeError, LookupError, TypeError):  # a builtin, or not yet set
             if name not in self._state and not _is_library(value := read()):
                 self._open(name, read, value)
 
@@ -106,12 +105,12 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Read]]:
 
 def _named_in(function: FunctionType, owner: Any) -> Iterator[tuple[str, Read]]:
     code = function.__code__
-    roots = {
+    roots: dict[str, Read] = {
         name: partial(getattr, cell, "cell_contents", None)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
     }
     if owner is not None and code.co_argcount:
-        roots[code.co_varnames[0]] = partial(_item, lambda: [owner], 0)
+        roots[code.co_varnames[0]] = lambda: owner
     for steps in (list(dis.get_instructions(inner)) for inner in code_within(code)):
         for start, step in enumerate(steps):
             if step.opname == "LOAD_GLOBAL":

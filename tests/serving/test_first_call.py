@@ -206,6 +206,20 @@ def test_what_the_function_itself_changes_is_no_constant(applied):
     assert served(applied(DOUBLE), lambda: [function(torch.ones(4, 64)) for _ in range(3)]) == 3
 
 
+@pytest.mark.parametrize("keep", [lambda y: y, lambda y: types.SimpleNamespace(y=y)])
+def test_a_function_may_replace_a_tensor_that_it_keeps(applied, keep):
+    last = keep(torch.zeros(4, 64))
+
+    def function(x):
+        nonlocal last
+        assert last is not None
+        last = keep(x + 1)
+        return x * 2
+
+    with torch.inference_mode(), applied(DOUBLE):
+        assert marked(function)(torch.ones(4, 64))[0, 0] == 2
+
+
 def test_the_random_values_of_a_check_never_reach_the_functions_own_buffer(applied):
     buffer = torch.empty(4, 64)
     function = marked(lambda x: torch.mul(x.abs(), 2, out=buffer))
