@@ -42,6 +42,21 @@ DEVICE void start_copy_with(u64 policy, void* target, const void* source, bool l
                ::"r"(address_of(target)), "l"(source), "r"(u32(live)), "l"(policy) : "memory");
 }
 
+// Has TMA fetch a run of bytes. The barrier's phase waits for them, if this thread has yet to arrive.
+// Without STREAMING it names no L2 policy, which is faster than naming the usual one.
+template <bool STREAMING> DEVICE void copy_bytes(void* target, const void* source, u32 bytes, u64* barrier) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;"
+               ::"r"(address_of(barrier)), "r"(bytes) : "memory");
+  if constexpr (STREAMING)
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;"
+                 ::"r"(address_of(target)), "l"(source), "r"(bytes), "r"(address_of(barrier)), "l"(evict_first())
+                 : "memory");
+  else
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(address_of(target)), "l"(source), "r"(bytes), "r"(address_of(barrier)) : "memory");
+}
+
 // Clusters. The hardware starts the blocks of a cluster together, so they may wait for each other.
 
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }

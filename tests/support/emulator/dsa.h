@@ -27,6 +27,14 @@ inline void start_copy_with(u64, void* target, const void* source, bool live) {
   start_copy(target, source, live);
 }
 
+template <bool STREAMING> void copy_bytes(void* target, const void* source, u32 bytes, u64* filled) {
+  if ((Place(target).offset | u64(source) | bytes) % 16) fault = "a bulk copy is not aligned";
+  Barrier& barrier = barrier_at(filled);
+  barrier.bytes += bytes;
+  memset(target, 0xff, bytes);
+  defer(barrier, [=, &barrier] { memcpy(target, source, bytes), barrier.bytes -= bytes; });
+}
+
 inline void publish_barriers() {}
 // As under compute-sanitizer's racecheck, which is stricter than a GPU: all threads must wait, too.
 inline void arrive_in_cluster() { ++own_fibre->cluster_arrivals; }

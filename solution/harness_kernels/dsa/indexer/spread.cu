@@ -23,7 +23,7 @@ struct Shared {
   } pages[TEAMS][DEPTH];
   alignas(16) u32 counts[GRADES];
   Ranking ranking;
-  u64 filled[TEAMS][DEPTH];
+  u64 filled[TEAMS][DEPTH], emptied[TEAMS][DEPTH];
   Cursor cursor;
   bool last;
 };
@@ -42,9 +42,6 @@ DEVICE u32 load_pages(const Arguments& args, const Run& run, u32 turn) {
 }
 
 // A team's buffers, which it fills and empties in turn, from run to run.
-//
-// A buffer is filled again only a turn after it was read, when the scores that came from it are known. A
-// barrier after the reads is not enough: they may still be queued behind a store, and TMA does not wait.
 struct Ring {
   Shared& shared;
   const TensorMap& map;
@@ -52,8 +49,9 @@ struct Ring {
   bool fetches;  // this warp
 
   DEVICE void fetch(u32 turns_on, u32 page) const {
-    const u32 into = stage + turns_on - (stage + turns_on >= DEPTH ? DEPTH : 0);
-    if (fetches && elected()) {
+    const u32 laps = stage + turns_on >= DEPTH, into = stage + turns_on - laps * DEPTH;
+    await_barrier(&shared.emptied[team][into], parity ^ laps ^ 1);
+    if (elected()) {
       arrive_expecting(&shared.filled[team][into], PAGE_BYTES);
       copy_box(&shared.pages[team][into], map, 0, page, &shared.filled[team][into], evict_first());
     }
@@ -67,7 +65,10 @@ struct Ring {
       if (turn * TEAMS + team < run.pages) fetch(turn, __shfl_sync(ALL_LANES, pages, turn));
   }
 
+  // Not by a named barrier: reads may still be queued behind a store, and TMA would not wait for them.
   DEVICE void advance() {
+    __syncwarp();
+    if (elected()) arrive(&shared.emptied[team][stage]);
     if (++stage == DEPTH) stage = 0, parity ^= 1;
   }
 };
@@ -154,16 +155,13 @@ DEVICE void score_run(Shared& shared, const Arguments& args, const Run& run, Sco
     multiply(shared.queries, keys, dots, [&] {
       if (turn > 0) record(shared, row, token, run.length, partial);
       const u32 refill = turn + AHEAD;
-      if (refill >= turns) return;
-      bar_sync(1 + ring.team, 128);
-      if (!ring.fetches) return;
+      if (refill >= turns || !ring.fetches) return;
       if (refill % 32 == 0) pages = later_pages, later_pages = load_pages(args, run, refill + 32);
       ring.fetch(AHEAD, __shfl_sync(ALL_LANES, pages, refill % 32));
     });
     partial = weigh(dots, weights, keys.scales);
   }
   record(shared, row, token, run.length, partial);
-  bar_sync(1 + ring.team, 128);  // The next run may now fill any buffer.
 }
 
 // Adds the block's counts to the row's, and says whether those are now complete.
@@ -201,7 +199,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x == CLERK) {
     prefetch_map(map);
 #pragma unroll
-    for (u32 i = 0; i < TEAMS * DEPTH; ++i) init_barrier(&shared.filled[i / DEPTH][i % DEPTH], 1);
+    for (u32 i = 0; i < TEAMS * DEPTH; ++i)
+      init_barrier(&shared.filled[i / DEPTH][i % DEPTH], 1), init_barrier(&shared.emptied[i / DEPTH][i % DEPTH], 4);
     publish_barriers();
   }
   // Which part of the table a block needs is not known until the lengths arrive, so each asks for some.
