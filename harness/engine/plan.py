@@ -85,5 +85,5 @@ def _job(
 
 def _entered(job: Job, solutions: list[Solution], baseline: Solution | None) -> Job:
     """Edge cases are not scored, so they need no baseline. It is copied, since a job knows it by identity."""
-    rival = baseline.model_copy() if baseline and not job.edge_case and job.workload.timed else None
+    rival = baseline.model_copy() if baseline and job.timed else None
     return job.model_copy(update={"solutions": solutions, "baseline": rival})

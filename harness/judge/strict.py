@@ -15,7 +15,8 @@ from harness.schema.settings import Settings
 
 _PLOTTED_POINTS = 256
 _FLOOR = 1e-3
-_SAMPLED_ROWS = 1 << 20  # enough to find a typical one
+_SEARCHED_ROWS = 1 << 20  # for those that are not zero
+_SAMPLED_ROWS = 1 << 13  # of those: enough to find a typical one, and too few to wake torch's threads
 _NARROW_ROW = 32  # a row of fewer elements can be near zero by chance, so it is held to a typical one
 
 
@@ -126,8 +127,10 @@ def row_errors(actual: Tensor, expected: Tensor, floor: float = _FLOOR) -> Tenso
         parts = _norms(*(as_numbers(t[rows, columns], torch.float64) for t in (actual, expected)))
         for total, part in zip((gap, norm), parts, strict=True):
             total[rows] = torch.stack([total[rows], part]).norm(dim=0) if columns.start else part
+    searched = norm[:: len(norm) // _SEARCHED_ROWS | 1]
+    positive = searched if len(searched) <= _SAMPLED_ROWS else searched[searched > 0]
     # A GPU takes longer to load its sorting kernels than all the rest of this.
-    on_host = norm[:: len(norm) // _SAMPLED_ROWS | 1].cpu()
+    on_host = positive[:: len(positive) // _SAMPLED_ROWS | 1].cpu()
     typical = on_host[on_host > 0].median().nan_to_num(1e-30).item()
     return gap.div_(norm.clamp_(min=typical * floor))
 

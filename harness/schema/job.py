@@ -66,6 +66,10 @@ class Job(Record):
         """By input."""
         return dict.fromkeys(self.workload.views, self.workload.layout) if self.workload.layout else {}
 
+    @property
+    def timed(self) -> bool:
+        return self.workload.timed and not self.edge_case
+
     def prefix_of(self, entrant: int) -> list[str]:
         return self.launch_prefix + (self.launch_options[entrant] if self.launch_options else [])
 

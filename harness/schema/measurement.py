@@ -80,6 +80,15 @@ class Measurement:
         return stalled >= max(2, _STALLED_SHARE * len(self.stalls_ms))
 
     @property
+    def in_single_file(self) -> bool:
+        """Whether the calls were seen to use one stream and no graph, so that one queue served as many."""
+        return bool(self.activities) and all(
+            {activity.stream for activity in call} <= {self.stream}
+            and len({activity.launched for activity in call}) == len(call)
+            for call in self.activities
+        )
+
+    @property
     def median_ms(self) -> float:
         return statistics.median(self.spans_ms)
 

@@ -1,6 +1,6 @@
 """Judges each GPU MODE task's reference, its example submissions unchanged, and a wrong submission.
 
-    python -m scripts.checks.gpu_mode CHECKOUT [--workload PREFIX] [--against] [--only TEXT] [--timeout S]
+    python -m scripts.checks.gpu_mode CHECKOUT [--workload PREFIX ...] [--against] [--only TEXT] [--timeout S]
 
 It prints a JSON line for each submission, and then a tally. `--workload test-0` suits a CPU. `--against`
 also gives the tests to the task's own evaluator, which needs a GPU and runs outside the sandbox. The exit
@@ -19,12 +19,13 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import harness
+from harness.engine.backends.lanes import most_lanes
 from harness.formats.gpu_mode.models import TaskYml, read_yaml
 from harness.formats.gpu_mode.records import TASK, task_folders
 
@@ -111,15 +112,21 @@ def judged(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
-    parser.add_argument("--workload")
+    parser.add_argument("--workload", nargs="+", default=[])
     parser.add_argument("--against", action="store_true")
     parser.add_argument("--only", default="", help="tasks whose folders hold this")
     parser.add_argument("--timeout", type=float, default=300)
     options = parser.parse_args()
-    flags, tally = {"workload": options.workload, "timeout": options.timeout}, Counter[str]()
-    with harness.Bench() as bench:
-        for folder in (folder for folder in task_folders(options.checkout) if options.only in str(folder)):
-            for row in judged(bench, folder, submissions(folder), options.against, **flags):
+    flags = {"workload": options.workload, "timeout": options.timeout, "iterations": 2, "warmup": 0}
+    folders = [folder for folder in task_folders(options.checkout) if options.only in str(folder)]
+    tally = Counter[str]()
+
+    def rows_of(folder: Path) -> list[dict[str, Any]]:
+        return list(judged(bench, folder, submissions(folder), options.against, **flags))
+
+    with harness.Bench() as bench, ThreadPoolExecutor(most_lanes(1)) as threads:
+        for future in as_completed([threads.submit(rows_of, folder) for folder in folders]):
+            for row in future.result():
                 print(json.dumps(row), flush=True)
                 kind = row["solution"] if row["solution"] in ("right", "wrong") else "example"
                 tally[f"{kind} {next(v for v in ('fail', 'invalid', 'error', 'pass') if v in row)}"] += 1

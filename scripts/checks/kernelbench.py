@@ -1,21 +1,23 @@
 """Judges each KernelBench problem's reference as its own solution, and holds `official` to KernelBench's.
 
-    python -m scripts.checks.kernelbench CHECKOUT [--levels 1 2 3] [--shrink] [--against] [--only TEXT]
+    python -m scripts.checks.kernelbench CHECKOUT [--levels 1 2 3] [--shrink] [--against [N]] [--only TEXT]
 
 It prints a JSON line for each problem, and then a tally. `--shrink` sets the batch to 2 and halves large
 constants, for a CPU; if the reference refuses those, it does only one of the two, or neither. `--against`
 also judges a right, a slightly wrong and an all-zero answer, both here and by the checkout's own
-`run_and_check_correctness`, which runs in this process and outside the sandbox. The exit status is 1 if the
-two disagree, or if a reference fails.
+`run_and_check_correctness`, which runs in this process and outside the sandbox; with N, for every Nth
+problem. The exit status is 1 if the two disagree, or if a reference fails.
 """
 
 import argparse
 import ast
+import functools
 import json
 import sys
+import threading
 import traceback
 from collections import Counter
-from contextlib import redirect_stdout
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -23,11 +25,13 @@ from unittest.mock import patch
 
 import harness
 from harness.dataset.constants import assigned, with_constants
+from harness.engine.backends.lanes import most_lanes
 from harness.formats.kernelbench.records import problem_files
 
 LARGEST = 64
 ANSWER = "class ModelNew(Model):\n    def forward(self, *x):\n        return super().forward(*x) * {}\n"
 FACTORS = {"right": 1, "off": 1.001, "zeros": 0}
+SEEDS = threading.Lock()  # the evaluator's are the whole process's
 
 
 def shrinkings(source: str) -> list[dict[str, str]]:
@@ -54,6 +58,7 @@ def upstream(checkout: Path, source: str, constants: dict[str, str], answer: str
     tree = ast.parse((checkout / "src/kernelbench/eval.py").read_text())
     functions = "\n".join(ast.unparse(node) for node in tree.body if isinstance(node, ast.FunctionDef))
     theirs: dict[str, Any] = {"torch": torch, "traceback": traceback, "KernelExecResult": dict}
+    theirs["print"] = functools.partial(print, file=sys.stderr)
     exec(f"from __future__ import annotations\n{functions}", theirs)
     scope: dict[str, Any] = {}
     exec(compile(with_constants(source, constants, "problem"), "problem", "exec"), scope)
@@ -65,7 +70,7 @@ def upstream(checkout: Path, source: str, constants: dict[str, str], answer: str
         theirs["set_seed"](42)
         models.append(scope[name](*given))
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda device: None
-    with patch("torch.cuda.synchronize", wait), redirect_stdout(sys.stderr):
+    with patch("torch.cuda.synchronize", wait):
         found = theirs["run_and_check_correctness"](*models, scope["get_inputs"], {}, 5, device=device)
     return bool(found["correctness"])
 
@@ -91,13 +96,11 @@ def judged(
     if against and result.verdict == "pass":
         answers = [harness.Source(ANSWER.format(x), name=kind) for kind, x in FACTORS.items()]
         results = bench.evaluate(*answers, definition=path.stem, **flags).results
+        with SEEDS:
+            theirs = [upstream(checkout, path.read_text(), constants, answer.text) for answer in answers]
         row["answers"] = {
-            answer.name: [
-                ours.verdict,
-                ours.official,
-                upstream(checkout, path.read_text(), constants, answer.text),
-            ]
-            for answer, ours in zip(answers, results, strict=True)
+            answer.name: [ours.verdict, ours.official, passed]
+            for answer, ours, passed in zip(answers, results, theirs, strict=True)
         }
     return row | {"set": constants, "seconds": round(monotonic() - started, 1)}
 
@@ -107,16 +110,22 @@ def main() -> int:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--levels", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--shrink", action="store_true")
-    parser.add_argument("--against", action="store_true")
+    parser.add_argument("--against", type=int, nargs="?", const=1, metavar="N")
     parser.add_argument("--only", default="", help="problems whose names hold this")
     parser.add_argument("--timeout", type=float, default=300)
     options = parser.parse_args()
     levels = [options.checkout / "KernelBench" / f"level{level}" for level in options.levels]
+    paths = [path for level in levels for path in problem_files(level) if options.only in path.stem]
     tally: Counter[str] = Counter()
-    with harness.Bench() as bench:
-        for path in (path for level in levels for path in problem_files(level) if options.only in path.stem):
-            tries = shrinkings(path.read_text()) if options.shrink else [{}]
-            row = judged(bench, options.checkout, path, tries, options.timeout, options.against)
+
+    def row_of(number: int, path: Path) -> dict[str, Any]:
+        tries = shrinkings(path.read_text()) if options.shrink else [{}]
+        against = bool(options.against) and number % options.against == 0
+        return judged(bench, options.checkout, path, tries, options.timeout, against)
+
+    with harness.Bench() as bench, ThreadPoolExecutor(most_lanes(1)) as threads:
+        for future in as_completed([threads.submit(row_of, *numbered) for numbered in enumerate(paths)]):
+            row = future.result()
             tally[row["verdict"]] += 1
             for _, official, theirs in row.get("answers", {}).values():
                 tally["agreed" if theirs == (official == "PASSED") else "disagreed"] += 1

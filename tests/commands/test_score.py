@@ -73,6 +73,20 @@ def test_a_kernel_that_hangs_the_gpu_costs_other_lanes_no_time(bench, project):
     assert [0.8 < (score.reward or 0) < 1.25 for score in rest] == [True] * 5  # each is the reference
 
 
+@pytest.mark.gpu
+def test_in_a_batch_only_what_uses_one_stream_is_timed_with_one_queue(project):
+    says = "import os, torch\ndef run(x):\n    print(os.getenv('CUDA_DEVICE_MAX_CONNECTIONS', 'all'))\n"
+    forks = says + (
+        "    main, side = torch.cuda.current_stream(), torch.cuda.Stream()\n    side.wait_stream(main)\n"
+        "    with torch.cuda.stream(side):\n        y = x * 2\n    main.wait_stream(side)\n    return y\n"
+    )
+    plain = [f"{says}    return x * 2  # {n}\n" for n in range(4)]
+    with harness.Bench() as bench:
+        scores = bench.score([forks, *plain], **project.flags)[:2]
+    queues = [{word for result in score.results for word in result.log.split()} for score in scores]
+    assert ([score.verdict for score in scores], queues) == (["pass"] * 2, [{"all"}, {"1"}])
+
+
 def test_calls_run_together_and_one_is_timed_at_a_time(project, tmp_path):
     def source(own, other):
         return (

@@ -41,6 +41,13 @@ def test_a_call_has_the_work_that_it_launched_and_no_other(name, work, spans_ns,
     assert measurement.stream == 7
 
 
+def test_only_launches_on_the_callers_stream_are_in_single_file():
+    plain, graph = (attribute(*recorded(name)) for name in ("two_launches", "graph"))
+    assert plain.in_single_file and not graph.in_single_file
+    plain.activities[1][0] = plain.activities[1][0]._replace(stream=13)
+    assert not plain.in_single_file and not Measurement("cuda-events", [1.0]).in_single_file
+
+
 def test_wall_time_runs_until_the_gpu_is_idle():
     assert attribute(*recorded("two_launches")).walls_ms == [0.070839, 0.048199]
 

@@ -162,7 +162,7 @@ def _speed_checks(finished: Sequence[FinishedJob], matches: Sequence[_Match]) ->
         return next(iter(changed), None)
 
     for job, outcome in finished:
-        if job.edge_case or not job.workload.timed:
+        if not job.timed:
             continue
         commit, baseline = commits.get(job.solutions[0].digest), outcome.results[-1] if job.baseline else None
         read = frozenset(outcome.dependencies[-1].files if baseline and outcome.dependencies else ())

@@ -23,6 +23,7 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _SHARE_OF_FREE = 0.8
 _PROCESS_BYTES = {True: 1 << 30, False: 1 << 28}  # with a CUDA context, and forked on a CPU
 _UNKNOWN_SHARE = 1 / 4
+_STINTS_TO_REPAY = 6
 
 
 def most_lanes(devices: int) -> int:
@@ -83,8 +84,8 @@ class Backlog:
             found.setdefault(key, Stint()).jobs.append(job)
         self.waiting = deque(found.values())
         self.begun: list[Stint] = []
-        # A lane takes seconds to start, which a few solutions for each definition do not repay.
-        self.width = max(Counter(key[0] for key in found).values(), default=1)
+        # A lane takes seconds to start, which a few solutions for each of a few definitions do not repay.
+        self.width = max([1, len(found) // _STINTS_TO_REPAY, *Counter(key[0] for key in found).values()])
 
     def offer(self, place: int) -> Stint | None:
         """For another lane of that device: a new stint, or the longest that other devices are at."""

@@ -39,7 +39,7 @@ class _Client:
     """A run, while it lasts."""
 
     backlog: Backlog
-    spares: int
+    spares: int  # none for a run in several lanes, whose processes start as each lane gets its turn
     finished: queue.SimpleQueue[tuple[Job, Outcome] | BaseException] = field(
         default_factory=queue.SimpleQueue
     )
@@ -105,7 +105,7 @@ class LocalBackend:
 
         backlog = Backlog(longest_first(jobs) if len(self._devices) > 1 else jobs)
         entrants = {(s.name, s.digest, s is job.baseline) for job in jobs for s in job.entrants}
-        client, left = _Client(backlog, len(entrants)), len(jobs)
+        client, left = _Client(backlog, len(entrants) if backlog.width == 1 else 0), len(jobs)
         try:
             with self._changed:
                 self._clients.append(client)
@@ -197,7 +197,7 @@ class LocalBackend:
         job: Job | None = first
         try:
             if lane.served is not client:
-                lane.worker.reset(client.spares if client.backlog.width == 1 else len(first.entrants))
+                lane.worker.reset(client.spares)
             lane.served = client
             while job and not client.over:
                 crowded = len(self._at(lane.place)) > 1
@@ -210,7 +210,7 @@ class LocalBackend:
                     client.finished.put((job, outcome))
                     job = stint.jobs.popleft() if stint.jobs else None
             if not lane.worker.stopped and (job or client.over or not client.backlog.waiting):
-                lane.worker.reset(client.spares if client.backlog.width == 1 else 0)  # an edit may follow
+                lane.worker.reset(client.spares)  # an edit may follow
                 lane.served = None
         except BaseException as error:
             client.finished.put(error)

@@ -35,6 +35,7 @@ from harness.schema.failure import Failure
 from harness.schema.result import Finding
 
 _KINDS: tuple[type[Request], ...] = (*REQUESTS, *INSPECTIONS, BareCall, MoveIn)
+_OUR_OWN = MoveIn | Share | Load | Release  # they call nothing of the solution's
 
 
 def serve(parent: Parent, descriptor: int, device: Device) -> None:
@@ -63,14 +64,12 @@ def serve(parent: Parent, descriptor: int, device: Device) -> None:
                     observer.read_text(source.content)
                 reply = encode(request.answer(session), arena)
             except BaseException as error:  # a solution may raise SystemExit too
-                solution = (
-                    None if isinstance(request, MoveIn | Share | Load | Release | None) else session.solution
-                )
+                solution = None if isinstance(request, _OUR_OWN | None) else session.solution
                 again = functools.partial(_again, build, session)
                 reply = encode(
                     Failed(failure=denial_behind(error) or explain(error, solution, device, again))
                 )
-        if finding := patches.tampering():
+        if not isinstance(request, _OUR_OWN) and (finding := patches.tampering()):
             reply = encode(Failed(failure=Failure(finding.code, finding.message, replace=True)))
         for denial in observer.take_denials():
             notes.report(Finding(code=denials.CODE, message=denial, severity="warning"))

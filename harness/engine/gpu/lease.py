@@ -3,7 +3,7 @@
 A referee that waits for a candidate gives up its share, since a call mostly compiles, or hangs, on the host.
 That call may still reach the GPU, but no other follows it, and the timer sees whether it was disturbed.
 
-The turns are locks on three bytes of a file, so they end with their process. Without a file, nothing waits.
+The turns are locks on four bytes of a file, so they end with their process. Without a file, nothing waits.
 """
 
 import fcntl
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
-_GATE, _GPU, _CALLS = range(3)  # one who waits for the GPU holds the gate, so none can overtake it
+_GATE, _GPU, _CALLS, _START = range(4)  # one who waits for the GPU holds the gate, so none overtakes it
 
 _file: int | None = None
 _announce: Callable[[bool], None]
@@ -67,6 +67,23 @@ def lent() -> Iterator[None]:
             _lock(_CALLS, None)
 
 
+@contextmanager
+def starting() -> Iterator[None]:
+    """While new processes make their contexts.
+
+    The driver makes one at a time, a little of each in turn, so lanes that began together would all be late.
+    """
+    with lent():
+        if _file is None or _held:  # one who is alone could wait for ever
+            yield
+            return
+        _wait_for(_START, "alone")
+        try:
+            yield
+        finally:
+            _lock(_START, None)
+
+
 def others_at_work() -> bool:
     """For one who is alone: whether a call that began before its turn is still under way."""
     if _file is None:
@@ -94,13 +111,17 @@ def _change(wanted: Literal["shared", "alone"] | None) -> None:
         _lock(_GPU, wanted)
     else:
         _lock(_GPU, None)  # two who kept their shares would wait for each other
-        for byte, how in ((_GATE, "alone"), (_GPU, wanted)):
-            if not _lock(byte, how, waiting=False):
-                _announce(True)
-                _lock(byte, how)
-                _announce(False)
+        _wait_for(_GATE, "alone")
+        _wait_for(_GPU, wanted)
         _lock(_GATE, None)
     _held = wanted
+
+
+def _wait_for(byte: int, how: str) -> None:
+    if not _lock(byte, how, waiting=False):
+        _announce(True)
+        _lock(byte, how)
+        _announce(False)
 
 
 def _lock(byte: int, how: str | None, *, waiting: bool = True) -> bool:

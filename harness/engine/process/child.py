@@ -74,7 +74,10 @@ class ChildDied(Exception):
 
 
 class Child:
-    """Runs `module.main(socket, *descriptors, *arguments)`. It and all it starts die with this process."""
+    """Runs `module.main(socket, *descriptors, *arguments)`. It and all it starts die with this process.
+
+    `environment` replaces ours, or is added to the fork server's.
+    """
 
     def __init__(
         self,
@@ -88,7 +91,7 @@ class Child:
     ) -> None:
         self.scratch = sweeper.new_name()
         self._sweeper = sweeper.start_sweeper(self.scratch)
-        variables = sweeper.create(self.scratch)
+        variables = {**(environment or {}), **sweeper.create(self.scratch)}
         self._socket, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
         self._output, output = os.pipe()
@@ -106,7 +109,7 @@ class Child:
                     stdout=output,
                     stderr=output,
                     pass_fds=[watched, *passed],
-                    env={**(environment or os.environ), **variables},
+                    env=variables if environment else os.environ | variables,
                     start_new_session=True,
                 )
                 kill_group_on_close(watched, self._process.pid)

@@ -18,6 +18,8 @@ from harness.schema.device import Device
 _START_TIMEOUT_S = 300
 _MOST_UNFORKED = 2
 _ARENA_BYTES = 1 << 38  # a confined process could not make it grow
+# The driver makes and ends such a context in under half the time, and makes only one at a time.
+_ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
 origins: dict[str, str] = {}  # those of the job in hand
 
@@ -25,12 +27,20 @@ origins: dict[str, str] = {}  # those of the job in hand
 class Process:
     """One candidate's process and the file that tensors cross in."""
 
-    def __init__(self, device: Device, prefix: Sequence[str] = (), fork: Fork | None = None) -> None:
+    def __init__(
+        self, device: Device, prefix: Sequence[str] = (), fork: Fork | None = None, *, one_queue: bool = False
+    ) -> None:
+        self.one_queue = one_queue  # to the GPU, so its streams would wait for each other
         self.descriptor = anonymous_file(_ARENA_BYTES)
         self._folder = Folder(policy) if (policy := inherited()) else None
         arguments = [device, str((self._folder and self._folder.path) or "")]
         self.child = Child(
-            candidate.__name__, arguments, descriptors=[self.descriptor], prefix=prefix, fork=fork
+            candidate.__name__,
+            arguments,
+            environment=_ONE_QUEUE if one_queue else None,
+            descriptors=[self.descriptor],
+            prefix=prefix,
+            fork=fork,
         )
         self.arena: Any = None  # mapped on first use
         self.shares_memory = device.is_gpu and not prefix  # on the GPU, until that is seen to fail
@@ -80,16 +90,31 @@ class ProcessPool:
             import harness.engine.candidate.server  # noqa: F401
 
             self._fork_server = ForkServer(candidate.__name__, copy=True)
+        elif spares > _MOST_UNFORKED:  # it is ready no sooner than the first job, which then starts them
+            self._fork_server, spares = ForkServer(candidate.__name__), 0
         self.reset(spares)
 
     def reset(self, spares: int) -> None:
         """Forget every solution, and have at least `spares` processes that have seen none."""
-        for key in list(self._assigned):
-            self.retire(key)
+        self.retire(*self._assigned)
         self.fail_afresh: set[str] = set()  # the keys of solutions that have failed in a new process
         self.gpu_stays_busy = False  # waiting for another program did not help, so it is not tried again
         self._forks |= spares > _MOST_UNFORKED
         self._spares += [self._new() for _ in range(min(spares, MOST_ENTRANTS) - len(self._spares))]
+
+    def make_room(self, keys: Sequence[str], *, watched: bool) -> None:
+        """Have a spare for each of a job's solutions that has no process, in place of the longest unused.
+
+        If the job is `watched` for solutions that need more, those of a batch get one queue to the GPU.
+        """
+        missing = sum(key not in self._assigned for key in keys)
+        others = [key for key in self._assigned if key not in keys]
+        self.retire(*others[: max(len(keys) + len(others) - MOST_ENTRANTS, 0)])
+        if self._fork_server and missing > len(self._spares):
+            one_queue = watched and self.device.is_gpu and missing > _MOST_UNFORKED
+            with lease.starting():
+                self._spares += [self._new(one_queue=one_queue) for _ in range(missing - len(self._spares))]
+                self.wait_for_spares()
 
     def process_for(self, key: str, prefix: Sequence[str], *, fresh: bool) -> Process:
         old = self._assigned.get(key)
@@ -107,12 +132,12 @@ class ProcessPool:
             with suppress(ChildDied, ChildTimeout):
                 spare.wait_until_ready()
 
-    def _new(self, prefix: Sequence[str] = ()) -> Process:
+    def _new(self, prefix: Sequence[str] = (), *, one_queue: bool = False) -> Process:
         """A command's first few processes may be all that it needs. More are worth a fork server."""
         if self._forks and not prefix and not self._fork_server:
             self._fork_server = ForkServer(candidate.__name__)
         if self._fork_server and self._fork_server.child.alive and not prefix:
-            return Process(self.device, fork=self._fork_server.fork)
+            return Process(self.device, fork=self._fork_server.fork, one_queue=one_queue)
         return Process(self.device, prefix)
 
     def _spare(self) -> Process | None:
@@ -120,6 +145,9 @@ class ProcessPool:
             self._spares.pop().close()
         return self._spares.pop() if self._spares else None
 
-    def retire(self, key: str) -> None:
-        if process := self._assigned.pop(key, None):
+    def retire(self, *keys: str) -> None:
+        processes = [self._assigned.pop(key) for key in keys if key in self._assigned]
+        for process in processes[1:]:  # the driver takes a while to end each, so all begin at once
+            process.child.kill()
+        for process in processes:
             process.close()

@@ -47,6 +47,8 @@ class Run:
             f"{job.definition.digest} {s.digest} {job.prefix_of(n)}" for n, s in enumerate(job.entrants)
         ]
         self._keys = [f"{digest} {digests[:index].count(digest)}" for index, digest in enumerate(digests)]
+        if not job.launch_prefix:
+            pool.make_room(self._keys, watched=job.task == "judge" and job.timed and not job.fresh_process)
         self.proxies = [self._proxy(key) for key in self._keys]  # they start while inputs are read
         self.family = family_of(job.definition, job.settings)
         self.reference = Reference(job, self.family, environment, announce)
@@ -125,6 +127,22 @@ class Run:
             previewed = self.job.compile_for and self.job.task != "build"
             comparison.decline(failure, self.maker.trial(0) if previewed else None)
         return comparison
+
+    def given_more_queues(self) -> bool:
+        """Whether a solution's times needed a new process with them. All then begin again."""
+        cramped = [
+            c.proxy.process.one_queue and not all(m.in_single_file for m in c.timed) for c in self.comparisons
+        ]
+        for index, comparison in enumerate(self.comparisons if any(cramped) else ()):
+            comparison.timed, comparison.proxy.left_s = [], self.job.settings.timeout_s
+            comparison.forget_cases()
+            if cramped[index]:
+                self.pool.retire(key := self._keys[index])
+                self.comparisons[index], self._warm[index] = (
+                    self._built(comparison.solution, self._proxy(key)),
+                    False,
+                )
+        return any(cramped)
 
     def _drop_allowed_views(self) -> None:
         """A solution may return a view of an input where the reference does."""

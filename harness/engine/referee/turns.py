@@ -16,7 +16,7 @@ from harness.schema.result import Slowdown
 from harness.schema.settings import Settings
 
 _PATIENCE_S = 20.0  # for another program to leave the GPU
-_PAUSES_S = (0.02, 0.5)  # the first and the longest; most disturbances are brief
+_PAUSES_S = (0.005, 0.5)  # the first and the longest; most disturbances are brief
 _TEARDOWN_S = 3.0  # another lane's process that is killed keeps the GPU a little longer
 _RETRIES = 2  # for the clocks to settle. A kernel that draws all the power may move them every time
 _ROUNDS_IN_BUDGET = 32  # further rounds have fewer calls, if so many would not fit otherwise
@@ -44,29 +44,32 @@ def time_in_turns(run: Run, first_trial: int) -> None:
 def _steadily(
     entrants: Sequence[Judging], rounds: Sequence[tuple[int, int]], settings: Settings, deadline: float
 ) -> dict[Judging, list[Measurement]]:
-    """A round is its number and the index of its case. All are timed again together, at no cost to them."""
+    """A round is its number and the index of its case. If the clocks move, all are timed again together."""
     allowances, retries = [entrant.proxy.left_s for entrant in entrants], _RETRIES
-    pause_s, longest_s = _PAUSES_S
     while True:
-        ours = lease.others_at_work()  # such a call ends by its timeout, so it is worth waiting for
         timed: dict[Judging, list[Measurement]] = {entrant: [] for entrant in entrants}
         for number, index in rounds:
             for entrant in entrants[:: -1 if number % 2 else 1]:  # drift favours none
-                timed[entrant] += filter(None, [entrant.measure(index, settings)])
+                timed[entrant] += filter(None, [_undisturbed(entrant, index, settings, deadline)])
         clocks = clocks_over(itertools.chain(*timed.values()))
-        if _disturbed(*timed.values()):
-            if ours:
-                deadline = max(deadline, monotonic() + _TEARDOWN_S)
-            elif monotonic() > deadline:
-                return timed
-            sleep(pause_s if not ours or lease.others_at_work() else 0)
-            pause_s = min(2 * pause_s, longest_s)
-        elif clocks and (clocks.moved or clocks.slowed_by) and retries:
-            retries -= 1  # at once, since a pause would let them move again
-        else:
+        if _disturbed(*timed.values()) or not (clocks and (clocks.moved or clocks.slowed_by) and retries):
             return timed
+        retries -= 1  # at once, since a pause would let them move again
         for entrant, left_s in zip(entrants, allowances, strict=True):
             entrant.proxy.left_s = left_s
+
+
+def _undisturbed(entrant: Judging, index: int, settings: Settings, deadline: float) -> Measurement | None:
+    """Again while another program has the GPU, at no cost to the entrant."""
+    left_s, (pause_s, longest_s) = entrant.proxy.left_s, _PAUSES_S
+    while True:
+        ours = lease.others_at_work()  # such a call ends by its timeout, so it is worth waiting for
+        measurement = entrant.measure(index, settings)
+        if not (measurement and measurement.disturbed) or (not ours and monotonic() > deadline):
+            return measurement
+        deadline = max(deadline, monotonic() + _TEARDOWN_S) if ours else deadline
+        sleep(pause_s)
+        pause_s, entrant.proxy.left_s = min(2 * pause_s, longest_s), left_s
 
 
 def _compare(run: Run) -> None:

@@ -77,6 +77,13 @@ def test_a_few_solutions_take_one_lane_and_many_take_all(backend):
     assert {len(used) for used in used_by.values()} == {1} and all(worker.closed for worker in Idle.made)
 
 
+@pytest.mark.parametrize(("definitions", "width"), [(5, 1), (100, 16)])
+def test_a_solution_each_for_many_definitions_takes_many_lanes(definitions, width):
+    (job,) = jobs("a", workloads=1)
+    named = (job.definition.model_copy(update={"name": f"d{n}"}) for n in range(definitions))
+    assert lanes.Backlog([job.model_copy(update={"definition": one}) for one in named]).width == width
+
+
 def test_a_hang_stalls_no_other_call_and_cancelling_it_ends_only_its_lane(backend):
     hanging, cancel = threading.Event(), threading.Event()
 

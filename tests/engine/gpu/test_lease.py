@@ -65,6 +65,16 @@ def test_a_call_that_hangs_holds_up_no_timer_but_is_known_to_it(holder):
     assert (timer("lent"), hanging.is_silent()) == ("done", True)  # its own candidate is being timed
 
 
+def test_processes_start_in_turn_and_hold_up_no_timer(holder):
+    first, second, timer = holder(), holder(), holder()
+    assert [first("shared"), first("starting"), second("shared"), second("starting")] == [
+        *["done"] * 3,
+        "waits",
+    ]
+    assert (timer("alone"), timer("starting"), timer("look")) == ("done", "done", "True")
+    assert (first("leave"), second()) == ("waits", "done")
+
+
 def test_a_turn_ends_with_its_process(holder):
     killed, other = holder(), holder()
     assert (killed("alone"), other("alone")) == ("done", "waits")

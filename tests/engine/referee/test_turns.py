@@ -95,11 +95,17 @@ def time(monkeypatch):
     return timed
 
 
-@pytest.mark.parametrize("trouble", ["busy", FALLING, HOT])
+@pytest.mark.parametrize("trouble", [FALLING, HOT])
 def test_candidate_and_baseline_are_timed_again_together_at_no_cost_to_them(time, trouble):
     both = Entrant([9, 9, 1], [trouble]), Entrant([9, 9, 1], [STEADY, trouble])
     assert not time(*both)
     assert [([m.median_ms for m in e.timed], e.proxy.left_s) for e in both] == [([1], 299)] * 2
+
+
+def test_only_what_was_disturbed_is_timed_again_and_at_no_cost(time):
+    both = Entrant([1, 9, 9, 2], [STEADY, "busy", "busy"]), Entrant([3, 4])
+    assert not time(*both, trials=2)
+    assert [([m.median_ms for m in e.timed], e.proxy.left_s) for e in both] == [([1, 2], 298), ([3, 4], 298)]
 
 
 def test_clocks_that_differ_between_the_two_have_moved(time):
@@ -109,7 +115,7 @@ def test_clocks_that_differ_between_the_two_have_moved(time):
 
 
 def test_another_lanes_hang_is_waited_out_and_so_is_its_end(time, monkeypatch):
-    at_work = itertools.chain([True] * 200, itertools.repeat(False))
+    at_work = itertools.chain([True] * 100, itertools.repeat(False))
     monkeypatch.setattr(turns.lease, "others_at_work", at_work.__next__)
     assert not time(Entrant(troubles=["busy"] * 102))
 

@@ -17,18 +17,19 @@ def judge(run: Run) -> Outcome:
     run.build()
     trials = 1 if run.family.random else run.job.settings.trials
     together = 1 if run.large else trials
-    timing = not run.job.edge_case and run.job.workload.timed
     for first in range(0, trials, together):
         if run.comparisons and all(comparison.failure for comparison in run.comparisons):
             return run.outcome()
         run.check(together, first)
         if run.report.verdict != "pass":
             return run.outcome()
-        if timing and any(comparison.passing for comparison in run.comparisons):
+        if run.job.timed and any(comparison.passing for comparison in run.comparisons):
             run.pool.wait_for_spares()  # one that is still starting would disturb the times
             read_clocks(run.pool.device)  # NVML is slow to start, and other lanes need not wait for that
             time_in_turns(run, first)
-    if timing:
+            if run.given_more_queues():
+                return judge(run)
+    if run.job.timed:
         _audit(run)
     return run.outcome()
 
