@@ -1,6 +1,6 @@
 """Time sparse attention and the top-k indexer beside the open libraries, on a Hopper GPU.
 
-    pip install flashinfer-python vllm sglang
+    pip install flashinfer-python vllm sglang nvidia-cudnn-frontend
     python -m scripts.bench.dsa DATASET [--csv FILE]
 
 vLLM brings FlashAttention-3, FlashMLA and DeepGEMM; a library that is not installed is left out, and named.

@@ -1,7 +1,7 @@
 """The open libraries' sparse attention and indexer, each at its best, for dsa.py.
 
 A peer takes a definition's inputs, does all that a server would have done beforehand, and returns the call.
-Written against flashinfer-python 0.7.8, vllm 0.24.0 and sglang 0.5.15.
+Written against flashinfer-python 0.7.8, vllm 0.24.0, sglang 0.5.15 and nvidia-cudnn-frontend 1.35.1.
 """
 
 import runpy
@@ -76,6 +76,19 @@ def flash_mla(q_nope: Tensor, q_pe: Tensor, ckv: Tensor, kpe: Tensor, indices: T
     ]
 
 
+def cudnn(q_nope: Tensor, q_pe: Tensor, ckv: Tensor, kpe: Tensor, indices: Tensor, scale: float) -> Call:
+    """It takes one joined cache."""
+    from cudnn import DSA
+
+    rows, counts = _valid_first(indices)
+    inputs = torch.cat([q_nope, q_pe], 2), torch.cat([ckv, kpe], 2).flatten(0, 1), rows
+    plan = DSA.SparseAttentionForward(*inputs, sample_topk_length=counts, softmax_scale=scale)
+    plan.compile()
+    peaks, lse = (q_nope.new_empty(q_nope.shape[:2], dtype=torch.float32) for _ in range(2))
+    out = torch.empty_like(q_nope)
+    return lambda: plan.execute(*inputs, topk_length=counts, out=out, max_logits=peaks, lse=lse)[0]
+
+
 def _sglang_choice(scores: Call, lengths: Tensor, table: Tensor) -> Call:
     from sglang.jit_kernel.dsv4.topk import plan_topk_v2, topk_transform_512_v2
 
@@ -105,6 +118,7 @@ def sglang_alone(q: Tensor, pages: Tensor, weights: Tensor, lengths: Tensor, tab
 
 ATTENTION = {
     "FlashInfer": Peer(("flashinfer",), flashinfer),
+    "cuDNN": Peer(("cudnn",), cudnn),
     "FlashMLA": Peer(("vllm",), flash_mla),
     **{
         f"FlashAttention-3/{splits or 'auto'}": Peer(("vllm",), partial(flash_attention, splits=splits))

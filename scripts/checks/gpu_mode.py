@@ -62,7 +62,7 @@ def upstream(folder: Path, texts: Sequence[str], tests: Sequence[int]) -> list[b
             sys.path.insert(0, place)
             try:
                 evaluator = importlib.import_module(Path(str(task.config["main"])).stem)
-                evaluator.set_seed(42)
+                importlib.import_module("utils").set_seed(42)
                 given = {
                     "logger": SimpleNamespace(log=lambda *_: None),
                     "pool": SimpleNamespace(apply=lambda function, arguments: function(*arguments)),
@@ -117,7 +117,7 @@ def main() -> int:
     parser.add_argument("--only", default="", help="tasks whose folders hold this")
     parser.add_argument("--timeout", type=float, default=300)
     options = parser.parse_args()
-    flags = {"workload": options.workload, "timeout": options.timeout, "iterations": 2, "warmup": 0}
+    flags = {"workloads": options.workload, "timeout": options.timeout, "iterations": 2, "warmup": 0}
     folders = [folder for folder in task_folders(options.checkout) if options.only in str(folder)]
     tally = Counter[str]()
 

@@ -38,8 +38,8 @@ DEVICE void sum_keys(Shared& shared, const Arguments& args) {
     if (ahead & 1) accumulate(shared, stage, sums, values);
     if constexpr (SUMMERS_FETCH) {  // Every warp is done with the stage before this one.
       if (turn > 0 && goes_on(ahead, STAGES - 1)) fetch_turn(shared, args, turn + STAGES - 1);
-    } else {
-      leave_stage(shared, stage);
+    } else if (goes_on(ahead, STAGES)) {  // TMA waits for no read, but accumulate has had these values.
+      bar_arrive(SUMMED + stage, SUMMERS + FETCHERS), bar_arrive(SPENT + stage, WORKERS);
     }
   }
   if (alone) {
@@ -77,9 +77,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
     if (threadIdx.x == SUMMERS) {
 #pragma unroll
       for (u64& barrier : shared.filled) init_barrier(&barrier, FETCHERS);
-#pragma unroll
-      for (u64& barrier : shared.emptied)
-        if (!SUMMERS_FETCH) init_barrier(&barrier, WORKERS / 32);
       init_barrier(&shared.got_notes, 1), init_barrier(&shared.got_parts, 1);
       publish_barriers();
     }

@@ -70,7 +70,7 @@ DEVICE void fetch_later_tiles(Shared& shared, const Arguments& args) {
   await_cluster();
 #pragma unroll 1
   for (u32 turn = STAGES; goes_on(ahead, STAGES); ++turn, ahead >>= CLUSTER) {
-    await_emptied(shared, turn);
+    bar_sync(SUMMED + turn % STAGES, SUMMERS + FETCHERS);
     fetch_turn(shared, args, turn);
   }
   await_copies();

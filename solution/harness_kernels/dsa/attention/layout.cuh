@@ -13,8 +13,11 @@ constexpr u32 STRIPS = divide_up(16, CLUSTER);         // of 32 columns, that a 
 constexpr u32 BF16_ONES = 0x3f803f80;
 #define NO_SCORE __uint_as_float(0xff800000)
 
-// Each stage has its own WEIGHED.
-enum NamedBarrier : u32 { BARRIERS_READY, SCORERS_READY, ROW_KNOWN, WEIGHED };
+// Each stage has one of the last three. SUMMED frees its keys, and SPENT its weights. A stage that is filled
+// again implies SPENT, but racecheck follows no order through a third party and a barrier in memory.
+enum NamedBarrier : u32 {
+  BARRIERS_READY, SCORERS_READY, ROW_KNOWN, WEIGHED, SUMMED = WEIGHED + STAGES, SPENT = SUMMED + STAGES
+};
 
 struct Arguments {
   const u32* indices;                // [T, 2048]
@@ -41,22 +44,12 @@ struct Shared {
   Pair notes[CLUSTER][STRIPS][HEADS];  // its lse, and the unit of that output
   alignas(4) u8 live[TILES];           // not 0 if the tile has a valid index
   u64 filled[STAGES], got_notes, got_parts;
-  u64 emptied[STAGES];  // unless SUMMERS_FETCH
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE u32 token() { return blockIdx.x / CLUSTER; }
 DEVICE u32 rank() { return blockIdx.x % CLUSTER; }
 DEVICE u32 own_strips() { return 16 % CLUSTER ? min(STRIPS, 16 - min(16u, rank() * STRIPS)) : STRIPS; }
-
-// A scoring or summing warp is done with a stage. Unlike a named barrier, this waits its turn behind the reads.
-DEVICE void leave_stage(Shared& shared, u32 stage) {
-  __syncwarp();
-  if (elected()) arrive(&shared.emptied[stage]);
-}
-DEVICE void await_emptied(Shared& shared, u32 turn) {
-  await_barrier(&shared.emptied[turn % STAGES], (turn / STAGES + 1) % 2);
-}
 
 // The first of unit, 2 unit, 4 unit and so on that is at least `least`.
 __host__ __device__ constexpr u32 doubled(u32 unit, u32 least) {

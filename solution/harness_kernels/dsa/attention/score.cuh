@@ -90,10 +90,9 @@ DEVICE void score(Shared& shared, const Arguments& args, const Quad (&row)[4]) {
     const u32* indices = &shared.indices[(rank() + turn * CLUSTER) * TILE + key + lane() % 4 * 2];
     const bool valid[] = {indices[0] < args.rows, indices[1] < args.rows};
     const u8* keys = shared.keys[stage][key + lane() % 8] + lane() / 8 * 16;
-    if (!SUMMERS_FETCH) await_emptied(shared, turn);  // `filled` implies it, but racecheck cannot tell
+    if (!SUMMERS_FETCH && turn >= STAGES) bar_sync(SPENT + stage, WORKERS);
     await_barrier(&shared.filled[stage], turn / STAGES % 2);
     if (ahead & 1) weigh(shared, args, queries, stage, keys, valid);
     bar_arrive(WEIGHED + stage, WORKERS);
-    if (!SUMMERS_FETCH) leave_stage(shared, stage);
   }
 }
