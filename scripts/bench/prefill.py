@@ -1,12 +1,13 @@
-"""Time prefill beside FlashInfer's best, on a GPU.
+"""Time prefill beside FlashInfer's best and, if it is installed, FlashQLA's, on a GPU.
 
     python -m scripts.bench.prefill DATASET [--csv FILE] [--plot FILE]
 
 FlashInfer's best is the faster of its one-kernel path and its automatic path under a CUDA graph, with the
-gates computed beforehand. Ours starts from raw gates. Times are medians by the contest's timer (cold L2).
+gates computed beforehand. FlashQLA has those too, and plans beforehand, with and without splitting sequences.
+Ours starts from raw gates. Times are medians by the contest's timer (cold L2).
 The dataset's prefill workloads run with their own gates, with weak decay and with strong decay; serving
 sizes follow. Ours runs on each path that this GPU can take: its own, a B200's (10.0) and an L40S's (8.9).
-Exits 1 if the two libraries disagree or a speed target is missed.
+Exits 1 if the libraries disagree or a speed target is missed.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +29,7 @@ from unittest import mock
 
 import torch
 from safetensors import safe_open
+from torch import Tensor
 
 from harness.dataset.load import open_dataset
 from harness.engine.gpu.timing import measure
@@ -45,6 +47,9 @@ SCALE = 128**-0.5
 ROUNDS = 3
 # By path: the mean and the lowest speedup on the dataset, and the lowest at a server's sizes.
 TARGETS = {"ours": (2.1, 1.25, 1.15), "as 10.0": (1.95, 1.25, 0)}
+ONE_KERNEL = "FlashInfer, one kernel"  # which needs no graph
+
+Peer = Callable[[], tuple[Tensor, Tensor]]  # gives the output and the state
 
 
 @dataclass
@@ -53,11 +58,15 @@ class Row:
     sequences: int
     longest: int
     ours_us: dict[str, float]  # by path
-    flashinfer_us: float
-    difference: float  # the worst relative L2 distance of a token or state of ours from FlashInfer's
+    peers_us: dict[str, float]
+    difference: float  # the worst relative L2 distance of a token or state of ours from a peer's
+
+    @property
+    def best(self) -> str:
+        return min(self.peers_us, key=self.peers_us.__getitem__)
 
     def speedup(self, path: str) -> float:
-        return self.flashinfer_us / self.ours_us[path]
+        return self.peers_us[self.best] / self.ours_us[path]
 
 
 def on_each_path(call: Callable[[], Any]) -> dict[str, Callable[[], Any]]:
@@ -133,46 +142,65 @@ def graphed(call: Callable[[], object]) -> Callable[[], None]:
     return graph.replay
 
 
-def compare(x: SimpleNamespace) -> Row:
+def flashinfer(x: SimpleNamespace, alpha: Tensor, beta: Tensor) -> dict[str, Peer]:
     from flashinfer.gdn_prefill import chunk_gated_delta_rule
 
-    ours, theirs = ((torch.empty_like(x.v), torch.empty_like(x.state)) for _ in range(2))
-    alpha, beta = (gate.float() for gate in oracle.gates(x.A_log, x.a, x.dt_bias, x.b))
-    peer = partial(
+    call = partial(
         chunk_gated_delta_rule, x.q, x.k, x.v, alpha, beta, SCALE, x.state, True, x.cu_seqlens,
-        output=theirs[0], output_state=theirs[1],
+        output=torch.empty_like(x.v), output_state=torch.empty_like(x.state),
     )  # fmt: skip
+    return {"FlashInfer": partial(call, use_cp="auto"), ONE_KERNEL: partial(call, use_cp=False)}
+
+
+def flash_qla(x: SimpleNamespace, alpha: Tensor, beta: Tensor) -> dict[str, Peer]:
+    from flash_qla import chunk_gated_delta_rule
+    from flash_qla.ops.gated_delta_rule.chunk import build_cp_context
+
+    starts, log_alpha = x.cu_seqlens.int(), alpha.log().clamp_min(-100)[None]
+    plan = partial(build_cp_context, starts, enable_inter=False, num_v_heads=x.v.shape[1], is_train=False)
+    call = partial(
+        chunk_gated_delta_rule, x.q[None], x.k[None], x.v[None], log_alpha, beta[None],
+        initial_state=x.state, output_final_state=True, cu_seqlens=starts, state_v_first=True,
+    )  # fmt: skip
+    return {
+        "FlashQLA": partial(call, cp_context=plan(enable_intra=True, g=log_alpha)),
+        "FlashQLA, unsplit": partial(call, cp_context=plan(enable_intra=False)),
+    }
+
+
+def compare(x: SimpleNamespace) -> Row:
+    ours = torch.empty_like(x.v), torch.empty_like(x.state)
+    gates = [gate.float() for gate in oracle.gates(x.A_log, x.a, x.dt_bias, x.b)]
+    peers = flashinfer(x, *gates) | (flash_qla(x, *gates) if find_spec("flash_qla") else {})
     inputs = (x.q, x.k, x.v, x.state, x.A_log, x.a, x.dt_bias, x.b, x.cu_seqlens, SCALE)
     paths = on_each_path(partial(prefill_entry.run, *inputs, *ours))
-    us = time_in_turns(
-        paths
-        | {"automatic": graphed(partial(peer, use_cp="auto")), "one kernel": partial(peer, use_cp=False)}
-    )
+    us = time_in_turns(paths | {name: c if name == ONE_KERNEL else graphed(c) for name, c in peers.items()})
     differences = []
-    for call in paths.values():
+    for call, peer in product(paths.values(), peers.values()):
         for tensor in ours:
             tensor.zero_()
         call()
-        differences += [oracle.relative_error(ours[i], theirs[i], i + 1) for i in (0, 1)]
+        pairs = enumerate(zip(ours, peer(), strict=True), 1)
+        differences += [oracle.relative_error(a, b.view_as(a), axes) for axes, (a, b) in pairs]
     sizes = len(x.v), len(x.state), int(x.cu_seqlens.diff().max())
-    best = min(us.pop("automatic"), us.pop("one kernel"))
-    return Row(*sizes, us, best, max(differences))
+    return Row(*sizes, {path: us.pop(path) for path in paths}, us, max(differences))
 
 
 def print_table(title: str, groups: dict[str, list[Row]]) -> None:
     groups = {label: rows for label, rows in groups.items() if rows}
     paths = next(iter(groups.values()))[0].ours_us
     print(
-        f"\n{title:24} count FlashInfer µs"
+        f"\n{title:24} count  best peer µs"
         + "".join(f"{path + ' µs':>14} speedup lowest" for path in paths)
-        + " difference"
+        + " difference  best"
     )
     for label, rows in groups.items():
-        line = f"{label:24}{len(rows):6}{statistics.fmean(row.flashinfer_us for row in rows):14.2f}"
+        line = f"{label:24}{len(rows):6}{statistics.fmean(row.peers_us[row.best] for row in rows):14.2f}"
         for path in paths:
             us, speedups = [row.ours_us[path] for row in rows], [row.speedup(path) for row in rows]
             line += f"{statistics.fmean(us):14.2f}{statistics.fmean(speedups):8.2f}{min(speedups):7.2f}"
-        print(f"{line}{max(row.difference for row in rows):11.4f}", flush=True)
+        best = statistics.mode(row.best for row in rows)
+        print(f"{line}{max(row.difference for row in rows):11.4f}  {best}", flush=True)
 
 
 def plot(rows: list[Row], path: Path) -> None:
@@ -181,7 +209,7 @@ def plot(rows: list[Row], path: Path) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     tokens = [row.tokens for row in rows]
-    axes.loglog(tokens, [row.flashinfer_us for row in rows], "x", label="FlashInfer's best")
+    axes.loglog(tokens, [row.peers_us[row.best] for row in rows], "x", label="The best peer")
     for name, marker in zip(rows[0].ours_us, ".+1", strict=False):
         axes.loglog(tokens, [row.ours_us[name] for row in rows], marker, label=name.capitalize())
     axes.set(xlabel="Tokens", ylabel="Time (µs)", title=f"Prefill on one {torch.cuda.get_device_name()}")
@@ -228,7 +256,7 @@ def main() -> int:
             | {"library": name, "us": us}
             for title, rows in runs.items()
             for row in rows
-            for name, us in (row.ours_us | {"FlashInfer": row.flashinfer_us}).items()
+            for name, us in (row.ours_us | row.peers_us).items()
         ]
         with arguments.csv.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, list(records[0]))

@@ -49,33 +49,29 @@ def submissions(folder: Path) -> dict[str, str]:
     return {"right": RIGHT, "wrong": WRONG} | dict(zip(names, map(Path.read_text, examples), strict=True))
 
 
-def upstream(folder: Path, texts: Sequence[str], tests: Sequence[int]) -> list[bool]:
-    """Whether each passes those tests by the evaluator's `run_testing`. Call it in a process of its own."""
-    task, passed = read_yaml(folder / TASK, TaskYml), []
+def upstream(folder: Path, text: str, tests: Sequence[int]) -> bool:
+    """Whether it passes those tests by the evaluator's `run_testing`. Call it in a process of its own."""
+    task = read_yaml(folder / TASK, TaskYml)
     os.dup2(2, 1)
-    for text in texts:
-        with tempfile.TemporaryDirectory() as place:
-            for file in task.files:
-                if (folder / file.source).is_file():
-                    shutil.copy(folder / file.source, Path(place, file.name))
-            Path(place, "submission.py").write_text(text)
-            sys.path.insert(0, place)
-            try:
-                evaluator = importlib.import_module(Path(str(task.config["main"])).stem)
-                importlib.import_module("utils").set_seed(42)
-                given = {
-                    "logger": SimpleNamespace(log=lambda *_: None),
-                    "pool": SimpleNamespace(apply=lambda function, arguments: function(*arguments)),
-                    "tests": [evaluator.TestCase(args=dict(task.tests[n]), spec="") for n in tests],
-                }
-                wanted = inspect.signature(evaluator.run_testing).parameters
-                passed.append(evaluator.run_testing(*(given[name] for name in wanted)) == 0)
-            except Exception as error:  # which ends its run, too
-                print(f"{folder}: the evaluator raised {error!r}"[:400], file=sys.stderr)
-                passed.append(False)
-            for file in task.files:
-                sys.modules.pop(Path(file.name).stem, None)
-    return passed
+    with tempfile.TemporaryDirectory() as place:
+        for file in task.files:
+            if (folder / file.source).is_file():
+                shutil.copy(folder / file.source, Path(place, file.name))
+        Path(place, "submission.py").write_text(text)
+        sys.path.insert(0, place)
+        try:
+            evaluator = importlib.import_module(Path(str(task.config["main"])).stem)
+            importlib.import_module("utils").set_seed(42)
+            given = {
+                "logger": SimpleNamespace(log=lambda *_: None),
+                "pool": SimpleNamespace(apply=lambda function, arguments: function(*arguments)),
+                "tests": [evaluator.TestCase(args=dict(task.tests[n]), spec="") for n in tests],
+            }
+            wanted = inspect.signature(evaluator.run_testing).parameters
+            return bool(evaluator.run_testing(*(given[name] for name in wanted)) == 0)
+        except Exception as error:  # which ends its run, too
+            print(f"{folder}: the evaluator raised {error!r}"[:400], file=sys.stderr)
+            return False
 
 
 def judged(
@@ -92,13 +88,10 @@ def judged(
         for name in texts
         if against and tests and all(r.official for r in everyone if r.solution == name)
     ]
-    theirs = {}
-    if asked:
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch"])
-        with ProcessPoolExecutor(1, context) as pool:
-            passed = pool.submit(upstream, folder, [texts[name] for name in asked], tests).result()
-        theirs = dict(zip(asked, passed, strict=True))
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:  # one may change torch's settings
+        theirs = {name: pool.submit(upstream, folder, texts[name], tests).result() for name in asked}
     for name in texts:
         results = [result for result in everyone if result.solution == name]
         row: dict[str, Any] = {"task": f"{folder.parent.name}/{folder.name}", "solution": name}

@@ -39,7 +39,7 @@ DEVICE void sum_keys(Shared& shared, const Arguments& args) {
     if constexpr (SUMMERS_FETCH) {  // Every warp is done with the stage before this one.
       if (turn > 0 && goes_on(ahead, STAGES - 1)) fetch_turn(shared, args, turn + STAGES - 1);
     } else if (goes_on(ahead, STAGES)) {  // TMA waits for no read, but accumulate has had these values.
-      bar_arrive(SUMMED + stage, SUMMERS + FETCHERS), bar_arrive(SPENT + stage, WORKERS);
+      bar_arrive(SUMMED + stage, SUMMERS + FETCHERS);
     }
   }
   if (alone) {

@@ -13,11 +13,8 @@ constexpr u32 STRIPS = divide_up(16, CLUSTER);         // of 32 columns, that a 
 constexpr u32 BF16_ONES = 0x3f803f80;
 #define NO_SCORE __uint_as_float(0xff800000)
 
-// Each stage has one of the last three. SUMMED frees its keys, and SPENT its weights. A stage that is filled
-// again implies SPENT, but racecheck follows no order through a third party and a barrier in memory.
-enum NamedBarrier : u32 {
-  BARRIERS_READY, SCORERS_READY, ROW_KNOWN, WEIGHED, SUMMED = WEIGHED + STAGES, SPENT = SUMMED + STAGES
-};
+// Each stage has one of the last two.
+enum NamedBarrier : u32 { BARRIERS_READY, SCORERS_READY, ROW_KNOWN, WEIGHED, SUMMED = WEIGHED + STAGES };
 
 struct Arguments {
   const u32* indices;                // [T, 2048]

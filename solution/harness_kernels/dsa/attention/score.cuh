@@ -90,9 +90,10 @@ DEVICE void score(Shared& shared, const Arguments& args, const Quad (&row)[4]) {
     const u32* indices = &shared.indices[(rank() + turn * CLUSTER) * TILE + key + lane() % 4 * 2];
     const bool valid[] = {indices[0] < args.rows, indices[1] < args.rows};
     const u8* keys = shared.keys[stage][key + lane() % 8] + lane() / 8 * 16;
-    if (!SUMMERS_FETCH && turn >= STAGES) bar_sync(SPENT + stage, WORKERS);
     await_barrier(&shared.filled[stage], turn / STAGES % 2);
     if (ahead & 1) weigh(shared, args, queries, stage, keys, valid);
-    bar_arrive(WEIGHED + stage, WORKERS);
+    // `filled` alone keeps later weights from these, but racecheck cannot follow that through a third party.
+    if (SUMMERS_FETCH) bar_arrive(WEIGHED + stage, WORKERS);
+    else bar_sync(WEIGHED + stage, WORKERS);
   }
 }
