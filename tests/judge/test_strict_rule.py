@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness.judge import tensors
-from harness.judge.strict import Layout, check_output
+from harness.judge.strict import Layout, check_output, row_errors
 from harness.schema.settings import Settings
 
 TOKENS = Layout("y", 1)
@@ -76,6 +76,12 @@ def test_rounding_noise_on_rows_that_should_be_zero_passes():
     expected[3] = 0
     assert found(expected + 1e-7, expected) == []
     assert found(expected + 1e-3, expected) == ["token-error"]
+
+
+def test_a_typical_row_is_found_where_few_of_many_are_not_zero():
+    expected = torch.zeros(100_000, 1)
+    expected[[5, 50_001, 99_998]] = 2.0
+    assert row_errors(expected + 1e-3, expected, floor=1.0).max().item() == pytest.approx(5e-4, rel=1e-3)
 
 
 def test_scalars_near_zero_are_measured_against_typical_ones():

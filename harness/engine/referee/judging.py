@@ -73,6 +73,11 @@ class Judging:
         excused = self.failure and (self.failure.verdict == "error" or self.failure.official == "TIMEOUT")
         return not self.passing and not excused and bool(errors_in(self.strict.findings))
 
+    @property
+    def cramped(self) -> bool:
+        """Whether its timed calls had a use for more queues to the GPU than its process has."""
+        return self.proxy.process.one_queue and not all(m.in_single_file for m in self.timed)
+
     def build(self) -> None:
         definition, fewest = self.job.definition, self._family.fewest_outputs
         with self._contained():

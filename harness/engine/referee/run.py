@@ -129,20 +129,18 @@ class Run:
         return comparison
 
     def given_more_queues(self) -> bool:
-        """Whether a solution's times needed a new process with them. All then begin again."""
-        cramped = [
-            c.proxy.process.one_queue and not all(m.in_single_file for m in c.timed) for c in self.comparisons
-        ]
-        for index, comparison in enumerate(self.comparisons if any(cramped) else ()):
-            comparison.timed, comparison.proxy.left_s = [], self.job.settings.timeout_s
-            comparison.forget_cases()
-            if cramped[index]:
-                self.pool.retire(key := self._keys[index])
-                self.comparisons[index], self._warm[index] = (
-                    self._built(comparison.solution, self._proxy(key)),
-                    False,
-                )
-        return any(cramped)
+        """Whether a solution that one queue may have slowed got a new process. All must then begin again."""
+        if not any(comparison.cramped for comparison in self.comparisons):
+            return False
+        for index, (comparison, key) in enumerate(zip(self.comparisons, self._keys, strict=True)):
+            if comparison.cramped:
+                self.pool.retire(key)
+                self.comparisons[index] = self._built(comparison.solution, self._proxy(key))
+                self._warm[index] = False
+            else:
+                comparison.timed, comparison.proxy.left_s = [], self.job.settings.timeout_s
+                comparison.forget_cases()
+        return True
 
     def _drop_allowed_views(self) -> None:
         """A solution may return a view of an input where the reference does."""
