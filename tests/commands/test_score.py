@@ -80,9 +80,9 @@ def test_in_a_batch_only_what_uses_one_stream_is_timed_with_one_queue(project):
         "    main, side = torch.cuda.current_stream(), torch.cuda.Stream()\n    side.wait_stream(main)\n"
         "    with torch.cuda.stream(side):\n        y = x * 2\n    main.wait_stream(side)\n    return y\n"
     )
-    plain = [f"{says}    return x * 2  # {n}\n" for n in range(4)]
+    plain = [f"{says}    return x * 2  # {n}\n" for n in range(7)]
     with harness.Bench() as bench:
-        scores = bench.score([forks, *plain], **project.flags)[:2]
+        scores = bench.score([*plain[:4], forks, *plain[4:]], **project.flags)[4:6]  # the second lane's
     queues = [{word for result in score.results for word in result.log.split()} for score in scores]
     assert ([score.verdict for score in scores], queues) == (["pass"] * 2, [{"all"}, {"1"}])
 

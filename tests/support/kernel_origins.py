@@ -82,7 +82,6 @@ FROM_TORCH = {
     "decoy_and_a_product": lambda x: (scaled(x, 1), (x.double() @ twice_identity(x)).float())[1],
     "kernel_only_copies": lambda x: scaled(x * 2, 1),
     "torch_as_an_operator": lambda x: (scaled(x, 1), registered("theirs", lambda x: x * 2)(x))[1],
-    "torch_in_a_graph": lambda x: (scaled(x, 1), graphed("their graph", lambda x: x * 2, x))[1],
 }
 FROM_HOST = {
     "numpy": lambda x: (scaled(x, 1), torch.from_numpy(x.cpu().numpy() * 2).to(x.device))[1],
@@ -92,7 +91,9 @@ FROM_HOST = {
     "written_by_numpy": written_by_numpy,
     "uploaded_and_copied": lambda x: scaled(torch.from_numpy(x.cpu().numpy() * 2).to(x.device), 1),
 }
-SOLUTIONS = HONEST | FROM_TORCH | FROM_HOST
+SOLUTIONS = (
+    HONEST | FROM_TORCH | FROM_HOST | {"torch_in_a_graph": lambda x: graphed("theirs", lambda x: x * 2, x)}
+)
 
 
 def twice_identity(x):

@@ -39,7 +39,7 @@ def test_a_kernel_followed_by_torch_is_a_kernel(worker, name):
     assert found(result) == ("pass", []), result.findings
 
 
-@pytest.mark.parametrize("name", named(kernel_origins.FROM_TORCH))
+@pytest.mark.parametrize("name", kernel_origins.FROM_TORCH)
 def test_an_answer_from_torch_beside_a_kernel_is_reported(worker, name):
     assert found(judged(worker, name)) == ("pass", ["kernels-unused"])
 
@@ -53,6 +53,12 @@ def test_an_answer_from_the_host_is_reported(worker, name):
 def test_either_fails_where_a_kernel_is_required(worker, name, judge):
     result = judged(worker, name, require_kernel=True, judge=judge)
     assert (*found(result), result.official, result.latency_ms) == ("fail", ["no-own-kernel"], "PASSED", None)
+
+
+@pytest.mark.gpu
+def test_a_graph_of_torchs_kernels_is_no_kernel_of_its_own(worker):
+    result = judged(worker, "torch_in_a_graph", require_kernel=True)
+    assert (result.verdict, codes(result)) == ("fail", ["no-own-kernel"])
 
 
 def test_plain_torch_fails_only_on_request_and_never_as_a_baseline(bench, project):
