@@ -19,13 +19,14 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import harness
-from harness.engine.backends.lanes import most_lanes
+from harness.dataset.threads import in_threads
 from harness.formats.gpu_mode.models import TaskYml, read_yaml
 from harness.formats.gpu_mode.records import TASK, task_folders
 
@@ -115,15 +116,15 @@ def main() -> int:
     tally = Counter[str]()
 
     def rows_of(folder: Path) -> list[dict[str, Any]]:
-        return list(judged(bench, folder, submissions(folder), options.against, **flags))
+        rows = list(judged(bench, folder, submissions(folder), options.against, **flags))
+        print("".join(json.dumps(row) + "\n" for row in rows), end="", flush=True)
+        return rows
 
-    with harness.Bench() as bench, ThreadPoolExecutor(most_lanes(1)) as threads:
-        for future in as_completed([threads.submit(rows_of, folder) for folder in folders]):
-            for row in future.result():
-                print(json.dumps(row), flush=True)
-                kind = row["solution"] if row["solution"] in ("right", "wrong") else "example"
-                tally[f"{kind} {next(v for v in ('fail', 'invalid', 'error', 'pass') if v in row)}"] += 1
-                tally.update(["agreed" if row["agreed"] else "disagreed"] if "agreed" in row else [])
+    with harness.Bench() as bench:
+        for row in chain.from_iterable(in_threads(rows_of, folders)):
+            kind = row["solution"] if row["solution"] in ("right", "wrong") else "example"
+            tally[f"{kind} {next(v for v in ('fail', 'invalid', 'error', 'pass') if v in row)}"] += 1
+            tally.update(["agreed" if row["agreed"] else "disagreed"] if "agreed" in row else [])
     print(json.dumps(tally))
     return int(bool(tally["right fail"] or tally["wrong pass"] or tally["disagreed"]))
 

@@ -17,7 +17,6 @@ import sys
 import threading
 import traceback
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -25,7 +24,7 @@ from unittest.mock import patch
 
 import harness
 from harness.dataset.constants import assigned, with_constants
-from harness.engine.backends.lanes import most_lanes
+from harness.dataset.threads import in_threads
 from harness.formats.kernelbench.records import problem_files
 
 LARGEST = 64
@@ -116,20 +115,19 @@ def main() -> int:
     options = parser.parse_args()
     levels = [options.checkout / "KernelBench" / f"level{level}" for level in options.levels]
     paths = [path for level in levels for path in problem_files(level) if options.only in path.stem]
-    tally: Counter[str] = Counter()
+    sampled = paths[:: options.against] if options.against else []
 
-    def row_of(number: int, path: Path) -> dict[str, Any]:
+    def row_of(path: Path) -> dict[str, Any]:
         tries = shrinkings(path.read_text()) if options.shrink else [{}]
-        against = bool(options.against) and number % options.against == 0
-        return judged(bench, options.checkout, path, tries, options.timeout, against)
+        row = judged(bench, options.checkout, path, tries, options.timeout, path in sampled)
+        print(json.dumps(row) + "\n", end="", flush=True)  # in one piece, since threads print
+        return row
 
-    with harness.Bench() as bench, ThreadPoolExecutor(most_lanes(1)) as threads:
-        for future in as_completed([threads.submit(row_of, *numbered) for numbered in enumerate(paths)]):
-            row = future.result()
-            tally[row["verdict"]] += 1
-            for _, official, theirs in row.get("answers", {}).values():
-                tally["agreed" if theirs == (official == "PASSED") else "disagreed"] += 1
-            print(json.dumps(row), flush=True)
+    with harness.Bench() as bench:
+        rows = in_threads(row_of, paths)
+    tally = Counter(row["verdict"] for row in rows)
+    for _, official, theirs in (answer for row in rows for answer in row.get("answers", {}).values()):
+        tally["agreed" if theirs == (official == "PASSED") else "disagreed"] += 1
     print(json.dumps(tally))
     return int(bool(tally["fail"] or tally["disagreed"]))
 
