@@ -14,6 +14,8 @@ from harness.sandbox.policy import Policy
 
 LIST = "uncached"  # in the referee's temporary folder
 _MOST_BYTES = 4 << 20
+# By hash: a source's time is read after its text, so an edit between the two would pass for the old code.
+_COMPILE = ("-I", "-m", "compileall", "--invalidation-mode", "checked-hash", "-i", "-")
 
 
 def list_uncached_in(file: str, policy: Policy) -> None:
@@ -46,9 +48,13 @@ def cache_listed(folder: str, policy: Policy) -> subprocess.Popen[bytes] | None:
             and os.access(os.path.dirname(path), os.W_OK)
         ]
         if sources:
-            command, quiet = [sys.executable, "-I", "-m", "compileall", "-i", "-"], subprocess.DEVNULL
+            quiet = subprocess.DEVNULL
             compiler = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+                [sys.executable, *_COMPILE],
+                stdin=subprocess.PIPE,
+                stdout=quiet,
+                stderr=quiet,
+                start_new_session=True,
             )
             assert compiler.stdin
             with compiler.stdin:

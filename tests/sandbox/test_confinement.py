@@ -355,7 +355,7 @@ def test_caps(worker, statements, cap):
 
 def test_bytecode_is_cached_for_it(tmp_path, monkeypatch):
     (tmp_path / "library" / "package").mkdir(parents=True)
-    (tmp_path / "library" / "package" / "part.py").write_text("")
+    (tmp_path / "library" / "package" / "part.py").write_text("N=2")
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv(
         "PYTHONPATH", f"{tmp_path / 'library'}{os.pathsep}{os.environ.get('PYTHONPATH', '/usr')}"
@@ -373,3 +373,10 @@ def test_bytecode_is_cached_for_it(tmp_path, monkeypatch):
     assert not list(tmp_path.rglob("*.pyc"))
     bytecode.cache_listed(str(scratch), policy).wait()
     assert [path.name.partition(".")[0] for path in tmp_path.rglob("*.pyc")] == ["part"]
+
+    (source,) = tmp_path.rglob("part.py")
+    was = source.stat()
+    source.write_text("N=7")  # an edit as it was compiled: the same size and time
+    os.utime(source, ns=(was.st_atime_ns, was.st_mtime_ns))
+    shown = subprocess.check_output([sys.executable, "-c", "import part; print(part.N)"], cwd=source.parent)
+    assert shown == b"7\n"
