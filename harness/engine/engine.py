@@ -68,6 +68,12 @@ class Engine:
 
         return choose_devices(self._devices)
 
+    @property
+    def has_one_device(self) -> bool:
+        """Whether all jobs are sure to run on the same, wherever it is."""
+        named = {part.strip() for listed in self._devices for part in listed.split(",")}
+        return not self.ray and len(named) < 2 and "all" not in named
+
     @contextmanager
     def turn(self) -> Iterator[None]:
         """With processes that were started as a new Bench would start them. Elsewhere, one use at a time."""

@@ -36,11 +36,14 @@ def plan(
     solutions: Sequence[Solution] = (),
     baselines: Sequence[Solution] = (),
     settings: Overrides | None = None,
+    *,
+    baseline_once: bool = False,
     **fields: Unpack[JobFields],
 ) -> list[Job]:
     """A job per workload that some solution is for; with no solutions, per workload, for the reference alone.
 
-    A workload whose tensors cannot be read still gets a job, which reports it as invalid.
+    A workload whose tensors cannot be read still gets a job, which reports it as invalid. With
+    `baseline_once`, solutions that need several jobs for a workload share one more, for the baseline alone.
     """
     cap_bytes()  # a bad setting is reported here, not from inside a worker
     pairs = [pair for pair in pairs if not solutions or any(s.definition == pair[0].name for s in solutions)]
@@ -54,9 +57,12 @@ def plan(
     for name in dict.fromkeys(definition.name for definition, _ in pairs):
         baseline = next((s for s in baselines if s.definition == name), None)
         entered = [solution for solution in solutions if solution.definition == name]
-        for start in range(0, max(len(entered), 1), MOST_ENTRANTS - 1):
-            batch = entered[start : start + MOST_ENTRANTS - 1]
-            jobs += [_entered(job, batch, baseline) for job in bare if job.definition.name == name]
+        own, room = [job for job in bare if job.definition.name == name], MOST_ENTRANTS - 1
+        if baseline_once and baseline and len(entered) > room:
+            jobs += [_entered(job, [], baseline) for job in own if job.timed]
+            baseline, room = None, MOST_ENTRANTS
+        for start in range(0, max(len(entered), 1), room):
+            jobs += [_entered(job, entered[start : start + room], baseline) for job in own]
     return jobs
 
 

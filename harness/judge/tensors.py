@@ -1,8 +1,9 @@
 """Tensors as bytes: names of dtypes, bitwise comparison, and the poison that marks unwritten memory."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy
 import torch
@@ -94,6 +95,12 @@ def poison_bits(dtype: torch.dtype) -> int:
 def poison(tensor: Tensor) -> Tensor:
     as_bits(tensor).fill_(poison_bits(tensor.dtype))
     return tensor
+
+
+def poisoned_maker(shape: Sequence[int], dtype: torch.dtype, device: str) -> Callable[[], Tensor]:
+    """Each call allocates as a new tensor of that form would, and poisons the memory."""
+    bits = _INTEGERS[dtype.itemsize]
+    return functools.partial(torch.full, shape, poison_bits(dtype), dtype=bits, device=torch.device(device))
 
 
 def as_rows(tensor: Tensor, leading: int) -> Tensor:

@@ -23,7 +23,7 @@ StopAt = Literal["never", "hang", "failure"]
 
 
 class Job(Record):
-    """One workload, with the solutions to judge on it. With none, only the reference is judged."""
+    """One workload, with the solutions to judge on it. With no entrant, only the reference is judged."""
 
     definition: Definition
     workload: Workload

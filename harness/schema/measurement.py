@@ -80,13 +80,16 @@ class Measurement:
         return stalled >= max(2, _STALLED_SHARE * len(self.stalls_ms))
 
     @property
+    def uses_other_streams(self) -> bool:
+        return any(activity.stream != self.stream for call in self.activities for activity in call)
+
+    @property
     def in_single_file(self) -> bool:
         """Whether the calls were seen to use one stream and no graph, so that one queue served as many."""
-        return bool(self.activities) and all(
-            {activity.stream for activity in call} <= {self.stream}
-            and len({activity.launched for activity in call}) == len(call)
-            for call in self.activities
+        one_by_one = all(
+            len({activity.launched for activity in call}) == len(call) for call in self.activities
         )
+        return bool(self.activities) and one_by_one and not self.uses_other_streams
 
     @property
     def median_ms(self) -> float:

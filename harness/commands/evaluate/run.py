@@ -20,8 +20,9 @@ from harness.engine.loop import FinishedJob
 from harness.engine.options import words_in
 from harness.engine.plan import plan
 from harness.engine.selection import edge_pairs, select
+from harness.results.summary import attach_baseline
 from harness.schema.errors import InputError
-from harness.schema.job import Job
+from harness.schema.job import MOST_ENTRANTS, Job
 from harness.schema.targets import TARGETS
 from harness.solutions.at_commit import Commit, ref_in
 from harness.solutions.entry import Entry, warn_about
@@ -52,8 +53,14 @@ def evaluate(engine: Engine, options: Evaluate) -> Evaluation:
 
 
 def evaluate_entries(
-    engine: Engine, options: Evaluate, dataset: Dataset, candidates: Sequence[Entry]
+    engine: Engine,
+    options: Evaluate,
+    dataset: Dataset,
+    candidates: Sequence[Entry],
+    *,
+    baseline_once: bool = False,
 ) -> Evaluation:
+    """With `baseline_once`, all of a batch's speedups on a workload are over the same time."""
     names = list(dict.fromkeys(entry.solution.definition for entry in candidates))
     if (ref := ref_in(options.baselines)) is not None:
         matches = _against_commit(ref, candidates, dataset)
@@ -62,7 +69,8 @@ def evaluate_entries(
     baselines = [entry for match in matches for entry in match.baselines]
     entries = [*baselines, *candidates]
     warn_about([*candidates, *baselines])
-    engine.start(len(entries))
+    in_lanes = len(candidates) >= MOST_ENTRANTS * len(names)  # which start their own processes
+    engine.start(1 if in_lanes else len(entries))
     start, limit = monotonic(), limit_of(options.max_slowdown)
     pairs = select(
         dataset,
@@ -73,7 +81,7 @@ def evaluate_entries(
         edge_cases=options.edge_cases,
         layouts=words_in(options.layouts),
     )
-    jobs = [job for match in matches for job in _jobs(dataset, pairs, match, options)]
+    jobs = [job for match in matches for job in _jobs(dataset, pairs, match, options, baseline_once)]
     finished = loop.run(
         engine,
         jobs,
@@ -83,6 +91,7 @@ def evaluate_entries(
         resume=options.resume and options.audit_seed is None,
         on_result=options.on_result,
     )
+    _share_baselines(finished)
     _confirm(finished, lambda again: loop.run(engine, again, dataset, entries, on_result=options.on_result))
     checks = list(_speed_checks(finished, matches)) if baselines else []
     named = "contest" in options.baselines or any(entry.argument.startswith("name:") for entry in entries)
@@ -112,7 +121,9 @@ def _against_commit(ref: str, candidates: Sequence[Entry], dataset: Dataset) -> 
     return matches
 
 
-def _jobs(dataset: Dataset, pairs: Sequence[Pair], match: _Match, options: Evaluate) -> list[Job]:
+def _jobs(
+    dataset: Dataset, pairs: Sequence[Pair], match: _Match, options: Evaluate, baseline_once: bool
+) -> list[Job]:
     entries = [*match.baselines, *match.candidates]
     jobs = plan(
         dataset,
@@ -120,6 +131,7 @@ def _jobs(dataset: Dataset, pairs: Sequence[Pair], match: _Match, options: Evalu
         [entry.solution for entry in match.candidates],
         [entry.solution for entry in match.baselines],
         options.settings,
+        baseline_once=baseline_once,
         fresh_process=options.fresh_process,
         time_reference=options.time_reference,
         use_cache=not options.no_cache,
@@ -134,6 +146,16 @@ def _jobs(dataset: Dataset, pairs: Sequence[Pair], match: _Match, options: Evalu
     for job in jobs:
         job.max_slowdown, job.budget_s = limit, usual_s if options.budget is None else options.budget
     return jobs
+
+
+def _share_baselines(finished: Sequence[FinishedJob]) -> None:
+    """Those that had a job to themselves."""
+    apart = {
+        (j.definition.name, j.workload.uuid): outcome.results for j, outcome in finished if not j.solutions
+    }
+    for job, outcome in finished:
+        if job.solutions and (baseline := apart.get((job.definition.name, job.workload.uuid))):
+            attach_baseline([*outcome.results, *baseline])
 
 
 def _confirm(finished: Sequence[FinishedJob], run: Callable[[list[Job]], list[FinishedJob]]) -> None:
@@ -162,7 +184,7 @@ def _speed_checks(finished: Sequence[FinishedJob], matches: Sequence[_Match]) ->
         return next(iter(changed), None)
 
     for job, outcome in finished:
-        if not job.timed:
+        if not (job.timed and job.solutions):
             continue
         commit, baseline = commits.get(job.solutions[0].digest), outcome.results[-1] if job.baseline else None
         read = frozenset(outcome.dependencies[-1].files if baseline and outcome.dependencies else ())

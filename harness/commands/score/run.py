@@ -34,7 +34,10 @@ def score(engine: Engine, options: ScoreBatch) -> list[Scored]:
     distinct = {_key(e): e for entries in packed if isinstance(entries, list) for e in reversed(entries)}
     run = Evaluation(dataset, [])
     if distinct:
-        run = evaluate_entries(engine, _evaluation(options), dataset, list(distinct.values()))
+        candidates = list(distinct.values())
+        run = evaluate_entries(
+            engine, _evaluation(options), dataset, candidates, baseline_once=engine.has_one_device
+        )
     found: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in run.in_role("candidate"):
         found[result.solution, result.digests.solution].append(_blamed(result))

@@ -197,7 +197,7 @@ class LocalBackend:
         job: Job | None = first
         try:
             if lane.served is not client:
-                lane.worker.reset(client.spares)
+                lane.worker.reset(client.spares, batch=client.backlog.width > 1)
             lane.served = client
             while job and not client.over:
                 crowded = len(self._at(lane.place)) > 1

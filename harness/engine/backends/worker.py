@@ -64,7 +64,7 @@ class Worker:
                 result.log = outcome.reference.log + result.log
         return outcome
 
-    def reset(self, spares: int) -> None:
+    def reset(self, spares: int, *, batch: bool = False) -> None:
         """Between runs: no solution's process or failure outlives it, the referee does. Does not wait."""
         from harness.engine.process.messages import Reset
 
@@ -74,7 +74,7 @@ class Worker:
         self._cache_bytecode()
         self._confined_for = None
         self._dropped.clear()
-        self._referee.send(Reset(spares=spares))
+        self._referee.send(Reset(spares=spares, batch=batch))
 
     def interrupt(self) -> None:
         """Safe from another thread: the job in hand ends at once, and no other starts."""

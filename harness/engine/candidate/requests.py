@@ -41,6 +41,7 @@ class Session:
 
     program: Program
     arena: Arena
+    unread: timing.Unread
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -150,36 +151,90 @@ def warmup_calls(settings: Settings, device: Device) -> int:
     return _UNTIMED_CALLS + settings.warmup if device.is_gpu else 0
 
 
-class Timed(Done):
-    measurement: Measurement  # raw times only: the referee does the statistics
+class Ran(Done):
     differing: int
     kept: list[tuple[int, list[Tensor]]]  # some calls' numbers and outputs
     findings: list[Finding]
     interpreted: bool  # so the time is that of Triton's interpreter
 
 
-class Time(Request[Timed]):
+class Time(Request[Ran]):
+    """A run of timed calls. `ReadTimes` follows it."""
+
     index: int
     settings: Settings
     sample: int | None  # a call to keep
     writable: list[str]
 
-    def answer(self, session: Session) -> Timed:
-        trial = session.trials[self.index]
-        room_bytes = _WATCHED_BYTES if session.device.is_gpu else 0
+    def answer(self, session: Session) -> Ran:
+        trial, device = session.trials[self.index], session.device
+        room_bytes = _WATCHED_BYTES if device.is_gpu else 0
         timed = TimedOutputs(trial, self.sample, self.settings.iterations, room_bytes)
-        warmup = warmup_calls(self.settings, session.device)
-        measurement = trial.measure(warmup, self.settings.iterations, timed.look, _CPU_BUDGET_S)
+        session.unread = timing.run_timed(
+            trial.call,
+            warmup=warmup_calls(self.settings, device),
+            iterations=self.settings.iterations,
+            before=trial.prepare,
+            after=timed.look,
+            device=device,
+            cpu_budget_s=_CPU_BUDGET_S,
+        )
         timed.finish()
-        findings = trial.side_effects(trial.outputs(), self.writable) + _escapes(session, trial, measurement)
+        findings = trial.side_effects(trial.outputs(), self.writable)
         trial.forget_outputs()
-        kept = list(dict(timed.kept.values()).items())
-        return Timed(
-            measurement=measurement,
+        return Ran(
             differing=timed.differing,
-            kept=kept,
+            kept=list(dict(timed.kept.values()).items()),
             findings=findings,
-            interpreted=session.device.interprets and journal.current.ran,
+            interpreted=device.interprets and journal.current.ran,
+        )
+
+
+class Found(Done):
+    findings: list[Finding]
+
+
+class Timed(Found):
+    measurement: Measurement  # raw times only: the referee does the statistics
+
+
+class ReadTimes(Request[Timed]):
+    """It leaves the GPU alone, so another solution may be timed meanwhile."""
+
+    def answer(self, session: Session) -> Timed:
+        measurement, findings = session.unread(), []
+        if measurement.late:
+            message = "GPU work was launched by another thread after the call had returned"
+            findings.append(Finding(code="background-thread", message=message))
+        if session.device.is_gpu and timing.persisting_l2_bytes() != session.persisting_bytes:
+            message = (
+                "the solution sets L2 aside for persisting lines; they were evicted before each timed call"
+            )
+            findings.append(Finding(code="persisting-l2", message=message, severity="warning"))
+        return Timed(measurement=measurement, findings=findings)
+
+
+class CheckStreams(Request[Found]):
+    """Work that nothing waits for is at fault. Work that only starts early may need no input."""
+
+    index: int
+
+    def answer(self, session: Session) -> Found:
+        trial = session.trials[self.index]
+        trial.prepare()
+        early, unjoined = timing.unordered_work(trial.call)
+        trial.forget_outputs()
+        if unjoined:
+            message = (
+                "work ran on another stream without being ordered with the caller's; "
+                "make that stream wait for the current one first, and the current one wait for it after"
+            )
+            return Found(findings=[Finding(code="side-stream", message=message)])
+        message = (
+            "work on another stream does not wait for the caller's, which is a race if it reads an input"
+        )
+        return Found(
+            findings=[Finding(code="side-stream", message=message, severity="warning")] if early else []
         )
 
 
@@ -205,7 +260,7 @@ class AuditCall(Request[Audited]):
             if not first:
                 first.extend(output.clone() for output in trial.outputs())
 
-        measurement = trial.measure(0, 1 + self.repeats, keep_first)
+        measurement = trial.measure(1 + self.repeats, keep_first)
         trial.forget_outputs()
         if session.origins and self.inputs:
             session.origins.after_other_inputs()
@@ -266,39 +321,10 @@ REQUESTS: tuple[type[Request], ...] = (
     Load,
     Call,
     Time,
+    ReadTimes,
+    CheckStreams,
     AuditCall,
     HeldWeights,
     Sample,
     Release,
 )
-
-
-def _side_stream(trial: Trial) -> list[Finding]:
-    """Work that nothing waits for is at fault. Work that only starts early may need no input."""
-    trial.prepare()
-    early, unjoined = timing.unordered_work(trial.call)
-    if unjoined:
-        message = (
-            "work ran on another stream without being ordered with the caller's; "
-            "make that stream wait for the current one first, and the current one wait for it after"
-        )
-        return [Finding(code="side-stream", message=message)]
-    message = "work on another stream does not wait for the caller's, which is a race if it reads an input"
-    return [Finding(code="side-stream", message=message, severity="warning")] if early else []
-
-
-def _escapes(session: Session, trial: Trial, measurement: Measurement) -> list[Finding]:
-    """Ways in which GPU work could dodge the timer or the flush."""
-    if not session.device.is_gpu:
-        return []
-    findings = []
-    if measurement.late:
-        message = "GPU work was launched by another thread after the call had returned"
-        findings.append(Finding(code="background-thread", message=message))
-    streams = {activity.stream for call in measurement.activities for activity in call}
-    if streams - {measurement.stream}:
-        findings += _side_stream(trial)
-    if timing.persisting_l2_bytes() != session.persisting_bytes:
-        message = "the solution sets L2 aside for persisting lines; they were evicted before each timed call"
-        findings.append(Finding(code="persisting-l2", message=message, severity="warning"))
-    return findings

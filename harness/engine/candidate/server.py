@@ -16,10 +16,12 @@ from harness.engine.candidate.requests import (
     Done,
     Failed,
     Load,
+    ReadTimes,
     Release,
     Request,
     Session,
     Share,
+    Time,
 )
 from harness.engine.candidate.trial import Trial
 from harness.engine.gpu.cupti import open_tracer
@@ -36,6 +38,7 @@ from harness.schema.result import Finding
 
 _KINDS: tuple[type[Request], ...] = (*REQUESTS, *INSPECTIONS, BareCall, MoveIn)
 _OUR_OWN = MoveIn | Share | Load | Release  # they call nothing of the solution's
+_UNCHECKED = _OUR_OWN | Time  # for tampering. `ReadTimes` follows that, and does not hold up the GPU
 
 
 def serve(parent: Parent, descriptor: int, device: Device) -> None:
@@ -64,12 +67,12 @@ def serve(parent: Parent, descriptor: int, device: Device) -> None:
                     observer.read_text(source.content)
                 reply = encode(request.answer(session), arena)
             except BaseException as error:  # a solution may raise SystemExit too
-                solution = None if isinstance(request, _OUR_OWN | None) else session.solution
+                solution = None if isinstance(request, _OUR_OWN | ReadTimes | None) else session.solution
                 again = functools.partial(_again, build, session)
                 reply = encode(
                     Failed(failure=denial_behind(error) or explain(error, solution, device, again))
                 )
-        if not isinstance(request, _OUR_OWN) and (finding := patches.tampering()):
+        if not isinstance(request, _UNCHECKED) and (finding := patches.tampering()):
             reply = encode(Failed(failure=Failure(finding.code, finding.message, replace=True)))
         for denial in observer.take_denials():
             notes.report(Finding(code=denials.CODE, message=denial, severity="warning"))

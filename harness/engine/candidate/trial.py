@@ -1,6 +1,5 @@
 """One set of inputs, and how a solution is called on it."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -14,9 +13,9 @@ from harness.judge.tensors import (
     Inputs,
     as_bits,
     as_bytes,
-    dtype_name,
     is_host_value,
     poison,
+    poisoned_maker,
     same_bits,
     torch_dtype,
 )
@@ -63,6 +62,11 @@ class Trial:
         self.written: list[str] = []  # the inputs that the solution changes
         self.judged: list[Tensor] = []  # outputs of the checked call, which later calls should repeat
         self._buffers = [self._destination(spec) for spec in specs] if program.destination_passing else []
+        self._poisoned = [
+            poisoned_maker(spec.shape, torch_dtype(spec.dtype), program.device)
+            for spec in specs
+            if spec.shape is not None and not self._buffers
+        ]
         self._arguments = (*self.working.values(), *(buffer.tensor for buffer in self._buffers))
         # A solution may rebind or reshape its arguments. These keep the memory and the form that they had.
         self._inputs = {name: x.detach() for name, x in self.working.items() if isinstance(x, Tensor)}
@@ -85,22 +89,15 @@ class Trial:
                 as_bits(destination).zero_()
             else:
                 poison(destination)
-        if not self._buffers:
-            # The allocator hands freed blocks out again, and they may hold the last call's answer.
-            blocks = [
-                poison(torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=self.program.device))
-                for spec in self.specs
-                if spec.shape is not None
-            ]
-            del blocks
+        # The allocator hands freed blocks out again, and they may hold the last call's answer.
+        blocks = [make() for make in self._poisoned]
+        del blocks
 
     def call(self) -> None:
         self._returned = self.program.function(*self._arguments)
 
-    def measure(
-        self, warmup: int, calls: int, after: timing.Thunk, budget_s: float = math.inf
-    ) -> Measurement:
-        """`budget_s` holds only on a CPU.
+    def measure(self, calls: int, after: timing.Thunk) -> Measurement:
+        """With no warm-up.
 
         A first call on overwritten inputs happens once, so no median can drop its waits for a processor.
         They are taken out of its span, where they would look like work that a repeat is spared.
@@ -119,13 +116,7 @@ class Trial:
             after()
 
         measurement = timing.measure(
-            self.call,
-            warmup=warmup,
-            iterations=calls,
-            before=before,
-            after=then,
-            device=self.program.device,
-            cpu_budget_s=budget_s,
+            self.call, warmup=0, iterations=calls, before=before, after=then, device=self.program.device
         )
         if readings and measurement.spans_ms:
             measurement.spans_ms[0] = readings[0].unhindered_ms(measurement.spans_ms[0], readings[1])
@@ -240,7 +231,7 @@ class Trial:
         return guards.GuardedBuffer(spec.shape, torch_dtype(spec.dtype), self.program.device)
 
     def _plain(self, spec: OutputSpec, value: object) -> Tensor:
-        if is_host_value(value):
+        if type(value) is not Tensor and is_host_value(value):
             value = torch.tensor(value, dtype=torch_dtype(spec.dtype), device=self.program.device)
         if not isinstance(value, Tensor):
             # The contest tries to convert anything, and may manage a list or another library's array.
@@ -257,7 +248,7 @@ class Trial:
         elif isinstance(function, guards.OwnModes) and function.unusual:
             self._disguises[spec.name] = "under a torch mode that the solution left active"
         value = guards.bare(value)
-        if value.numel() > spec.most_elements or dtype_name(value.dtype).startswith("complex"):
+        if value.numel() > spec.most_elements or value.dtype.is_complex:
             return torch.empty(value.shape, dtype=value.dtype, device="meta")
         return value.resolve_neg().to(self.program.device)
 

@@ -53,24 +53,23 @@ class Tracer:
         return self._clock.value
 
     @contextmanager
-    def recording(self) -> Iterator[list[Activity]]:
-        """The list is filled on exit, in order of launch. The device must be idle by then."""
-        activities: list[Activity] = []
+    def recording(self) -> Iterator[None]:
+        """The device must be idle by its end."""
+        self.read()  # one that ended in an error was never read
         self._call("cuptiActivityRegisterCallbacks", *self._callbacks)
         self._promise_zeros(True)
         try:
             for kind in _KINDS:
                 self._call("cuptiActivityEnable", kind)
-            yield activities
+            yield
         finally:
             for kind in _KINDS:
                 self._library.cuptiActivityDisable(kind)
             self._library.cuptiActivityFlushAll(1)
             self._promise_zeros(False)  # another user of CUPTI makes no such promise
-            activities += self._read()
 
     def waits(self, start: int, end: int) -> bool:
-        """Whether, between these times of the last recording, the host asked to wait for anything."""
+        """Whether, between these times of the recording last read, the host asked to wait for anything."""
         return any(
             self._is_wait(kind, function) for at, kind, function in self._api_calls if start < at <= end
         )
@@ -111,7 +110,8 @@ class Tracer:
             ctypes.memset(address, 0, used)
             self._free.append(memory)
 
-    def _read(self) -> list[Activity]:
+    def read(self) -> list[Activity]:
+        """The last recording, once, in order of launch. This needs only the host."""
         calls: dict[int, tuple[int, int]] = {}
         work, self._api_calls = [], []
         for memory, offset in self._records():
@@ -142,7 +142,7 @@ def open_tracer() -> Tracer | None:
     try:
         tracer = Tracer(ctypes.CDLL(_library_path()))
         probe = torch.zeros(1, device="cuda")
-        with tracer.recording() as activities:
+        with tracer.recording():
             before = tracer.now()
             probe.add_(1)
             after = tracer.now()
@@ -150,7 +150,7 @@ def open_tracer() -> Tracer | None:
     except (OSError, AttributeError, CuptiError) as error:
         print(f"CUPTI is unavailable: {error}", file=sys.stderr)
         return None
-    seen = [a for a in activities if before <= a.launched <= after and 0 < a.end - a.start < 10**8]
+    seen = [a for a in tracer.read() if before <= a.launched <= after and 0 < a.end - a.start < 10**8]
     return tracer if len(seen) == 1 else None
 
 

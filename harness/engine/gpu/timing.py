@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
 import torch
 
@@ -16,6 +17,7 @@ from harness.schema.device import Device
 from harness.schema.measurement import Measurement, Unordered, attribute, unordered
 
 Thunk = Callable[[], object]
+Unread = Callable[[], Measurement]  # it needs only the host, and must be called before the next run
 
 _PERSISTING_L2_LIMIT = 6  # CU_LIMIT_PERSISTING_L2_CACHE_SIZE
 _MATMUL_SIDE = 8192
@@ -25,8 +27,12 @@ def nothing() -> None:
     """The default for `before` and `after`."""
 
 
+def measure(call: Thunk, **options: Any) -> Measurement:
+    return run_timed(call, **options)()
+
+
 @lease.alone()
-def measure(
+def run_timed(
     call: Thunk,
     *,
     warmup: int = 10,
@@ -35,20 +41,22 @@ def measure(
     after: Thunk = nothing,
     device: str = "cuda",
     cpu_budget_s: float = math.inf,
-) -> Measurement:
+) -> Unread:
     """Time `iterations` calls. `before` and `after` run around each timed call, outside its span.
 
     A CPU stops early, once its timed calls have used up `cpu_budget_s`.
     """
     if Device(device).timer == "wall-clock":
-        return _with_wall_clock(call, warmup, iterations, before, after, cpu_budget_s)
+        measurement = _with_wall_clock(call, warmup, iterations, before, after, cpu_budget_s)
+        return lambda: measurement
     tracer = open_tracer()
     for _ in range(warmup):
         _flush_buffer().zero_()
         call()
     torch.cuda.synchronize()
     if tracer is None:
-        return _with_events(call, iterations, before, after)
+        measurement = _with_events(call, iterations, before, after)
+        return lambda: measurement
     return _with_cupti(tracer, call, iterations, before, after)
 
 
@@ -113,20 +121,20 @@ def unordered_work(call: Thunk) -> Unordered:
     tracer = open_tracer()
     if tracer is None:
         return Unordered([], [])
-    with tracer.recording() as activities:
+    with tracer.recording():
         torch.cuda._sleep(20_000_000)  # cycles: about 10 ms
         start = tracer.now()
         call()
         end = tracer.now()
         torch.cuda._sleep(1)
         torch.cuda.synchronize()
-    return unordered(activities, start, end, tracer.waits)
+    return unordered(tracer.read(), start, end, tracer.waits)
 
 
-def _with_cupti(tracer: Tracer, call: Thunk, iterations: int, before: Thunk, after: Thunk) -> Measurement:
+def _with_cupti(tracer: Tracer, call: Thunk, iterations: int, before: Thunk, after: Thunk) -> Unread:
     windows = []
     synchronize = torch._C._cuda_synchronize  # the public one makes several more calls for CUPTI to record
-    with tracer.recording() as activities:
+    with tracer.recording():
         for _ in range(iterations):
             before()
             flush_l2()
@@ -137,7 +145,7 @@ def _with_cupti(tracer: Tracer, call: Thunk, iterations: int, before: Thunk, aft
             synchronize()
             windows.append((start, returned, tracer.now()))
             after()
-    return attribute(activities, windows)
+    return lambda: attribute(tracer.read(), windows)
 
 
 def _with_events(call: Thunk, iterations: int, before: Thunk, after: Thunk) -> Measurement:

@@ -36,3 +36,4 @@ class Reset(Record):
     """Forget every solution, and keep this many candidate processes ready. It has no reply."""
 
     spares: int
+    batch: bool = False  # many solutions will follow, so it is worth a fork server

@@ -25,7 +25,7 @@ from harness.judge.tensors import Inputs, same_bits
 from harness.schema.definition import OWN_OP_TYPE
 from harness.schema.failure import Failure
 from harness.schema.job import Job
-from harness.schema.measurement import Measurement
+from harness.schema.measurement import Clocks, Measurement
 from harness.schema.result import Finding, Slowdown, errors_in
 from harness.schema.settings import Settings
 from harness.schema.solution import Solution
@@ -56,6 +56,7 @@ class Judging:
         self._judge = judge
         self._cases: Sequence[Case] = []
         self._first_trial = 0
+        self._clocks: Clocks | None = None  # around the last run of timed calls
         self._layouts = job.layouts
         self._writable: list[str] = []  # filled in place, once the reference has run
         self.kernels = Kernels(job, proxy, self._writable)
@@ -144,31 +145,51 @@ class Judging:
         self._load(0, case)
         return self.proxy.ask(requests.Call(index=0, writable=list(case.written))).outputs
 
-    def measure(self, index: int, settings: Settings) -> Measurement | None:
-        """One run of timed calls, whose outputs are judged. It is for the caller to add it to `timed`."""
-        if not self.passing or self.failure:
-            return None
+    def begin_timing(self, index: int, settings: Settings) -> requests.Time | None:
+        """Starts one run of timed calls, if it is to have one. `end_timing` and `read_times` follow."""
         last = index == len(self._cases) - 1
-        if self.proxy.slowly_interpreted and not last:  # such a time ranks nothing, and one call is checked
+        # An interpreter's time ranks nothing, and one call is checked.
+        if not self.passing or self.failure or (self.proxy.slowly_interpreted and not last):
             return None
         # Chosen afresh, not from the seed, so that a solution cannot know which call is sent back.
         sample = random.SystemRandom().randint(1, settings.iterations) if last else None
+        self._clocks = read_clocks(self.proxy.device)
+        self.proxy.post(
+            run := requests.Time(index=index, settings=settings, sample=sample, writable=self._writable)
+        )
+        return run
+
+    def end_timing(self, run: requests.Time) -> None:
+        """Waits for those calls and judges their outputs. The GPU is then free."""
         with self._contained():
-            request = requests.Time(index=index, settings=settings, sample=sample, writable=self._writable)
-            before = read_clocks(self.proxy.device)
-            reply = self.proxy.ask(request)
+            reply = self.proxy.reply_to(run)
             after = read_clocks(self.proxy.device)
-            reply.measurement.clocks = before | after if before and after else None
+            self._clocks = self._clocks | after if self._clocks and after else None
             self.interpreted |= reply.interpreted
             self.note(reply.findings)
             for call, outputs in reply.kept:
-                self._check_timed_call(call, self._cases[index], outputs)
-            if finding := times.check_activity(reply.measurement):
-                raise Failure(finding.code, finding.message, official="RUNTIME_ERROR")
+                self._check_timed_call(call, self._cases[run.index], outputs)
             if reply.differing:
                 self._note_varying()
+            self.proxy.post(requests.ReadTimes())
+
+    def read_times(self) -> Measurement | None:
+        """It is for the caller to add it to `timed`."""
+        if self.failure:
+            return None
+        with self._contained():
+            reply = self.proxy.reply_to(requests.ReadTimes())
+            reply.measurement.clocks = self._clocks
+            self.note(reply.findings)
+            if finding := times.check_activity(reply.measurement):
+                raise Failure(finding.code, finding.message, official="RUNTIME_ERROR")
             return reply.measurement
         return None
+
+    def check_streams(self, index: int) -> None:
+        if self.passing and not self.failure:
+            with self._contained():
+                self.note(self.proxy.ask(requests.CheckStreams(index=index)).findings)
 
     def trace(self) -> None:
         """A baseline need have no kernel."""

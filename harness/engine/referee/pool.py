@@ -94,12 +94,14 @@ class ProcessPool:
             self._fork_server, spares = ForkServer(candidate.__name__), 0
         self.reset(spares)
 
-    def reset(self, spares: int) -> None:
+    def reset(self, spares: int, *, batch: bool = False) -> None:
         """Forget every solution, and have at least `spares` processes that have seen none."""
         self.retire(*self._assigned)
         self.fail_afresh: set[str] = set()  # the keys of solutions that have failed in a new process
         self.gpu_stays_busy = False  # waiting for another program did not help, so it is not tried again
         self._forks |= spares > _MOST_UNFORKED
+        if batch and not self._fork_server:
+            self._fork_server = ForkServer(candidate.__name__)
         self._spares += [self._new() for _ in range(min(spares, MOST_ENTRANTS) - len(self._spares))]
 
     def make_room(self, keys: Sequence[str], *, watched: bool) -> None:

@@ -88,15 +88,19 @@ class Proxy:
 
     def ask(self, request: Request[Reply]) -> Reply:
         with lease.lent():
-            return self._reply(request)
+            self.post(request)
+            return self.reply_to(request)
 
-    def _reply(self, request: Request[Reply]) -> Reply:
+    def post(self, request: Request[Reply]) -> None:
+        """Does not wait. The reply must be taken before anything else is sent."""
+        self.process.child.send(request, self.process.arena)
+
+    def reply_to(self, request: Request[Reply]) -> Reply:
         child, arena = self.process.child, self.process.arena
-        kinds = _reply_to(type(request)), Failed, Note, Stub
+        kinds = _reply_type(type(request)), Failed, Note, Stub
         activity: Phase = "running"
         suspected, start, logged = None, monotonic(), len(self.log)
         try:
-            child.send(request, arena)
             while True:
                 try:
                     limit_s = max(self._timeout_s, _EXAMINING_S) if activity == "examining" else self.left_s
@@ -179,5 +183,5 @@ class Proxy:
 
 
 @functools.cache
-def _reply_to(kind: type[Request]) -> Any:
+def _reply_type(kind: type[Request]) -> Any:
     return get_type_hints(kind.answer)["return"]

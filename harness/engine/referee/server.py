@@ -52,7 +52,7 @@ def serve(
     for line in parent.requests(first_job):
         request = decode(line, _REQUESTS)
         if isinstance(request, Reset):
-            pool.reset(request.spares)
+            pool.reset(request.spares, batch=request.batch)
             reference.forget_modules()
             forget_resources()
             continue

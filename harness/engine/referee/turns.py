@@ -1,7 +1,9 @@
 """Timing solutions in turns: again if the GPU was not steady, and on until a comparison is decided."""
 
 import itertools
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from time import monotonic, sleep
 
 from harness.engine.candidate.requests import warmup_calls
@@ -22,6 +24,17 @@ _RETRIES = 2  # for the clocks to settle. A kernel that draws all the power may 
 _ROUNDS_IN_BUDGET = 32  # further rounds have fewer calls, if so many would not fit otherwise
 _FEWEST_CALLS = 3
 _FEWEST_GATE_ROUNDS = 8  # whatever the budget, so that a slow kernel is decided too
+
+
+@dataclass
+class _Turn:
+    """One run of timed calls."""
+
+    entrant: Judging
+    index: int  # of its case
+    left_s: float = 0  # the entrant's allowance as it began
+    beside_ours: bool = False  # another lane's call, which ends by its timeout and so is worth waiting for
+    measurement: Measurement | None = None
 
 
 @lease.alone()
@@ -47,10 +60,17 @@ def _steadily(
     """A round is its number and the index of its case. If the clocks move, all are timed again together."""
     allowances, retries = [entrant.proxy.left_s for entrant in entrants], _RETRIES
     while True:
+        turns = [
+            _Turn(entrant, index)
+            for number, index in rounds
+            for entrant in entrants[:: -1 if number % 2 else 1]  # drift favours none
+        ]
+        _take(turns, settings, deadline, overlapping=len(entrants) > 2 and entrants[0].proxy.device.is_gpu)
         timed: dict[Judging, list[Measurement]] = {entrant: [] for entrant in entrants}
-        for number, index in rounds:
-            for entrant in entrants[:: -1 if number % 2 else 1]:  # drift favours none
-                timed[entrant] += filter(None, [_undisturbed(entrant, index, settings, deadline)])
+        for turn in turns:
+            timed[turn.entrant] += filter(None, [turn.measurement])
+            if turn.measurement and turn.measurement.uses_other_streams:
+                turn.entrant.check_streams(turn.index)
         clocks = clocks_over(itertools.chain(*timed.values()))
         if _disturbed(*timed.values()) or not (clocks and (clocks.moved or clocks.slowed_by) and retries):
             return timed
@@ -59,17 +79,37 @@ def _steadily(
             entrant.proxy.left_s = left_s
 
 
-def _undisturbed(entrant: Judging, index: int, settings: Settings, deadline: float) -> Measurement | None:
-    """Again while another program has the GPU, at no cost to the entrant."""
-    left_s, (pause_s, longest_s) = entrant.proxy.left_s, _PAUSES_S
-    while True:
-        ours = lease.others_at_work()  # such a call ends by its timeout, so it is worth waiting for
-        measurement = entrant.measure(index, settings)
-        if not (measurement and measurement.disturbed) or (not ours and monotonic() > deadline):
-            return measurement
-        deadline = max(deadline, monotonic() + _TEARDOWN_S) if ours else deadline
-        sleep(pause_s)
-        pause_s, entrant.proxy.left_s = min(2 * pause_s, longest_s), left_s
+def _take(turns: Sequence[_Turn], settings: Settings, deadline: float, *, overlapping: bool) -> None:
+    """Sets each one's `measurement`. Again while another program has the GPU, at no cost to the entrant.
+
+    With `overlapping`, an entrant's process reads its times while the next one's calls run.
+    """
+    waiting, (pause_s, longest_s) = deque(turns), _PAUSES_S
+    unread: _Turn | None = None
+    while waiting or unread:
+        turn = calls = None
+        if waiting and (not unread or (overlapping and waiting[0].entrant is not unread.entrant)):
+            turn = waiting.popleft()
+            turn.left_s, turn.beside_ours = turn.entrant.proxy.left_s, lease.others_at_work()
+            calls = turn.entrant.begin_timing(turn.index, settings)
+        if unread:
+            unread.measurement = unread.entrant.read_times()
+        if turn and calls:
+            turn.entrant.end_timing(calls)
+        read, unread = unread, turn if calls else None
+        if not (read and read.measurement):
+            continue
+        if not read.measurement.disturbed:
+            pause_s = _PAUSES_S[0]
+        elif read.beside_ours or monotonic() <= deadline:
+            deadline = max(deadline, monotonic() + _TEARDOWN_S) if read.beside_ours else deadline
+            sleep(pause_s)
+            pause_s, read.entrant.proxy.left_s, read.measurement = (
+                min(2 * pause_s, longest_s),
+                read.left_s,
+                None,
+            )
+            waiting.appendleft(read)
 
 
 def _compare(run: Run) -> None:

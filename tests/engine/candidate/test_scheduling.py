@@ -39,4 +39,4 @@ def test_a_first_call_that_was_held_up_does_not_look_cached(monkeypatch, held_up
     monkeypatch.setattr(scheduling, "usage", lambda ending: CpuUsage(0, 2 * sum(slept_ms) * held_up))
     trial = Trial(Program(double, False, CPU), {"x": torch.ones(4)}, [OutputSpec("y", [4], "float32", 4)])
     trial.overwrite({"x": torch.zeros(4)})
-    assert times.looks_cached(trial.measure(0, 5, lambda: None)) is not held_up
+    assert times.looks_cached(trial.measure(5, lambda: None)) is not held_up

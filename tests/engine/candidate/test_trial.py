@@ -13,6 +13,7 @@ def test_a_freed_output_is_poisoned_before_the_next_call_can_be_given_it(monkeyp
     """A GPU's allocator hands the same block out again. A CPU's only may, so here it is made to."""
     x, block, calls = torch.randn(4, 64), torch.zeros(4, 64), []
     monkeypatch.setattr(torch, "empty", lambda *_, **__: block)
+    monkeypatch.setattr(torch, "full", lambda _, value, dtype, **__: block.view(dtype).fill_(value))
 
     def works_once(x):
         calls.append(torch.empty(x.shape))

@@ -10,11 +10,11 @@ def test_a_recording_leaves_nothing_behind_for_the_next():
     """The largest fills more than one buffer."""
     tracer, x = open_tracer(), torch.zeros(4, device="cuda")
     for launches in (3, 50_000, 1, 700, 2):
-        with tracer.recording() as activities:
+        with tracer.recording():
             for _ in range(launches):
                 x.add_(1)
             x.cpu()
-        assert len(activities) == launches + 1
+        assert len(activities := tracer.read()) == launches + 1
         assert all(0 < activity.start < activity.end for activity in activities)
         assert tracer._free and not any(buffer.raw.strip(b"\0") for buffer in tracer._free)
 
@@ -26,4 +26,5 @@ def test_a_wait_is_seen_only_where_the_host_asked_for_one():
         x.add_(1)
         launched = tracer.now()
         torch.cuda.synchronize()
+    tracer.read()
     assert (tracer.waits(start, launched), tracer.waits(launched, tracer.now())) == (False, True)

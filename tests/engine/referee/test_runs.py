@@ -81,7 +81,7 @@ def test_more_spares_start_while_the_referee_is_still_loading(monkeypatch):
         yield
 
     monkeypatch.setattr(
-        main, "ProcessPool", lambda *_: SimpleNamespace(reset=lambda spares: asked.put(spares))
+        main, "ProcessPool", lambda *_: SimpleNamespace(reset=lambda spares, batch: asked.put(spares))
     )
     monkeypatch.setenv("HARNESS_SCRATCH", "")
     monkeypatch.setattr(main.confine, "referee", lambda _: None)

@@ -48,6 +48,7 @@ def test_on_a_gpu(bench, project, busy_s, recorded):
 STEADY = Clocks((1980, 1980), (3201, 3201), [])
 FALLING = Clocks((1700, 1980), (3201, 3201), ["sw_power_cap"])
 HOT = Clocks((1200, 1200), (3201, 3201), ["sw_thermal_slowdown"])
+STEPS = []
 
 
 class Entrant:
@@ -56,12 +57,20 @@ class Entrant:
     passing, failure, interpreted, slowdown = True, None, False, None
 
     def __init__(self, times_ms=(1.0,), troubles=()):
-        self.timed, self.proxy, self.asked = [], SimpleNamespace(left_s=300), []
+        self.timed, self.proxy, self.asked = [], SimpleNamespace(left_s=300, device=Device("cuda")), []
         self._times, self._troubles = itertools.cycle(times_ms), iter(troubles)
 
-    def measure(self, _, settings):
-        self.proxy.left_s -= 1
+    def begin_timing(self, _, settings):
+        STEPS.append(("begin", self))
         self.asked.append(settings)
+        return settings
+
+    def end_timing(self, _):
+        STEPS.append(("end", self))
+        self.proxy.left_s -= 1
+
+    def read_times(self):
+        STEPS.append(("read", self))
         spans, trouble = [next(self._times)], next(self._troubles, STEADY)
         if trouble == "wrong":
             self.passing = False
@@ -75,6 +84,7 @@ def time(monkeypatch):
 
     def timed(*entrants, stays_busy=False, trials=1, **fields):
         pauses = []
+        STEPS.clear()
         monkeypatch.setattr(turns, "sleep", pauses.append)
         monkeypatch.setattr(
             turns,
@@ -106,6 +116,17 @@ def test_only_what_was_disturbed_is_timed_again_and_at_no_cost(time):
     both = Entrant([1, 9, 9, 2], [STEADY, "busy", "busy"]), Entrant([3, 4])
     assert not time(*both, trials=2)
     assert [([m.median_ms for m in e.timed], e.proxy.left_s) for e in both] == [([1, 2], 298), ([3, 4], 298)]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 5])
+def test_only_reading_overlaps_anothers_calls_and_never_in_a_pair(time, count):
+    entrants = [Entrant([n + 1, 99, n + 2, n + 3], [STEADY, "busy"]) for n in range(count)]
+    assert not time(*entrants, trials=3)
+    for n, entrant in enumerate(entrants):
+        assert [step for step, whose in STEPS if whose is entrant] == ["begin", "end", "read"] * 4
+        assert ([m.median_ms for m in entrant.timed], entrant.proxy.left_s) == ([n + 1, n + 2, n + 3], 297)
+    assert [step for step, _ in STEPS if step != "read"] == ["begin", "end"] * 4 * count
+    assert (("begin", "read") in itertools.pairwise(step for step, _ in STEPS)) == (count > 2)
 
 
 def test_clocks_that_differ_between_the_two_have_moved(time):
