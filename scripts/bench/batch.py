@@ -1,15 +1,18 @@
 """Many candidates at once.
 
     python -m scripts.bench.batch [score] [growth] [servers] [clients] [--count N] [--plain] [--gpu-hang]
+                                  [--inexact]
 
 score    64 small, distinct Triton kernels and one that hangs, on four workloads with a timeout of 10 s, from
          opening a Bench to closing it, with empty caches. The target on a GPU with 16 cores: 30 s.
-         Some are then timed again one at a time. The target: within 3%
+         Some are then timed again one at a time. The target: within 3%. A second such pass shows
+         how well those agree with themselves
 growth   the same batch at that size and at ten times it: seconds and peak memory
 servers  the same batch through POST /evaluate, on `harness serve` and on `flashinfer-bench serve`
 clients  16 clients send 1,000 candidates to `harness serve`, wrong ones, crashes and hangs among them
 
 --plain makes the candidates torch code, for a machine with no GPU.
+--inexact makes the kernels miss the reference in the last bits, which takes longer to judge.
 --gpu-hang spins in a kernel, not in Python.
 """
 
@@ -44,7 +47,7 @@ import torch, triton, triton.language as tl
 def double_{number}(x, y, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     {spin}
-    tl.store(y + at, tl.load(x + at, at < n) * 2, at < n)
+    tl.store(y + at, tl.load(x + at, at < n) * {factor}, at < n)
 
 def run(x):
     y = torch.empty_like(x)
@@ -71,10 +74,12 @@ def toy_dataset(work: Path) -> Path:
 
 def candidates(count: int, given: argparse.Namespace) -> list[str]:
     """The one that hangs is last."""
-    text = PLAIN if given.plain else TRITON
-    right = [text.format(number=number, block=256 << number % 4, spin="") for number in range(count)]
+    text, factor = PLAIN if given.plain else TRITON, 2 + 2**-20 * given.inexact
+    right = [
+        text.format(number=number, block=256 << number % 4, spin="", factor=factor) for number in range(count)
+    ]
     spin = "while tl.load(x, volatile=True) < 1e30:\n        pass"
-    return [*right, TRITON.format(number="spins", block=256, spin=spin) if given.gpu_hang else HANG]
+    return [*right, TRITON.format(number="spins", block=256, spin=spin, factor=2) if given.gpu_hang else HANG]
 
 
 def family_mb(process: psutil.Process) -> float:
@@ -126,16 +131,25 @@ def score(work: Path, given: argparse.Namespace) -> None:
         f"{len(sources)} candidates on {scores[0].results[0].environment.hardware}: {seconds:.1f} s",
         flush=True,
     )
-    changes: list[float] = []
+    numbers = range(0, given.count, max(given.count // 8, 1))
+    batched = [result.latency_ms for number in numbers for result in scores[number].results]
     with harness.Bench(dataset) as bench:
-        for number in range(0, given.count, max(given.count // 8, 1)):
-            alone = bench.evaluate(harness.Source(sources[number]), definition="double").results
-            pairs = zip(scores[number].results, alone, strict=True)
-            own = [a.latency_ms / b.latency_ms - 1 for a, b in pairs if a.latency_ms and b.latency_ms]
-            print(f"candidate {number}, in the batch over alone:", *(f"{x:+.1%}" for x in own), flush=True)
-            changes += map(abs, own)
-    median, most = statistics.median(changes), max(changes)
-    print(f"{len(changes)} times differ by {median:.1%} at the median, and {most:.1%} at most")
+        alone, again = (
+            [
+                result.latency_ms
+                for number in numbers
+                for result in bench.evaluate(harness.Source(sources[number]), definition="double").results
+            ]
+            for _ in range(2)
+        )
+    for name, times in (("in the batch", batched), ("alone again", again)):
+        changes = [a / b - 1 for a, b in zip(times, alone, strict=True) if a and b]
+        sizes = sorted(map(abs, changes))
+        print(
+            f"{name}, over alone: {sum(size <= 0.03 for size in sizes)} of {len(times)} within 3%, "
+            f"median {statistics.median(sizes):.1%}, worst {sizes[-1]:.1%}, "
+            f"mean with signs {statistics.fmean(changes):+.1%}"
+        )
 
 
 def growth(work: Path, given: argparse.Namespace) -> None:
@@ -238,6 +252,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=64)
     parser.add_argument("--plain", action="store_true")
     parser.add_argument("--gpu-hang", action="store_true")
+    parser.add_argument("--inexact", action="store_true")
     given = parser.parse_args()
     for name in given.parts or parts:
         with tempfile.TemporaryDirectory() as folder:

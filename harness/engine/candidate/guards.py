@@ -28,6 +28,7 @@ GUARD_BYTES = 4096
 _GUARD_VALUE = 0x5A
 _THREAD_WAIT_S = 0.2
 _TENSOR_LIBRARIES = ("torch", "triton")
+_PYTHON_KEY = torch._C.DispatchKey.Python
 
 
 class GuardedBuffer:
@@ -71,19 +72,16 @@ def items(returned: Any) -> list[Any]:
     return list(kind.__iter__(returned)) if kind else [returned]
 
 
-def has_data(value: Tensor) -> bool:
-    """Whether its values lie in memory of its own, where they can be read without running its code."""
+def bare(value: Tensor) -> Tensor | None:
+    """The same memory, without whatever a subclass or the instance has added.
+
+    None unless its values lie in memory of its own, where they can be read without running its code.
+    """
     with torch._C.DisableTorchFunctionSubclass():
-        if torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python):
-            return False
+        if torch._C._dispatch_keys(value).has(_PYTHON_KEY):
+            return None
         plain = Tensor.detach(value)
-    return not plain.is_meta and plain.layout == torch.strided
-
-
-def bare(value: Tensor) -> Tensor:
-    """The same memory, without whatever a subclass or the instance has added."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return Tensor.detach(value)
+    return plain if not plain.is_meta and plain.layout == torch.strided else None
 
 
 def disguise(value: Tensor) -> str | None:

@@ -239,7 +239,7 @@ class Trial:
                 "RUNTIME_ERROR" if value is None or isinstance(value, dict | str) else None
             )
             raise _bad_return(f"a {type(value).__name__} for {spec.name!r}, not a tensor or a number", status)
-        if not guards.has_data(value):
+        if (plain := guards.bare(value)) is None:
             message = "the output has no dense data of its own, so its work could be put off until it is read"
             raise Failure("lazy-output", message, output=spec.name, replace=True)
         function = self.program.function
@@ -247,10 +247,10 @@ class Trial:
             self._disguises[spec.name] = what
         elif isinstance(function, guards.OwnModes) and function.unusual:
             self._disguises[spec.name] = "under a torch mode that the solution left active"
-        value = guards.bare(value)
-        if value.numel() > spec.most_elements or value.dtype.is_complex:
-            return torch.empty(value.shape, dtype=value.dtype, device="meta")
-        return value.resolve_neg().to(self.program.device)
+        if plain.numel() > spec.most_elements or plain.dtype.is_complex:
+            return torch.empty(plain.shape, dtype=plain.dtype, device="meta")
+        plain = plain.resolve_neg() if plain.is_neg() else plain  # a timed run asks after every call
+        return plain if plain.is_cuda and self.program.device.is_gpu else plain.to(self.program.device)
 
 
 def _bad_return(what: str, official: Status | None = "RUNTIME_ERROR") -> Failure:

@@ -18,7 +18,7 @@ from harness.schema.result import Slowdown
 from harness.schema.settings import Settings
 
 _PATIENCE_S = 20.0  # for another program to leave the GPU
-_PAUSES_S = (0.005, 0.5)  # the first and the longest; most disturbances are brief
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.005, 0.5  # most disturbances are brief
 _TEARDOWN_S = 3.0  # another lane's process that is killed keeps the GPU a little longer
 _RETRIES = 2  # for the clocks to settle. A kernel that draws all the power may move them every time
 _ROUNDS_IN_BUDGET = 32  # further rounds have fewer calls, if so many would not fit otherwise
@@ -26,7 +26,7 @@ _FEWEST_CALLS = 3
 _FEWEST_GATE_ROUNDS = 8  # whatever the budget, so that a slow kernel is decided too
 
 
-@dataclass
+@dataclass(eq=False)
 class _Turn:
     """One run of timed calls."""
 
@@ -34,6 +34,7 @@ class _Turn:
     index: int  # of its case
     left_s: float = 0  # the entrant's allowance as it began
     beside_ours: bool = False  # another lane's call, which ends by its timeout and so is worth waiting for
+    pause_s: float = _FIRST_PAUSE_S
     measurement: Measurement | None = None
 
 
@@ -84,32 +85,28 @@ def _take(turns: Sequence[_Turn], settings: Settings, deadline: float, *, overla
 
     With `overlapping`, an entrant's process reads its times while the next one's calls run.
     """
-    waiting, (pause_s, longest_s) = deque(turns), _PAUSES_S
+    waiting = deque(turns)
     unread: _Turn | None = None
     while waiting or unread:
-        turn = calls = None
-        if waiting and (not unread or (overlapping and waiting[0].entrant is not unread.entrant)):
-            turn = waiting.popleft()
+        ready = (t for t in waiting if not unread or (overlapping and t.entrant is not unread.entrant))
+        calls = None
+        if turn := next(ready, None):
+            waiting.remove(turn)
             turn.left_s, turn.beside_ours = turn.entrant.proxy.left_s, lease.others_at_work()
             calls = turn.entrant.begin_timing(turn.index, settings)
-        if unread:
-            unread.measurement = unread.entrant.read_times()
+        if read := unread:
+            read.measurement = read.entrant.read_times()
+        unread = turn if calls else None
         if turn and calls:
             turn.entrant.end_timing(calls)
-        read, unread = unread, turn if calls else None
-        if not (read and read.measurement):
-            continue
-        if not read.measurement.disturbed:
-            pause_s = _PAUSES_S[0]
-        elif read.beside_ours or monotonic() <= deadline:
-            deadline = max(deadline, monotonic() + _TEARDOWN_S) if read.beside_ours else deadline
-            sleep(pause_s)
-            pause_s, read.entrant.proxy.left_s, read.measurement = (
-                min(2 * pause_s, longest_s),
-                read.left_s,
-                None,
-            )
-            waiting.appendleft(read)
+        if read and read.measurement and read.measurement.disturbed:
+            if read.beside_ours:
+                deadline, read.pause_s = max(deadline, monotonic() + _TEARDOWN_S), _FIRST_PAUSE_S
+            if monotonic() <= deadline:
+                sleep(read.pause_s)
+                read.pause_s, read.measurement = min(2 * read.pause_s, _LONGEST_PAUSE_S), None
+                read.entrant.proxy.left_s = read.left_s
+                waiting.appendleft(read)
 
 
 def _compare(run: Run) -> None:
