@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -26,7 +27,7 @@ from harness.schema.settings import Settings
 _PLOTTED_POINTS = 256
 _FLOOR = 1e-3
 _SEARCHED_ROWS = 1 << 20  # for those that are not zero
-_SAMPLED_ROWS = 1 << 13  # of those: enough to find a typical one, and too few to wake torch's threads
+_SAMPLED_ROWS = 1 << 13  # of those: enough to find a typical one
 _NARROW_ROW = 32  # a row of fewer elements can be near zero by chance, so it is held to a typical one
 
 
@@ -139,9 +140,10 @@ def row_errors(actual: Tensor, expected: Tensor, floor: float = _FLOOR) -> Tenso
             total[rows] = torch.stack([total[rows], part]).norm(dim=0) if columns.start else part
     searched = norm[:: len(norm) // _SEARCHED_ROWS | 1]
     positive = searched if len(searched) <= _SAMPLED_ROWS else searched[searched > 0]
-    # A GPU takes longer to load its sorting kernels than all the rest of this.
-    on_host = positive[:: len(positive) // _SAMPLED_ROWS | 1].cpu()
-    typical = on_host[on_host > 0].median().nan_to_num(1e-30).item()
+    # A GPU is slow to load its sorting kernels, and torch's threads would go on spinning on every core.
+    on_host = positive[:: len(positive) // _SAMPLED_ROWS | 1].cpu().numpy()
+    ranked = np.sort(on_host[on_host > 0])
+    typical = min(float(ranked[(len(ranked) - 1) // 2]), sys.float_info.max) if len(ranked) else 1e-30
     return gap.div_(norm.clamp_(min=typical * floor))
 
 

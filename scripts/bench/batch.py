@@ -5,8 +5,8 @@
 
 score    64 small, distinct Triton kernels and one that hangs, on four workloads with a timeout of 10 s, from
          opening a Bench to closing it, with empty caches. The target on a GPU with 16 cores: 30 s.
-         Some are then timed again one at a time. The target: within 3%. A second such pass shows
-         how well those agree with themselves
+         Some are then timed again one at a time. The target: within 3%. A second such pass, while the
+         first one's idle processes hold their memory, shows what other addresses alone do to a time
 growth   the same batch at that size and at ten times it: seconds and peak memory
 servers  the same batch through POST /evaluate, on `harness serve` and on `flashinfer-bench serve`
 clients  16 clients send 1,000 candidates to `harness serve`, wrong ones, crashes and hangs among them
@@ -18,6 +18,7 @@ clients  16 clients send 1,000 candidates to `harness serve`, wrong ones, crashe
 
 import argparse
 import json
+import math
 import os
 import socket
 import statistics
@@ -133,15 +134,17 @@ def score(work: Path, given: argparse.Namespace) -> None:
     )
     numbers = range(0, given.count, max(given.count // 8, 1))
     batched = [result.latency_ms for number in numbers for result in scores[number].results]
-    with harness.Bench(dataset) as bench:
+    with harness.Bench(dataset) as first, harness.Bench(dataset) as second:
         alone, again = (
             [
                 result.latency_ms
                 for number in numbers
                 for result in bench.evaluate(harness.Source(sources[number]), definition="double").results
             ]
-            for _ in range(2)
+            for bench in (first, second)
         )
+    for row in zip(batched, alone, again, strict=True):
+        print("µs in the batch, alone and alone again:", *(f"{1e3 * (ms or math.nan):.2f}" for ms in row))
     for name, times in (("in the batch", batched), ("alone again", again)):
         changes = [a / b - 1 for a, b in zip(times, alone, strict=True) if a and b]
         sizes = sorted(map(abs, changes))

@@ -9,6 +9,7 @@ import pytest
 
 import harness
 from entry_samples import harness as command
+from harness.engine.engine import Engine
 from harness.files import caches
 from harness.solutions.native_syntax import starts_with_include
 
@@ -42,6 +43,42 @@ def test_every_source_gets_its_own_score_in_order(bench, project):
     assert scores.exit_status == 1 and len(json.loads(json.dumps(scores.to_dict()))["scores"]) == len(
         expected
     )
+
+
+def test_a_batch_shares_one_time_of_the_baseline(bench, project):
+    """So rewards rank as times do."""
+    hangs = "def run(x):\n    while True: pass\n"
+    sources = [hangs, *(f"{RIGHT}# {n}\n" for n in range(6))]
+    hung, *scores = bench.score(sources, timeout=3, **project.flags, **QUICKLY)
+    assert hung.reward == 0 and [len(score.results) for score in scores] == [3] * 6
+    for results in zip(*(score.results for score in scores), strict=True):
+        ((name, baseline_ms),) = {(r.baseline, r.baseline_latency_ms) for r in results}
+        assert name == "reference" and [r.speedup for r in results] == [
+            baseline_ms / r.latency_ms for r in results
+        ]
+
+
+def test_a_shared_baseline_that_is_wrong_gives_no_reward(bench, project):
+    sources, wrong = [f"{RIGHT}# {n}\n" for n in range(5)], project.file("return x * 3", name="wrong")
+    scores = bench.score(sources, baseline=wrong, workload="w2", **project.flags, **QUICKLY)
+    assert {(score.verdict, score.reward, "baseline did not pass" in score.feedback) for score in scores} == {
+        ("pass", None, True)
+    }
+
+
+@pytest.mark.parametrize(
+    ("devices", "ray", "shared"),
+    [
+        ([], None, True),
+        (["cuda:1"], None, True),
+        (["all"], None, False),
+        (["cuda:0, cuda:1"], None, False),
+        (["cuda:0", "cuda:1"], None, False),
+        ([], "auto", False),
+    ],
+)
+def test_no_baseline_is_shared_between_devices(devices, ray, shared):
+    assert Engine(None, devices, ray, None, on=None if ray else "ssh://far").has_one_device == shared
 
 
 def test_a_machine_at_fault_gives_no_reward(bench, project):
@@ -82,7 +119,7 @@ def test_in_a_batch_only_what_uses_one_stream_is_timed_with_one_queue(project):
     )
     plain = [f"{says}    return x * 2  # {n}\n" for n in range(7)]
     with harness.Bench() as bench:
-        scores = bench.score([*plain[:4], forks, *plain[4:]], **project.flags)[4:6]  # the second lane's
+        scores = bench.score([*plain[:4], forks, *plain[4:]], **project.flags)[4:6]
     queues = [{word for result in score.results for word in result.log.split()} for score in scores]
     assert ([score.verdict for score in scores], queues) == (["pass"] * 2, [{"all"}, {"1"}])
 

@@ -190,11 +190,11 @@ class Time(Request[Ran]):
         )
 
 
-class Found(Done):
+class Noticed(Done):
     findings: list[Finding]
 
 
-class Timed(Found):
+class Timed(Noticed):
     measurement: Measurement  # raw times only: the referee does the statistics
 
 
@@ -214,12 +214,12 @@ class ReadTimes(Request[Timed]):
         return Timed(measurement=measurement, findings=findings)
 
 
-class CheckStreams(Request[Found]):
+class CheckStreams(Request[Noticed]):
     """Work that nothing waits for is at fault. Work that only starts early may need no input."""
 
     index: int
 
-    def answer(self, session: Session) -> Found:
+    def answer(self, session: Session) -> Noticed:
         trial = session.trials[self.index]
         trial.prepare()
         early, unjoined = timing.unordered_work(trial.call)
@@ -229,11 +229,11 @@ class CheckStreams(Request[Found]):
                 "work ran on another stream without being ordered with the caller's; "
                 "make that stream wait for the current one first, and the current one wait for it after"
             )
-            return Found(findings=[Finding(code="side-stream", message=message)])
+            return Noticed(findings=[Finding(code="side-stream", message=message)])
         message = (
             "work on another stream does not wait for the caller's, which is a race if it reads an input"
         )
-        return Found(
+        return Noticed(
             findings=[Finding(code="side-stream", message=message, severity="warning")] if early else []
         )
 

@@ -46,7 +46,7 @@ class Idle:
 
     stopped = property(lambda self: self.ended.is_set())
 
-    def reset(self, _):
+    def reset(self, _, batch=False):
         assert not self.closed
 
     def close(self):
@@ -99,7 +99,7 @@ def test_a_hang_stalls_no_other_call_and_cancelling_it_ends_only_its_lane(backen
 
     with backend(run) as pool, ThreadPoolExecutor(1) as thread:
         stuck = thread.submit(hang)
-        hanging.wait()
+        assert hanging.wait(20)
         assert len(list(pool.run(jobs("a")))) == 3
         cancel.set()
         stuck.result()
@@ -127,7 +127,7 @@ def test_a_stopped_run_leaves_no_solution_in_a_lane(backend, monkeypatch):
     monkeypatch.setenv("HARNESS_LANES", "1")
     monkeypatch.setattr(local, "_GRACE_S", 60)
     events = []
-    monkeypatch.setattr(Idle, "reset", lambda *_: events.append("reset"))
+    monkeypatch.setattr(Idle, "reset", lambda *_, **__: events.append("reset"))
 
     def run(_, job):
         events.append(job.solutions[0].name)

@@ -11,7 +11,7 @@ import pytest
 import toys
 from harness.engine.referee import turns, verdict
 from harness.schema.device import Device
-from harness.schema.measurement import Clocks, Measurement, clocks_over
+from harness.schema.measurement import Activity, Clocks, Measurement, clocks_over
 from harness.schema.settings import Settings
 
 PROGRAM = """
@@ -75,7 +75,11 @@ class Entrant:
         if trouble == "wrong":
             self.passing = False
         stalls, clocks = [2.0 * (trouble == "busy")] * 5, trouble if isinstance(trouble, Clocks) else STEADY
-        return Measurement("cupti", spans, spans, stalls_ms=stalls, clocks=clocks)
+        calls = [[Activity("kernel", 0, 1, stream=int(trouble == "stream"))]]
+        return Measurement("cupti", spans, spans, calls, stream=0, stalls_ms=stalls, clocks=clocks)
+
+    def check_streams(self, index):
+        STEPS.append((f"streams {index}", self))
 
 
 @pytest.fixture
@@ -127,6 +131,11 @@ def test_only_reading_overlaps_anothers_calls_and_never_in_a_pair(time, count):
         assert ([m.median_ms for m in entrant.timed], entrant.proxy.left_s) == ([n + 1, n + 2, n + 3], 297)
     assert [step for step, _ in STEPS if step != "read"] == ["begin", "end"] * 4 * count
     assert (("begin", "read") in itertools.pairwise(step for step, _ in STEPS)) == (count > 2)
+
+
+def test_other_streams_are_checked_once_the_gpu_is_free(time):
+    time(Entrant(), forks := Entrant(troubles=[STEADY, "stream"]), Entrant(), trials=2)
+    assert [step for step in STEPS if step[0].startswith("streams")] == STEPS[-1:] == [("streams 1", forks)]
 
 
 def test_clocks_that_differ_between_the_two_have_moved(time):
