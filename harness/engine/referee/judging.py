@@ -56,6 +56,7 @@ class Judging:
         self._judge = judge
         self._cases: Sequence[Case] = []
         self._first_trial = 0
+        self._last_outputs: list[Tensor] = []  # of the last trial, whose timed calls always send one back
         self._clocks: Clocks | None = None  # around the last run of timed calls
         self._layouts = job.layouts
         self._writable: list[str] = []  # filled in place, once the reference has run
@@ -134,7 +135,7 @@ class Judging:
 
     def forget_cases(self) -> None:
         """Free their memory, here and in the solution's process."""
-        self._cases, self.outputs = [], []
+        self._cases, self.outputs, self._last_outputs = [], [], []
         if not self.failure:
             with self._contained():
                 self.proxy.ask(requests.Release())
@@ -284,9 +285,11 @@ class Judging:
         if index == 0:
             self.outputs = outputs
         elif case is self._cases[0]:
-            if self._repeats_first(outputs):
+            if _repeats(outputs, self.outputs):
                 return
             self._note_varying()
+        elif case is self._cases[-1]:
+            self._last_outputs = outputs
         verdict, official = self._judge(case, outputs), self._family.official(case, outputs)
         if official.status in ("PASSED", "INCORRECT_NUMERICAL") and any(
             f.code == "unwritten" for f in verdict.findings
@@ -345,12 +348,10 @@ class Judging:
                     yield Finding(code="changed-input", message=message, **where)
 
     def _check_timed_call(self, call: int, case: Case, outputs: Sequence[Tensor]) -> None:
-        if case is not self._cases[0] or not self._repeats_first(outputs):
+        known = ((self._cases[0], self.outputs), (self._cases[-1], self._last_outputs))
+        if not any(case is checked and _repeats(outputs, judged) for checked, judged in known):
             wrong = errors_in(self._judge(case, outputs).findings)
             self.note(reworded(wrong, f"right at first, but in timed call {call}, ", "wrong-when-timed"))
-
-    def _repeats_first(self, outputs: Sequence[Tensor]) -> bool:
-        return len(outputs) == len(self.outputs) and all(map(same_bits, outputs, self.outputs))
 
     def _sample(self, tiles: int, calls: int) -> list[Tensor]:
         draws = self.proxy.ask(requests.Sample(tiles=tiles, calls=calls)).draws
@@ -364,3 +365,7 @@ class Judging:
         if not self._family.random:
             message = "outputs differ between calls on the same inputs: atomics, a race or unset memory"
             self.note([Finding(code="nondeterministic", message=message, severity="warning")])
+
+
+def _repeats(outputs: Sequence[Tensor], judged: Sequence[Tensor]) -> bool:
+    return len(outputs) == len(judged) and all(map(same_bits, outputs, judged))
