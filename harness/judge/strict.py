@@ -1,6 +1,5 @@
 """Our comparison of one output: the official tolerances, exact non-finite values, and error by row."""
 
-import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable
@@ -58,7 +57,7 @@ def check_output(layout: Layout, actual: Tensor, expected: Tensor, settings: Set
         return Strict([finding])
     if expected.numel() == 0:
         return Strict()
-    if actual is expected or same_bits(actual, expected):
+    if actual is expected or all(same_bits(x, y) for x, y in flat_slices(actual, expected)):
         return Strict(max_row_error=0.0)
     if settings.atol >= 1 and not expected.is_floating_point() and expected.dtype != torch.bool:
         actual = _within(actual, expected, settings.atol)
@@ -244,12 +243,9 @@ def _low_precision(name: str, actual: Tensor, expected: Tensor) -> list[Finding]
     """A float32 output whose low bits are all zero, unlike the reference's, was narrowed on the way."""
     if actual.dtype != torch.float32:
         return []
-    spare = [("float16", 0x1FFF), ("bfloat16", 0xFFFF)]  # the low bits that each leaves zero
-
-    def unused(kind: tuple[str, int]) -> bool:
-        return not any((as_bits(x) & kind[1]).any() for (x,) in flat_slices(actual))
-
-    for label, low_bits in reversed(list(itertools.takewhile(unused, spare))):
+    for label, low_bits in (("bfloat16", 0xFFFF), ("float16", 0x1FFF)):
+        if any((as_bits(x) & low_bits).any() for (x,) in flat_slices(actual)):
+            continue
         if sum(int((as_bits(y) & low_bits).count_nonzero()) for (y,) in flat_slices(expected)) >= 16:
             message = f"every value has only {label}'s precision, though the output is float32"
             return [Finding(code="low-precision", message=message, output=name, severity="warning")]

@@ -1,12 +1,13 @@
 """Many candidates at once.
 
-    python -m scripts.bench.batch [score] [growth] [servers] [clients] [--count N] [--plain] [--gpu-hang]
-                                  [--inexact]
+    python -m scripts.bench.batch [score] [evaluate] [growth] [servers] [clients]
+                                  [--count N] [--plain] [--inexact] [--gpu-hang]
 
 score    64 small, distinct Triton kernels and one that hangs, on four workloads with a timeout of 10 s, from
          opening a Bench to closing it, with empty caches. The target on a GPU with 16 cores: 30 s.
          Some are then timed again one at a time. The target: within 3%. A second such pass, while the
          first one's idle processes hold their memory, shows what other addresses alone do to a time
+evaluate the same batch through `evaluate`, with no baseline
 growth   the same batch at that size and at ten times it: seconds and peak memory
 servers  the same batch through POST /evaluate, on `harness serve` and on `flashinfer-bench serve`
 clients  16 clients send 1,000 candidates to `harness serve`, wrong ones, crashes and hangs among them
@@ -108,10 +109,12 @@ def sampled(process: psutil.Process) -> Iterator[list[float]]:
         thread.join()
 
 
+def last_to_middle(sources: list[str]) -> list[str]:
+    return [*sources[: len(sources) // 2], sources[-1], *sources[len(sources) // 2 : -1]]
+
+
 def scored(dataset: Path, sources: list[str]) -> tuple[float, Any]:
-    """The hang is put in the middle."""
-    sources = [*sources[: len(sources) // 2], sources[-1], *sources[len(sources) // 2 : -1]]
-    start = monotonic()
+    sources, start = last_to_middle(sources), monotonic()
 
     def progress(done: int, total: int, _definition: str) -> None:
         if done % 10 == 0:
@@ -153,6 +156,17 @@ def score(work: Path, given: argparse.Namespace) -> None:
             f"median {statistics.median(sizes):.1%}, worst {sizes[-1]:.1%}, "
             f"mean with signs {statistics.fmean(changes):+.1%}"
         )
+
+
+def evaluate(work: Path, given: argparse.Namespace) -> None:
+    dataset, sources = toy_dataset(work), map(harness.Source, last_to_middle(candidates(given.count, given)))
+    start = monotonic()
+    with harness.Bench(dataset) as bench:
+        results = bench.evaluate(*sources, definition="double", timeout=TIMEOUT_S).results
+    timed = sum(bool(result.latency_ms) for result in results)
+    print(
+        f"evaluate: {monotonic() - start:.1f} s, {timed} of {4 * given.count} passed with a time", flush=True
+    )
 
 
 def growth(work: Path, given: argparse.Namespace) -> None:
@@ -249,7 +263,7 @@ def clients(work: Path, _given: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (score, growth, servers, clients)}
+    parts = {part.__name__: part for part in (score, evaluate, growth, servers, clients)}
     parser = argparse.ArgumentParser(usage=__doc__.replace("%", "%%"))
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--count", type=int, default=64)

@@ -188,7 +188,8 @@ class Judging:
         return None
 
     def check_streams(self, index: int) -> None:
-        if self.passing and not self.failure:
+        """Even if it was wrong when timed, which a race between streams would explain."""
+        if not self.failure:
             with self._contained():
                 self.note(self.proxy.ask(requests.CheckStreams(index=index)).findings)
 
