@@ -71,7 +71,9 @@ class Engine:
     @property
     def has_one_device(self) -> bool:
         """Whether all jobs are sure to run on the same, wherever it is."""
-        named = {part.strip() for listed in self._devices for part in listed.split(",")}
+        from harness.engine.gpu.devices import device_names
+
+        named = set(device_names(self._devices))
         return not self.ray and len(named) < 2 and "all" not in named
 
     @contextmanager

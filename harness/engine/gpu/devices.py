@@ -25,10 +25,15 @@ def gpu_count() -> int:
     return len(_gpus()) if _torch_cuda() else 0
 
 
+def device_names(given: Sequence[str]) -> list[str]:
+    """Each may list several, with commas."""
+    return [part.strip() for listed in given for part in listed.split(",")]
+
+
 def choose_devices(names: Sequence[str] = ()) -> list[Device]:
     """`cpu`, `cuda`, `cuda:N` or `all`, as `cpu` and `cuda:N`. None given: the first GPU, else the CPU."""
     chosen: list[Device] = []
-    for name in [part.strip() for listed in names for part in listed.split(",")]:
+    for name in device_names(names):
         match = re.fullmatch(r"cpu|all|cuda(?::(\d{1,4}))?", name)
         if not match:
             raise InputError(f"unknown device {name!r}", remedy="Use cpu, cuda, cuda:N or all.")
